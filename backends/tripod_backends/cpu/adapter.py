@@ -1,0 +1,110 @@
+"""The CPU adapter: ONNX Runtime, or torch for a model that has no ONNX form."""
+
+import gc
+import platform
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Self
+
+from tripod_backends import host
+from tripod_backends.budget import Budget
+from tripod_backends.engines.batches import check_precision
+from tripod_backends.engines.managed import ManagedSession
+from tripod_backends.errors import OutOfMemory
+from tripod_backends.model import Model
+from tripod_backends.seam import Adapter, Device, Limits, Memory, Session
+from tripod_backends.selection import select_device
+
+# Allocator arenas and layout conversions hold more than the tensors that are live at the graph's peak.
+_ACTIVATION_FACTOR = 2
+# The resident size also moves with thread stacks and the interpreter's heap, which no model is charged for.
+_RESIDENT_SLACK_BYTES = 32 << 20
+
+
+class CpuAdapter(Adapter):
+    api_version = 1
+
+    def __init__(self, device: Device, limits: Limits) -> None:
+        self.device = device
+        self._budget = Budget(device.id, limits.resolve(host.free_bytes()))
+
+    @classmethod
+    def devices(cls) -> Sequence[Device]:
+        name = f"{_processor_name()}, {host.compute_threads()} threads"
+        return [Device(id="cpu", backend="cpu", name=name, kind="cpu", total_bytes=host.total_bytes(), host_memory=True)]
+
+    @classmethod
+    def open(cls, selector: str, limits: Limits) -> Self:
+        return cls(select_device(selector, cls.devices()), limits)
+
+    def load(self, model: Model) -> Session:
+        check_precision(model, self.device.id)
+        bytes_per_image = _ACTIVATION_FACTOR * model.activation_bytes_per_image
+        max_batch = self._budget.largest_batch(
+            model.name, fixed_bytes=model.weight_bytes, bytes_per_image=bytes_per_image, wanted=model.max_batch
+        )
+        create = _engine(model)
+        while True:
+            try:
+                return self._measured(model, create, max_batch, model.weight_bytes + max_batch * bytes_per_image)
+            except OutOfMemory:
+                if max_batch == 1:
+                    raise
+                max_batch //= 2
+
+    def _measured(self, model: Model, create: Callable[[int], Session], max_batch: int, estimate_bytes: int) -> Session:
+        """Charge the estimate, or the growth of the process if that turns out larger."""
+        before_bytes = _settled_resident_bytes()
+        session = create(max_batch)
+        size_bytes = max(estimate_bytes, _settled_resident_bytes() - before_bytes - _RESIDENT_SLACK_BYTES)
+        try:
+            self._budget.reserve(model.name, size_bytes)
+        except OutOfMemory:
+            session.close()
+            raise
+
+        def release() -> None:
+            self._budget.release(size_bytes)
+            _settled_resident_bytes()
+
+        return ManagedSession(session, on_close=release)
+
+    def memory(self) -> Memory:
+        return Memory(
+            limit_bytes=self._budget.limit_bytes,
+            used_bytes=self._budget.used_bytes,
+            enforced=False,
+            covers="weights and activations, estimated at load and checked against the worker's resident size",
+        )
+
+    def close(self) -> None:
+        """The CPU has no context to release."""
+
+
+def _engine(model: Model) -> Callable[[int], Session]:
+    """Imports the engine now, so that its libraries are not charged to the model."""
+    if model.onnx_path:
+        from tripod_backends.engines.ort import OrtSession, Provider
+
+        return lambda max_batch: OrtSession(model, Provider(threads=host.compute_threads()), max_batch=max_batch)
+    import torch
+
+    from tripod_backends.engines.pytorch import TorchSession
+
+    torch.set_num_threads(host.compute_threads())
+    return lambda max_batch: TorchSession(model, torch.device("cpu"), max_batch=max_batch)
+
+
+def _settled_resident_bytes() -> int:
+    gc.collect()
+    host.return_freed_memory()
+    return host.resident_bytes()
+
+
+def _processor_name() -> str:
+    try:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError:
+        lines = []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return names[0] if names else platform.processor() or platform.machine()

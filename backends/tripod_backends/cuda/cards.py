@@ -1,0 +1,115 @@
+"""NVIDIA cards as NVML reports them. Starts no CUDA context and needs no torch."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pynvml
+
+from tripod_backends.errors import Unavailable
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Card:
+    uuid: str
+    name: str
+    pci_address: str
+    capability: tuple[int, int]
+    driver: str
+    total_bytes: int
+    free_bytes: int
+
+
+@contextmanager
+def nvml() -> Iterator[None]:
+    try:
+        pynvml.nvmlInit()
+        try:
+            yield
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError as error:
+        raise Unavailable(_driver_problem(error)) from error
+
+
+def _driver_problem(error: Any) -> str:
+    if error.value in (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED):
+        return "no NVIDIA driver was found; install one, or start the container with --gpus all"
+    if error.value == pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH:
+        return "the NVIDIA kernel module and its libraries are of different versions; reboot the host"
+    return f"the NVIDIA driver failed ({error}); check nvidia-smi, and recreate the container if this is one"
+
+
+def visible_cards() -> list[Card]:
+    """The cards that CUDA_VISIBLE_DEVICES leaves, in PCI order."""
+    with nvml():
+        cards: list[Card] = []
+        failures = []
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            try:
+                cards += _cards_of(pynvml.nvmlDeviceGetHandleByIndex(index))
+            except pynvml.NVMLError as error:  # One card that fell off the bus must not hide the others.
+                failures.append(error)
+        if failures and not cards:
+            raise failures[0]
+    if not cards:
+        raise Unavailable("the NVIDIA driver sees no card; check nvidia-smi")
+    mask = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible := masked(sorted(cards, key=lambda card: card.pci_address), mask):
+        return visible
+    raise Unavailable(f"CUDA_VISIBLE_DEVICES={mask!r} hides every card; unset it")
+
+
+def masked(cards: Sequence[Card], mask: str | None) -> list[Card]:
+    if mask is None:
+        return list(cards)
+    chosen: list[Card] = []
+    for entry in (part.strip() for part in mask.split(",")):
+        if entry.isdecimal():
+            found = list(cards[int(entry) : int(entry) + 1])
+        else:
+            found = [card for card in cards if entry and card.uuid.startswith(entry)]
+        if len(found) != 1:  # As in CUDA, a bad entry hides itself and all after it.
+            break
+        chosen += found
+    return [card for card in cards if card in chosen]
+
+
+def _cards_of(handle: Any) -> Iterator[Card]:
+    """The card itself, or its slices where MIG is on."""
+    pci = pynvml.nvmlDeviceGetPciInfo(handle)
+    major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+    for part in _mig_slices(handle) or [handle]:
+        memory = pynvml.nvmlDeviceGetMemoryInfo(part)
+        yield Card(
+            uuid=pynvml.nvmlDeviceGetUUID(part),
+            name=pynvml.nvmlDeviceGetName(part),
+            pci_address=f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}",
+            capability=(major, minor),
+            driver=pynvml.nvmlSystemGetDriverVersion(),
+            total_bytes=memory.total,
+            free_bytes=memory.free,
+        )
+
+
+def _mig_slices(handle: Any) -> list[Any]:
+    slices = []
+    with suppress(pynvml.NVMLError):  # Most cards answer "not supported".
+        if pynvml.nvmlDeviceGetMigMode(handle)[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
+            for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
+                with suppress(pynvml.NVMLError):  # An empty slot.
+                    slices.append(pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, index))
+    return slices
+
+
+def cards_on_the_bus(devices: Path = Path("/sys/bus/pci/devices")) -> list[str]:
+    """PCI addresses of NVIDIA display controllers, which Linux lists even without their driver."""
+    found = []
+    for entry in sorted(devices.glob("*")):
+        with suppress(OSError):
+            if (entry / "vendor").read_text().strip() == "0x10de" and (entry / "class").read_text().startswith("0x03"):
+                found.append(entry.name.partition(".")[0])
+    return found

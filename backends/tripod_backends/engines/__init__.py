@@ -1,0 +1,1 @@
+"""Engines run a model on whatever device they are handed; adapters choose the device."""

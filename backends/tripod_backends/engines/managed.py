@@ -1,0 +1,55 @@
+"""An engine's session, tied to the adapter that paid for it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from tripod_backends.errors import InferenceFailed
+from tripod_backends.model import Batch, Scores
+from tripod_backends.seam import Session
+
+
+class ManagedSession(Session):
+    """Calls `on_close` once, and `on_failure` after a failed batch so that the adapter can test its device."""
+
+    def __init__(
+        self,
+        inner: Session,
+        *,
+        on_close: Callable[[], None],
+        on_failure: Callable[[InferenceFailed], None] | None = None,
+    ) -> None:
+        self.max_batch, self.engine, self.precision = inner.max_batch, inner.engine, inner.precision
+        self.in_flight, self.notes = inner.in_flight, inner.notes
+        self._inner: Session | None = inner
+        self._on_close = on_close
+        self._on_failure = on_failure
+
+    def run(self, batch: Batch) -> Scores:
+        return self.start(batch)()
+
+    def start(self, batch: Batch) -> Callable[[], Scores]:
+        if self._inner is None:
+            raise InferenceFailed("this session is closed; load the model again")
+        with self._watched():
+            collect = self._inner.start(batch)
+
+        def watched_collect() -> Scores:
+            with self._watched():
+                return collect()
+
+        return watched_collect
+
+    @contextmanager
+    def _watched(self) -> Iterator[None]:
+        try:
+            yield
+        except InferenceFailed as error:
+            if self._on_failure:
+                self._on_failure(error)
+            raise
+
+    def close(self) -> None:
+        if self._inner is not None:
+            self._inner.close()
+            self._inner = None
+            self._on_close()

@@ -1,0 +1,122 @@
+"""ONNX Runtime on one provider, with every route by which it would move to the CPU closed."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+from tripod_backends.engines.batches import check_batch, in_fixed_batches
+from tripod_backends.errors import BackendError, InferenceFailed, OutOfMemory, Unavailable, UnsupportedModel, brief
+from tripod_backends.model import Batch, Model, Scores
+from tripod_backends.seam import Session
+
+CPU = "CPUExecutionProvider"
+
+# ONNX Runtime has no exception class for running out of memory.
+_MEMORY_TEXTS = (
+    "Available memory of",
+    "Failed to allocate memory for",
+    "out of memory",
+    "ALLOC_FAILED",
+    "bad_alloc",
+    "bad allocation",
+)
+
+# Shape arithmetic sits on the CPU by design, and is made of these. The model's real work is not.
+_SHAPE_OPERATORS = frozenset({
+    "Add", "And", "Cast", "Ceil", "Concat", "Constant", "ConstantOfShape", "Div", "Equal", "Expand", "Floor",
+    "Gather", "Greater", "Identity", "Less", "Max", "MemcpyFromHost", "MemcpyToHost", "Min", "Mod", "Mul", "Neg",
+    "Not", "Or", "Range", "ReduceProd", "Reshape", "Shape", "Size", "Slice", "Split", "Sqrt", "Squeeze", "Sub",
+    "Transpose", "Unsqueeze", "Where",
+})  # fmt: skip
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Provider:
+    name: str = CPU
+    options: Mapping[str, str] = field(default_factory=dict)
+    threads: int = 1
+
+
+def create_session(source: str | bytes, provider: Provider) -> Any:
+    if provider.name not in onnxruntime.get_available_providers():
+        raise Unavailable(
+            f"this onnxruntime has no {provider.name}; run: "
+            "pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu"
+        )
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # Failures arrive as exceptions; logging them too would say each twice.
+    options.intra_op_num_threads = provider.threads
+    # Threads that spin between runs would take the cores from the decoders.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if provider.name != CPU:
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    session = onnxruntime.InferenceSession(
+        source, options, providers=[(provider.name, dict(provider.options))], enable_fallback=0
+    )
+    session.disable_fallback()
+    if session.get_providers()[0] != provider.name:
+        raise Unavailable(
+            f"ONNX Runtime could not load its {provider.name}, usually for want of matching CUDA or cuDNN libraries; "
+            'run: pip install "onnxruntime-gpu[cuda,cudnn]"'
+        )
+    if provider.name != CPU:
+        _refuse_work_on_cpu(session, provider)
+    return session
+
+
+def _refuse_work_on_cpu(session: Any, provider: Provider) -> None:
+    stray = [
+        f"{node.name} ({node.op_type})"
+        for part in session.get_provider_graph_assignment_info()
+        if part.ep_name == CPU
+        for node in part.get_nodes()
+        if node.op_type not in _SHAPE_OPERATORS
+    ]
+    if stray:
+        raise UnsupportedModel(
+            f"{provider.name} would leave these nodes to the CPU: {', '.join(stray)}; use --device cpu"
+        )
+
+
+@contextmanager
+def translated(doing: str, otherwise: type[BackendError]) -> Iterator[None]:
+    try:
+        yield
+    except BackendError:
+        raise
+    except Exception as error:
+        if isinstance(error, MemoryError) or any(text in str(error) for text in _MEMORY_TEXTS):
+            raise OutOfMemory(
+                f"ONNX Runtime ran out of memory {doing}; raise --memory-limit or lower --max-batch"
+            ) from error
+        raise otherwise(f"ONNX Runtime failed {doing}: {brief(error)}") from error
+
+
+class OrtSession(Session):
+    engine = "onnxruntime"
+
+    def __init__(self, model: Model, provider: Provider, *, max_batch: int, pad: bool = False) -> None:
+        """With `pad`, every batch runs at `max_batch`: a CUDA Conv node plans afresh whenever its shape changes."""
+        self.max_batch = max_batch
+        self._model = model
+        self._size = model.fixed_batch or (max_batch if pad else None)
+        with translated(f"loading {model.name}", UnsupportedModel):
+            self._session = create_session(str(model.onnx_path), provider)
+            for images in sorted({max_batch, self._size or 1}, reverse=True):
+                in_fixed_batches(self._infer, model.input.sample(images), self._size)
+
+    def run(self, batch: Batch) -> Scores:
+        check_batch(self._model, batch, self.max_batch)
+        with translated(f"running {self._model.name}", InferenceFailed):
+            return in_fixed_batches(self._infer, batch, self._size)
+
+    def _infer(self, batch: Batch) -> Scores:
+        (output,) = self._session.run(None, {self._model.input.name: self._model.input.tensor(batch)})
+        return np.asarray(output, np.float32).reshape(len(batch), self._model.outputs)
+
+    def close(self) -> None:
+        self._session = None

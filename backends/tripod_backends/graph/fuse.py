@@ -1,0 +1,136 @@
+"""Folds batch norm, scales, biases, padding, residuals and activations into the node that computes the value.
+
+Besides `Activation` this makes two operators: `Linear` (x, weights [out, in], bias) on the last axis, and
+`Affine` (x, scale, shift) on axis 1. Like them, every Conv with constant weights ends up with a bias.
+"""
+
+import numpy as np
+
+from tripod_backends.graph.activations import find_activations
+from tripod_backends.graph.ir import NO_ACTIVATION, Array, Graph, Node
+
+_WEIGHTED = ("Conv", "Linear", "Affine")
+_TAKES_ACTIVATION = (*_WEIGHTED, "Add", "Sub", "Mul", "Div")
+
+
+def fuse(graph: Graph) -> None:
+    find_activations(graph)
+    for node in graph.nodes:
+        if node.outputs[0] in graph.shapes:
+            _make_uniform(node, graph)
+    uses = graph.uses()
+    # Keyed by first output. A node that absorbs a later one moves to its place, after any residual's producer.
+    kept: dict[str, Node] = {}
+    for node in graph.nodes:
+        for name in node.inputs[:2]:
+            producer = kept.get(name)
+            if producer is None or uses[name] != 1 or name not in graph.shapes:
+                continue
+            if _absorb_padding(node, producer, graph):
+                del kept[name]
+                break
+            if _absorb(producer, node, graph):
+                producer.outputs = node.outputs
+                node = kept.pop(name)
+                break
+        kept[node.outputs[0]] = node
+    graph.nodes = list(kept.values())
+    graph.prune()
+
+
+def _set_weights(node: Node, graph: Graph, weights: Array, bias: Array) -> None:
+    node.inputs = [
+        node.inputs[0],
+        graph.add_constant(f"{node.outputs[0]}::weights", np.asarray(weights, np.float32)),
+        graph.add_constant(f"{node.outputs[0]}::bias", np.asarray(bias, np.float32)),
+    ]
+
+
+def _make_uniform(node: Node, graph: Graph) -> None:
+    if node.op == "Sum" and len(node.inputs) == 2:
+        node.op = "Add"
+    if len(node.inputs) < 2 or any(name and name not in graph.constants for name in node.inputs[1:]):
+        return
+    first, *rest = (graph.constants[name] for name in node.inputs[1:] if name) if node.inputs[1] else [np.zeros(0)]
+    options = node.attributes
+    if node.op == "Conv":
+        _set_weights(node, graph, first, rest[0] if rest else np.zeros(len(first)))
+    elif node.op == "BatchNormalization" and len(node.outputs) == 1 and first.ndim == 1:
+        shift, mean, variance = (value.astype(np.float64) for value in rest)
+        scale = first / np.sqrt(variance + options.get("epsilon", 1e-5))
+        node.op = "Affine"
+        _set_weights(node, graph, scale, shift - mean * scale)
+    elif node.op == "MatMul" and first.ndim == 2:
+        node.op = "Linear"
+        _set_weights(node, graph, first.T, np.zeros(first.shape[1]))
+    elif node.op == "Gemm" and not options.get("transA"):
+        weights = first if options.get("transB") else first.T
+        bias = _per_channel(rest[0], 2, -1, len(weights)) if rest else np.zeros(len(weights))
+        if bias is not None:
+            alpha = options.get("alpha", 1.0)
+            node.op = "Linear"
+            _set_weights(node, graph, weights if alpha == 1 else weights * alpha, bias * options.get("beta", 1.0))
+
+
+def _per_channel(value: Array, rank: int, axis: int, channels: int) -> Array | None:
+    """The constant as one number for each channel, if it varies along no other axis."""
+    shape = (1,) * (rank - value.ndim) + value.shape
+    return np.broadcast_to(value.reshape(-1), channels) if shape[axis] == value.size else None
+
+
+def _absorb(producer: Node, node: Node, graph: Graph) -> bool:
+    """Make the producer compute what `node`, its only reader, would."""
+    result = producer.outputs[0]
+    if producer.activation != NO_ACTIVATION or graph.shapes.get(node.outputs[0]) != graph.shapes[result]:
+        return False
+    if node.op == "Activation" and producer.op in _TAKES_ACTIVATION:
+        producer.activation = node.activation
+        return True
+    if producer.op not in _WEIGHTED or producer.residual or not set(producer.inputs[1:]) <= graph.constants.keys():
+        return False
+    if found := _scale_and_shift(node, producer, graph):
+        scale, shift = found
+        weights, bias = (graph.constants.pop(name) for name in producer.inputs[1:])
+        if np.any(scale != 1):
+            weights = weights * np.asarray(scale, np.float32).reshape(-1, *[1] * (weights.ndim - 1))
+        _set_weights(producer, graph, weights, bias * scale + shift)
+        return True
+    if node.op == "Add" and producer.op != "Affine":
+        (other,) = set(node.inputs) - {result}
+        if other not in graph.constants and graph.shapes[other] == graph.shapes[result]:
+            producer.residual = other
+            return True
+    return False
+
+
+def _scale_and_shift(node: Node, producer: Node, graph: Graph) -> tuple[Array, Array] | None:
+    result = producer.outputs[0]
+    shape = graph.shapes[result]
+    axis = len(shape) - 1 if producer.op == "Linear" else 1
+    if node.op == "Affine" and axis == 1:
+        return graph.constants[node.inputs[1]], graph.constants[node.inputs[2]]
+    if node.op not in ("Add", "Mul", "Sub", "Div") or (node.op in ("Sub", "Div") and node.inputs[0] != result):
+        return None
+    (other,) = set(node.inputs) - {result}
+    if other not in graph.constants:
+        return None
+    value = _per_channel(graph.constants[other].astype(np.float32), len(shape), axis, shape[axis])
+    if value is None or (node.op == "Div" and not value.all()):
+        return None
+    if node.op in ("Add", "Sub"):
+        return np.ones_like(value), value if node.op == "Add" else -value
+    return value if node.op == "Mul" else 1 / value, np.zeros_like(value)
+
+
+def _absorb_padding(conv: Node, pad: Node, graph: Graph) -> bool:
+    if conv.op != "Conv" or pad.op != "Pad" or conv.inputs[0] != pad.outputs[0] or pad.input(3):
+        return False
+    value = graph.scalar(pad.input(2)) if pad.input(2) else pad.attributes.get("value", 0)
+    if value != 0 or pad.attributes.get("mode", "constant") != "constant":
+        return False
+    pads = np.reshape(graph.constants[pad.inputs[1]] if pad.input(1) else pad.attributes["pads"], (2, -1))
+    if pads[:, :2].any() or pads.min() < 0 or conv.attributes.get("auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
+        return False
+    conv.inputs[0] = pad.inputs[0]
+    conv.attributes |= {"auto_pad": "NOTSET", "pads": (pads[:, 2:].reshape(-1) + conv.attributes.get("pads", 0)).tolist()}
+    return True

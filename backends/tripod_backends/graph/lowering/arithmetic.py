@@ -1,0 +1,56 @@
+"""Operators that work value by value."""
+
+from tripod_backends.graph.ir import NO_ACTIVATION, Node, Shape
+from tripod_backends.graph.lowering.builder import Builder, Rule, Unsupported
+from tripod_backends.graph.views import View
+
+_BINARY = {"Add": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "PRelu": "prelu"}
+_VARIADIC = {"Sum": "add", "Max": "max", "Min": "min"}
+
+
+def _activation(builder: Builder, node: Node, shape: Shape) -> View:
+    return builder.elementwise("copy", shape, builder.view(node.inputs[0]), activation=node.activation)
+
+
+def _binary(builder: Builder, node: Node, shape: Shape) -> View:
+    if "axis" in node.attributes:
+        raise Unsupported("broadcasting by axis, from before opset 7")
+    addend = builder.graph.constants.get(node.inputs[1])
+    if node.op == "Add" and addend is not None and not addend.any() and node.activation == NO_ACTIVATION:
+        return builder.view(node.inputs[0]).broadcast(shape)  # Exported attention adds a mask that hides nothing.
+    return builder.elementwise(_BINARY[node.op], shape, *map(builder.view, node.inputs), activation=node.activation)
+
+
+def _power(builder: Builder, node: Node, shape: Shape) -> View:
+    x, exponent = map(builder.view, node.inputs)
+    if builder.graph.scalar(node.inputs[1]) == 2:
+        return builder.elementwise("mul", shape, x, x)
+    return builder.elementwise("pow", shape, x, exponent)
+
+
+def _variadic(builder: Builder, node: Node, shape: Shape) -> View:
+    result, *rest = map(builder.view, node.inputs)
+    for operand in rest:
+        result = builder.elementwise(_VARIADIC[node.op], shape, result, operand)
+    return result
+
+
+def _affine(builder: Builder, node: Node, shape: Shape) -> View:
+    scale, shift = (View.of(builder.constant(name).reshape(-1, *[1] * (len(shape) - 2))) for name in node.inputs[1:])
+    return builder.elementwise("mul", shape, builder.view(node.inputs[0]), scale, shift, activation=node.activation)
+
+
+def _cast(builder: Builder, node: Node, shape: Shape) -> View:
+    """To a float type, which everything is held as already. A float16 model is thus computed in float32."""
+    return builder.view(node.inputs[0])
+
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(_BINARY, _binary),
+    **dict.fromkeys(_VARIADIC, _variadic),
+    "Activation": _activation,
+    "Affine": _affine,
+    "Cast": _cast,
+    "CastLike": _cast,
+    "Pow": _power,
+}

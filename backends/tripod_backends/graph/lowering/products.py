@@ -1,0 +1,99 @@
+"""Convolutions and matrix products."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from tripod_backends.graph.ir import Node, Shape
+from tripod_backends.graph.lowering.builder import Builder, Rule, channels_last
+from tripod_backends.graph.lowering.windows import window_of
+from tripod_backends.graph.steps import Conv, MatMul, Window
+from tripod_backends.graph.views import View
+
+# With fewer channels than this, testing each tap against the border costs more than padding the image first.
+_FEW_CHANNELS = 8
+
+
+def _conv(builder: Builder, node: Node, shape: Shape) -> View:
+    weights, bias = builder.constant(node.inputs[1]), builder.constant(node.inputs[2])
+    x, order, groups = builder.view(node.inputs[0]), channels_last(len(shape)), node.attributes.get("group", 1)
+    window = window_of(node, x.shape, shape, weights.shape[2:])
+    if window.padded and x.shape[1] < _FEW_CHANNELS and groups == 1 and len(shape) == 4:
+        height, width = (sum(parts) for parts in zip(window.before, window.input, window.after, strict=True))
+        x = builder.pad(x, (0, 0, *window.before), (*x.shape[:2], height, width), 0.0, order)
+        window = replace(window, input=(height, width), before=(0, 0), after=(0, 0))
+    x, y = builder.dense(x, order), View.new(shape, order)
+    residual = builder.dense(builder.view(node.residual), order) if node.residual else None
+    for image in range(shape[0]):  # More than one only in a model whose batch size is wired in.
+        step = Conv(
+            layer=node.name,
+            x=x.sliced(0, image, 1),
+            y=y.sliced(0, image, 1),
+            window=window,
+            weights=weights.reshape(*weights.shape[:2], *window.kernel),
+            bias=bias,
+            groups=groups,
+            residual=residual and residual.sliced(0, image, 1),
+            activation=node.activation,
+        )
+        builder.add(step)
+    return y
+
+
+def _linear(builder: Builder, node: Node, shape: Shape) -> View:
+    x, rows = builder.view(node.inputs[0]), math.prod(shape[:-1])
+    order = _last_axis_innermost(x)
+    step = Conv(
+        layer=node.name,
+        x=builder.dense(x, order),
+        y=View.new(shape, order),
+        window=Window(input=(1, rows), output=(1, rows)),
+        weights=builder.constant(node.inputs[1])[:, :, None, None],
+        bias=builder.constant(node.inputs[2]),
+        residual=builder.dense(builder.view(node.residual), order) if node.residual else None,
+        activation=node.activation,
+    )
+    return builder.add(step)
+
+
+def _last_axis_innermost(view: View) -> Shape:
+    last = len(view.shape) - 1
+    return *(axis for axis in view.order if axis != last), last
+
+
+def _product(builder: Builder, x: View, b: View) -> View:
+    """[..., rows, depth] times [..., depth, columns], as [groups, rows, columns]."""
+    outer = np.broadcast_shapes(x.shape[:-2], b.shape[:-2])
+
+    def stacked(view: View) -> View:
+        view = view.broadcast((*outer, *view.shape[-2:]))
+        shape = (math.prod(outer), *view.shape[-2:])
+        contiguous = view.shape[-1] == 1 or view.strides[-1] == 1
+        return (contiguous and view.reshaped(shape)) or builder.reshape(builder.copy(view), shape)
+
+    x, b = stacked(x), stacked(b)
+    return builder.add(MatMul(layer=builder.layer, x=x, b=b, y=View.new((*x.shape[:2], b.shape[2]))))
+
+
+def _matmul(builder: Builder, node: Node, shape: Shape) -> View:
+    x, b = map(builder.view, node.inputs)
+    x = x if len(x.shape) > 1 else builder.reshape(x, (1, *x.shape))
+    b = b if len(b.shape) > 1 else builder.reshape(b, (*b.shape, 1))
+    return builder.reshape(_product(builder, x, b), shape)
+
+
+def _gemm(builder: Builder, node: Node, shape: Shape) -> View:
+    """The rare Gemm that is not a linear layer."""
+    x, b = (
+        builder.view(name).transposed((1, 0) if node.attributes.get(flag) else (0, 1))
+        for name, flag in zip(node.inputs, ("transA", "transB"), strict=False)
+    )
+    operands = [builder.reshape(_product(builder, x, b), shape), View.of(node.attributes.get("alpha", 1.0))]
+    if node.input(2):
+        beta = View.of(node.attributes.get("beta", 1.0))
+        operands.append(builder.map("mul", builder.view(node.inputs[2]), beta, into=View.new(shape)))
+    return builder.elementwise("mul", shape, *operands)
+
+
+RULES: dict[str, Rule] = {"Conv": _conv, "Gemm": _gemm, "Linear": _linear, "MatMul": _matmul}

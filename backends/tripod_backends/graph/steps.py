@@ -1,0 +1,109 @@
+"""The few kinds of work that every supported operator comes down to. A step describes one item of a batch."""
+
+from dataclasses import dataclass
+
+from tripod_backends.graph.ir import NO_ACTIVATION, Activation, Array
+from tripod_backends.graph.views import View
+
+Pair = tuple[int, int]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Window:
+    """A sliding window; each pair is (down, across)."""
+
+    input: Pair
+    output: Pair
+    kernel: Pair = (1, 1)
+    stride: Pair = (1, 1)
+    dilation: Pair = (1, 1)
+    before: Pair = (0, 0)
+    after: Pair = (0, 0)
+
+    @property
+    def padded(self) -> bool:
+        return any(self.before) or any(self.after)
+
+    @property
+    def pixels(self) -> int:
+        return self.output[0] * self.output[1]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Step:
+    layer: str
+    x: View
+    y: View
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Map(Step):
+    """y = activation(op(x, b) + c), over views of one shape with any strides."""
+
+    op: str = "copy"
+    b: View | None = None
+    c: View | None = None
+    activation: Activation = NO_ACTIVATION
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Conv(Step):
+    """Convolution of dense channels-last data. A linear layer is a 1 x 1 one. Weights are [out, in, down, across]."""
+
+    window: Window
+    weights: Array
+    bias: Array
+    groups: int = 1
+    residual: View | None = None
+    activation: Activation = NO_ACTIVATION
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class MatMul(Step):
+    """[groups, rows, depth] times [groups, depth, columns]. The last axis of each is contiguous."""
+
+    b: View
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Pool(Step):
+    """`op` is max, mean, or mean_with_padding. The data is dense and channels-last."""
+
+    op: str
+    window: Window
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Reduce(Step):
+    """Dense [outer, count, inner] to [outer, inner]. `op` is sum, mean, max, min or l2."""
+
+    op: str
+    count: int
+    inner: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Softmax(Step):
+    """Over each dense row of `count` values."""
+
+    count: int
+    log: bool
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class LayerNorm(Step):
+    """Over each dense row of as many values as `scale` has."""
+
+    scale: Array
+    shift: Array
+    epsilon: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Lrn(Step):
+    """Local response normalisation across `size` channels of dense channels-last data."""
+
+    size: int
+    alpha: float
+    beta: float
+    bias: float

@@ -1,0 +1,73 @@
+"""How much of the host this process may use. Containers set limits that the usual calls do not see."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+
+def cpu_count(root: Path = Path("/")) -> int:
+    """The smallest of the affinity mask and the CPU quotas of this process's cgroup and its ancestors."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    counts = [len(affinity(0)) if affinity else os.cpu_count() or 1]
+    for folder in _cgroups(root, "cpu"):
+        quota = _numbers(folder / "cpu.max") or [
+            *_numbers(folder / "cpu.cfs_quota_us"),
+            *_numbers(folder / "cpu.cfs_period_us"),
+        ]
+        if len(quota) == 2 and min(quota) > 0:
+            counts.append(math.ceil(quota[0] / quota[1]))
+    return min(counts)
+
+
+def compute_threads() -> int:
+    """Threads for dense arithmetic, which gains nothing from a core's second hardware thread."""
+    return min(cpu_count(), psutil.cpu_count(logical=False) or cpu_count())
+
+
+def total_bytes(root: Path = Path("/")) -> int:
+    limits = [psutil.virtual_memory().total]
+    for folder in _cgroups(root, "memory"):
+        limits += _numbers(folder / "memory.max") + _numbers(folder / "memory.limit_in_bytes")
+    return min(limits)
+
+
+def free_bytes() -> int:
+    # A cgroup's own usage figure counts page cache that would be given up, so only its limit is taken.
+    return min(psutil.virtual_memory().available, total_bytes())
+
+
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def return_freed_memory() -> None:
+    """Ask glibc to hand freed pages back; it otherwise keeps a loaded model's temporaries for good."""
+    import ctypes
+
+    if os.name == "posix" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    try:
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for line in lines:
+        _, controllers, path = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+        own = Path(path.lstrip("/"))
+        yield from (mount / part for part in (own, *own.parents))
+
+
+def _numbers(path: Path) -> list[int]:
+    """A file's integers; none when it is absent or says `max`."""
+    try:
+        return [int(word) for word in path.read_text().split()]
+    except (OSError, ValueError):
+        return []

@@ -1,0 +1,1 @@
+"""The OpenCL backend: ONNX graphs compiled at load into the kernels in `kernels/`."""

@@ -1,0 +1,86 @@
+"""Lists OpenCL devices across all platforms, GPUs first."""
+
+import ctypes
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+import pyopencl as cl
+
+from tripod_backends import host
+from tripod_backends.errors import Unavailable
+from tripod_backends.seam import Device
+
+INSTALL_HINT = (
+    "install your GPU's OpenCL driver (on Debian or Ubuntu: nvidia-opencl-icd, intel-opencl-icd or mesa-opencl-icd), "
+    "or pocl-opencl-icd to run on the CPU"
+)
+_PCI_BUS_INFO_KHR = 0x410F
+
+
+def inventory() -> dict[Device, cl.Device]:
+    # PoCL starts a thread for every processor of the host, whatever the container's quota.
+    for name in ("POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT"):
+        os.environ.setdefault(name, str(host.compute_threads()))
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error as error:
+        raise Unavailable(f"no OpenCL driver was found (PLATFORM_NOT_FOUND_KHR); {INSTALL_HINT}") from error
+    found: list[cl.Device] = []
+    for platform in platforms:
+        with suppress(cl.Error):  # A driver without its hardware answers DEVICE_NOT_FOUND.
+            found += platform.get_devices()
+    if not found:
+        names = ", ".join(platform.name for platform in platforms)
+        raise Unavailable(f"the OpenCL drivers ({names}) see no device; {INSTALL_HINT}")
+    found.sort(key=lambda device: (("gpu", "accelerator", "cpu").index(kind_of(device)), _shares_host_memory(device)))
+    return {_describe(index, device): device for index, device in enumerate(found)}
+
+
+def kind_of(device: cl.Device) -> Literal["gpu", "cpu", "accelerator"]:
+    # Simulators claim every type at once, and are no GPU.
+    if device.type & cl.device_type.CPU:
+        return "cpu"
+    return "gpu" if device.type & cl.device_type.GPU else "accelerator"
+
+
+def _shares_host_memory(device: cl.Device) -> bool:
+    with suppress(cl.Error):
+        return kind_of(device) == "cpu" or bool(device.host_unified_memory)
+    return False
+
+
+def _describe(index: int, device: cl.Device) -> Device:
+    shared, name = _shares_host_memory(device), device.name.strip()
+    problem = None
+    if not (device.available and device.compiler_available):
+        problem = f"{name} is offline or its driver has no compiler; reinstall the driver"
+    return Device(
+        id=f"opencl:{index}",
+        backend="opencl",
+        name=name,
+        kind=kind_of(device),
+        total_bytes=min(device.global_mem_size, host.total_bytes()) if shared else device.global_mem_size,
+        host_memory=shared,
+        pci_address=_pci_address(device),
+        problem=problem,
+    )
+
+
+def _pci_address(device: cl.Device) -> str | None:
+    """Tells when two drivers offer the same card."""
+    with suppress(cl.Error, AttributeError, OSError):
+        if "cl_nv_device_attribute_query" in device.extensions:
+            return f"{device.pci_domain_id_nv:04x}:{device.pci_bus_id_nv:02x}:{device.pci_slot_id_nv >> 3:02x}"
+        if "cl_amd_device_attribute_query" in device.extensions:
+            return f"0000:{device.topology_amd.bus & 0xFF:02x}:{device.topology_amd.device:02x}"
+        if "cl_khr_pci_bus_info" in device.extensions:
+            # pyopencl rejects this query, so it goes to the loader that pyopencl's extension is linked with.
+            library = ctypes.CDLL(str(Path(sys.modules["pyopencl._cl"].__file__ or "")))
+            info = (ctypes.c_uint32 * 4)()
+            size = ctypes.c_size_t(ctypes.sizeof(info))
+            if library.clGetDeviceInfo(ctypes.c_void_p(device.int_ptr), _PCI_BUS_INFO_KHR, size, info, None) == 0:
+                return f"{info[0]:04x}:{info[1]:02x}:{info[2]:02x}"
+    return None

@@ -1,0 +1,92 @@
+/* Put before every kernel. All of them are OpenCL C 1.2.
+ *
+ * Every kernel runs over a one-dimensional range that covers the whole batch, and takes the number of batch items as
+ * its last argument, so one build serves every batch size. For a tensor T, T_OFFSET is where it starts in its buffer
+ * and T_ITEM the distance from one item to the next, both in floats.
+ *
+ * WIDTH is the number of floats in a `vec`. ACTIVATION, ALPHA and BETA choose what `activate` does.
+ */
+
+#define JOIN_(a, b) a##b
+#define JOIN(a, b) JOIN_(a, b)
+#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+#define UNROLL _Pragma("unroll")
+#define INLINE static inline __attribute__((always_inline))
+
+/* Not the built-in min and max, which some CPU drivers leave as calls. */
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+
+#if WIDTH == 1
+typedef float vec;
+#define LOAD(from) (*(from))
+#define STORE(value, to) (*(to) = (value))
+#else
+typedef JOIN(float, WIDTH) vec;
+#define LOAD(from) JOIN(vload, WIDTH)(0, from)
+#define STORE(value, to) JOIN(vstore, WIDTH)(value, 0, to)
+#endif
+
+#define ZERO ((vec)(0.0f))
+#define ONE ((vec)(1.0f))
+
+enum {
+    ACT_NONE, ACT_ABS, ACT_CLIP, ACT_ELU, ACT_ERF, ACT_EXP, ACT_GELU, ACT_GELU_TANH, ACT_HARD_SIGMOID, ACT_HARD_SWISH,
+    ACT_LEAKY_RELU, ACT_LOG, ACT_MISH, ACT_NEG, ACT_RECIPROCAL, ACT_RELU, ACT_REPLACE_NAN, ACT_SELU, ACT_SIGMOID,
+    ACT_SILU, ACT_SOFTPLUS, ACT_SQRT, ACT_TANH
+};
+
+#ifdef ACTIVATION
+
+/* Unlike clamp(), this keeps a NaN, so that a fault shows in the scores. */
+INLINE vec limited(vec x, float low, float high)
+{
+    x = x < low ? (vec)(low) : x;
+    return x > high ? (vec)(high) : x;
+}
+
+INLINE vec logistic(vec x) { return 1.0f / (1.0f + exp(-x)); }
+
+INLINE vec softplus(vec x) { return (x < 0.0f ? ZERO : x) + log1p(exp(-fabs(x))); }
+
+/* The normal distribution's CDF, by formula 7.1.26 of Abramowitz and Stegun, which is within 1.5e-7 of erf.
+ * CPU drivers evaluate the built-in erf one lane at a time. */
+INLINE vec normal_cdf(vec x)
+{
+    const vec z = (x < 0.0f ? -x : x) * M_SQRT1_2_F;
+    const vec t = 1.0f / (1.0f + 0.3275911f * z);
+    const vec series = 0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f)));
+    const vec tail = 0.5f * t * series * exp(-z * z);
+    return x < 0.0f ? tail : 1.0f - tail;
+}
+
+INLINE vec activate(vec x)
+{
+    switch (ACTIVATION) {
+    case ACT_ABS: return fabs(x);
+    case ACT_CLIP: return limited(x, ALPHA, BETA);
+    case ACT_ELU: return x < 0.0f ? ALPHA * expm1(x) : x;
+    case ACT_ERF: return erf(x);
+    case ACT_EXP: return exp(x);
+    case ACT_GELU: return x * normal_cdf(x);
+    case ACT_GELU_TANH: return x * logistic(1.5957691216f * (x + 0.044715f * x * x * x));
+    case ACT_HARD_SIGMOID: return limited(ALPHA * x + BETA, 0.0f, 1.0f);
+    case ACT_HARD_SWISH: return x * limited(x * (1.0f / 6.0f) + 0.5f, 0.0f, 1.0f);
+    case ACT_LEAKY_RELU: return x < 0.0f ? ALPHA * x : x;
+    case ACT_LOG: return log(x);
+    case ACT_MISH: return x * tanh(softplus(x));
+    case ACT_NEG: return -x;
+    case ACT_RECIPROCAL: return 1.0f / x;
+    case ACT_RELU: return x < 0.0f ? ZERO : x;
+    case ACT_REPLACE_NAN: return x == x ? x : (vec)(ALPHA);
+    case ACT_SELU: return BETA * (x < 0.0f ? ALPHA * expm1(x) : x);
+    case ACT_SIGMOID: return logistic(x);
+    case ACT_SILU: return x * logistic(ALPHA * x);
+    case ACT_SOFTPLUS: return softplus(x);
+    case ACT_SQRT: return sqrt(x);
+    case ACT_TANH: return tanh(x);
+    default: return x;
+    }
+}
+
+#endif

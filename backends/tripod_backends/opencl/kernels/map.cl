@@ -1,0 +1,62 @@
+/* y = activate(OP(x, b) + c) over strided views, of which the first OPERANDS are used. Copies, transposes, padding
+ * and concatenation are this kernel too. One work-item computes one vec along the innermost axis.
+ *
+ * Shapes are arguments here, not constants: a network has hundreds of these steps and only memory limits their speed.
+ * Lanes 0 to RANK-1 of `sizes` and of each layout are the axes, innermost first, with that axis counted in vecs.
+ * Lane 6 of `sizes` is the work-items of one batch item; lanes 6 and 7 of a layout are its item stride and offset.
+ * An operand's _SPLAT is set when it does not vary along the innermost axis.
+ */
+
+enum { OP_COPY, OP_ADD, OP_SUB, OP_MUL, OP_DIV, OP_POW, OP_MAX, OP_MIN, OP_PRELU };
+
+INLINE vec combine(vec x, vec b)
+{
+    switch (OP) {
+    case OP_ADD: return x + b;
+    case OP_SUB: return x - b;
+    case OP_MUL: return x * b;
+    case OP_DIV: return x / b;
+    case OP_POW: return pow(x, b);
+    case OP_MAX: return MAX(x, b);
+    case OP_MIN: return MIN(x, b);
+    case OP_PRELU: return x < 0.0f ? x * b : x;
+    default: return x;
+    }
+}
+
+INLINE int locate(const int *index, int item, int8 layout)
+{
+    const int strides[6] = {layout.s0, layout.s1, layout.s2, layout.s3, layout.s4, layout.s5};
+    int at = layout.s7 + item * layout.s6;
+    UNROLL for (int axis = 0; axis < RANK; axis++)
+        at += index[axis] * strides[axis];
+    return at;
+}
+
+INLINE vec fetch(global const float *from, bool splat) { return splat ? (vec)(*from) : LOAD(from); }
+
+kernel void map(global const float *x, global const float *b, global const float *c, global float *y, int8 sizes,
+                int8 x_layout, int8 b_layout, int8 c_layout, int8 y_layout, int items)
+{
+    const uint id = get_global_id(0);
+    const uint size[6] = {sizes.s0, sizes.s1, sizes.s2, sizes.s3, sizes.s4, sizes.s5};
+    const int item = id / (uint)sizes.s6;
+    if (item >= items)
+        return;
+
+    int index[RANK];
+    uint rest = id - item * sizes.s6;
+    UNROLL for (int axis = 0; axis < RANK - 1; axis++) {
+        const uint outer = rest / size[axis];
+        index[axis] = rest - outer * size[axis];
+        rest = outer;
+    }
+    index[RANK - 1] = rest;
+
+    vec value = fetch(x + locate(index, item, x_layout), X_SPLAT);
+    if (OPERANDS > 1)
+        value = combine(value, fetch(b + locate(index, item, b_layout), B_SPLAT));
+    if (OPERANDS > 2)
+        value += fetch(c + locate(index, item, c_layout), C_SPLAT);
+    STORE(activate(value), y + locate(index, item, y_layout));
+}

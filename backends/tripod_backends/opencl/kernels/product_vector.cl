@@ -1,0 +1,121 @@
+/* Convolution and matrix product for CPU devices: register tiles, no local memory and no barriers.
+ *
+ * For each of GROUPS groups, y[pixel][column] = sum over taps and DEPTH of x[pixel + tap][k] * w[tap][k][column].
+ * x and y are channels-last, X_PIXEL and Y_PIXEL floats from one pixel to the next. One work-item computes ROWS
+ * pixels by VECTORS vecs of columns. A block of that many columns starts W_BLOCK floats after the last, and its
+ * rows are W_ROW apart; constant weights are packed so that a block is one contiguous panel.
+ *
+ * The last tile in either direction is moved back to end at the edge, so that the inner loop has no tests. It stores
+ * only what its neighbour does not. Taps that fall in the padding read from `zeros`.
+ */
+
+#define PIXELS (OUT_H * OUT_W)
+#define BLOCK (VECTORS * WIDTH)
+#define TILES CEIL_DIV(PIXELS, ROWS)
+#define BLOCKS CEIL_DIV(COLUMNS, BLOCK)
+#define POINTWISE (OUT_W == IN_W && KERNEL_H * KERNEL_W * STRIDE_H * STRIDE_W == 1 && !PADDED)
+
+/* The built-in prefetch() does nothing on CPU drivers. */
+#if PREFETCH && defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))
+#define FETCH_SOON(address) __builtin_prefetch(address, 0, 2)
+#else
+#define FETCH_SOON(address)
+#endif
+
+kernel void product_vector(global const float *restrict x, global const float *restrict w,
+                           global const float *restrict bias, global const float *restrict residual,
+                           global const float *restrict zeros, global float *restrict y, int items)
+{
+    const uint id = get_global_id(0);
+    if (id >= items * (GROUPS * BLOCKS * TILES))
+        return;
+
+    /* Neighbouring work-items share whichever of the weights and the input is too large to stay in the cache. */
+#if WEIGHTS_OUTSIDE
+    const int tile = id % TILES, item = id / TILES % items;
+    const int block = id / TILES / items % BLOCKS, group = id / TILES / items / BLOCKS;
+#else
+    const int block = id % BLOCKS, tile = id / BLOCKS % TILES;
+    const int group = id / (BLOCKS * TILES) % GROUPS, item = id / (BLOCKS * TILES * GROUPS);
+#endif
+    const int pixel = MIN(tile * ROWS, PIXELS - ROWS);
+    const int column = MIN(block * BLOCK, COLUMNS - BLOCK);
+
+    x += X_OFFSET + item * X_ITEM + group * X_GROUP;
+    w += W_OFFSET + item * W_ITEM + group * W_GROUP + (W_BLOCK ? block * W_BLOCK : column);
+    /* While the tiles work on one panel, each fetches its share of the next. */
+    global const float *ahead = w + W_BLOCK + tile * (W_BLOCK / TILES);
+
+    vec sum[ROWS][VECTORS];
+    UNROLL for (int v = 0; v < VECTORS; v++) {
+        const vec start = BIASED ? LOAD(bias + group * COLUMNS + column + v * WIDTH) : ZERO;
+        UNROLL for (int r = 0; r < ROWS; r++)
+            sum[r][v] = start;
+    }
+
+    _Pragma("nounroll") for (int tap = 0; tap < KERNEL_H * KERNEL_W; tap++) {
+        global const float *from[ROWS];
+        UNROLL for (int r = 0; r < ROWS; r++) {
+            /* Where tiles never span two lines, saying so turns the addresses into constant offsets. */
+            const int line = OUT_W % ROWS ? (uint)(pixel + r) / OUT_W : (uint)pixel / OUT_W;
+            const int place = OUT_W % ROWS ? (uint)(pixel + r) % OUT_W : (uint)pixel % OUT_W + r;
+            const int down = line * STRIDE_H + tap / KERNEL_W * DILATION_H - PAD_H;
+            const int across = place * STRIDE_W + tap % KERNEL_W * DILATION_W - PAD_W;
+            if (POINTWISE)
+                from[r] = x + pixel * X_PIXEL + r * X_PIXEL;
+            else if (!PADDED || ((uint)down < IN_H & (uint)across < IN_W))
+                from[r] = x + (down * IN_W + across) * X_PIXEL;
+            else
+                from[r] = zeros;
+        }
+        /* Unrolled, this loop makes compilers hoist loads until the sums spill. */
+        _Pragma("nounroll") for (size_t k = 0; k < DEPTH; k++) {
+            vec weight[VECTORS];
+            UNROLL for (int v = 0; v < VECTORS; v++)
+                weight[v] = LOAD(w + v * WIDTH);
+            w += W_ROW;
+            FETCH_SOON(ahead);
+            ahead += CEIL_DIV(BLOCK, TILES);
+            UNROLL for (int r = 0; r < ROWS; r++) {
+                UNROLL for (int v = 0; v < VECTORS; v++)
+                    sum[r][v] += from[r][k] * weight[v];
+            }
+        }
+    }
+
+    const int corner = group * Y_GROUP + pixel * Y_PIXEL + column;
+    residual += RESIDUAL ? R_OFFSET + item * R_ITEM + corner : 0;
+    y += Y_OFFSET + item * Y_ITEM + corner;
+    const int skipped_rows = PIXELS % ROWS ? tile * ROWS - pixel : 0;
+    const int skipped_columns = COLUMNS % BLOCK ? block * BLOCK - column : 0;
+
+    if (skipped_rows == 0 && skipped_columns == 0) {
+        UNROLL for (int r = 0; r < ROWS; r++) {
+            UNROLL for (int v = 0; v < VECTORS; v++) {
+                const int at = r * Y_PIXEL + v * WIDTH;
+                STORE(activate(RESIDUAL ? sum[r][v] + LOAD(residual + at) : sum[r][v]), y + at);
+            }
+        }
+        return;
+    }
+
+    /* An edge tile goes through memory, where a loop can index it. */
+    float spilled[ROWS][BLOCK];
+    UNROLL for (int r = 0; r < ROWS; r++) {
+        UNROLL for (int v = 0; v < VECTORS; v++)
+            STORE(sum[r][v], &spilled[r][v * WIDTH]);
+    }
+    _Pragma("nounroll") for (int r = skipped_rows; r < ROWS; r++) {
+        _Pragma("nounroll") for (int c = skipped_columns / WIDTH * WIDTH; c < BLOCK; c += WIDTH) {
+            const int at = r * Y_PIXEL + c;
+            const vec value = activate(RESIDUAL ? LOAD(&spilled[r][c]) + LOAD(residual + at) : LOAD(&spilled[r][c]));
+            if (c >= skipped_columns) {
+                STORE(value, y + at);
+            } else {
+                STORE(value, &spilled[r][c]);
+                for (int lane = skipped_columns - c; lane < WIDTH; lane++)
+                    y[at + lane] = spilled[r][c + lane];
+            }
+        }
+    }
+}

@@ -1,0 +1,33 @@
+"""Finds adapters, built-in and third-party alike, through their entry points."""
+
+from importlib.metadata import entry_points
+
+from tripod_backends.errors import Unavailable, brief
+from tripod_backends.seam import API_VERSION, Adapter
+
+GROUP = "tripod.backends"
+
+
+def backend_names() -> list[str]:
+    """Installed backends. Imports none of them."""
+    return sorted(entry_points(group=GROUP).names)
+
+
+def adapter_class(backend: str) -> type[Adapter]:
+    entries = entry_points(group=GROUP)
+    if backend not in entries.names:
+        raise Unavailable(f"there is no backend called {backend}; installed: {', '.join(backend_names())}")
+    entry = entries[backend]
+    try:
+        found = entry.load()
+    except Exception as error:
+        raise Unavailable(f"{entry.value} failed to import: {brief(error)}; reinstall its package") from error
+    if not (isinstance(found, type) and issubclass(found, Adapter)):
+        raise Unavailable(f"{entry.value} is not a subclass of tripod_backends.Adapter; fix its entry point")
+    version = getattr(found, "api_version", None)
+    if version not in range(1, API_VERSION + 1):
+        raise Unavailable(
+            f"{entry.value} declares api_version {version} but this Tripod speaks {API_VERSION}; "
+            "upgrade whichever of the two is older"
+        )
+    return found

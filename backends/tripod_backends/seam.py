@@ -1,0 +1,103 @@
+"""The adapter interface."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Literal, Self
+
+from tripod_backends.model import Batch, Model, Scores
+
+API_VERSION = 1
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Device:
+    """A device that a backend can see. `problem` says why it cannot be used, and what would fix that."""
+
+    id: str
+    backend: str
+    name: str
+    kind: Literal["gpu", "cpu", "accelerator"]
+    total_bytes: int
+    host_memory: bool = False
+    uuid: str | None = None
+    pci_address: str | None = None
+    problem: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Limits:
+    """Without `memory_bytes`, the adapter takes `share` of the memory that is free when it opens."""
+
+    memory_bytes: int | None = None
+    share: float = 0.8
+
+    def resolve(self, free_bytes: int) -> int:
+        return int(free_bytes * self.share) if self.memory_bytes is None else self.memory_bytes
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Memory:
+    """`enforced` is false where use is estimated. `covers` says in words what is counted."""
+
+    limit_bytes: int
+    used_bytes: int
+    enforced: bool
+    covers: str = ""
+
+
+class Session(ABC):
+    """A loaded, warmed model. Tripod loads, runs and closes it on one thread of its own."""
+
+    max_batch: int
+    engine: str
+    precision: str = "fp32"
+    in_flight: int = 1
+    """How many batches may be started before the first has been collected."""
+    notes: Sequence[str] = ()
+    """What the operator should know, such as a fast path that could not be taken."""
+
+    @abstractmethod
+    def run(self, batch: Batch) -> Scores:
+        """Scores for 1 to `max_batch` images, in an array that the caller may keep."""
+
+    def start(self, batch: Batch) -> Callable[[], Scores]:
+        """Begin a batch, and return what collects it, in order, on another thread. Override with `in_flight`."""
+        scores = self.run(batch)
+        return lambda: scores
+
+    @abstractmethod
+    def close(self) -> None:
+        """Give the model's memory back."""
+
+
+class Adapter(ABC):
+    """One backend on one device with one memory budget.
+
+    Register a subclass in the entry-point group `tripod.backends`; the entry point's name is the backend's.
+    """
+
+    api_version: ClassVar[int]
+    device: Device
+
+    @classmethod
+    @abstractmethod
+    def devices(cls) -> Sequence[Device]:
+        """What could be opened, best first. Raises `Unavailable` with the reason when there is nothing."""
+
+    @classmethod
+    @abstractmethod
+    def open(cls, selector: str, limits: Limits) -> Self:
+        """Open the device that a selector such as `opencl:1` names, and prove that it computes."""
+
+    @abstractmethod
+    def load(self, model: Model) -> Session:
+        """A warmed session whose `max_batch` is at most the model's. Other sessions may be running meanwhile."""
+
+    @abstractmethod
+    def memory(self) -> Memory:
+        """The budget and its use now. May be called from any thread."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Release the device, after its sessions are closed."""
