@@ -1,0 +1,1 @@
+"""From encoded bytes to upright, resized uint8 pixels."""

@@ -1,0 +1,144 @@
+"""Decodes one image within limits. Runs in the decoder processes."""
+
+import io
+import math
+import struct
+import warnings
+from contextlib import suppress
+from typing import Any
+
+from PIL import ExifTags, Image
+
+from tripod.errors import RequestError
+from tripod.images.formats import open_image
+from tripod.images.geometry import Framing
+from tripod.images.limits import DecodeLimits, NeedsMemory
+from tripod.images.resize import resize
+
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+# What a decoder holds for each pixel, with the copies made on the way to RGB. Pillow stores RGB in four bytes.
+_BYTES_PER_PIXEL = {"WEBP": 20, "AVIF": 24, "HEIF": 20}
+_USUAL_BYTES_PER_PIXEL = 12
+
+
+class Decoder:
+    def __init__(self) -> None:
+        warnings.simplefilter("ignore")  # Pillow warns about odd metadata, which is the sender's business.
+
+    def decode(self, data: bytes, framing: Framing, limits: DecodeLimits, granted_bytes: int) -> bytes | NeedsMemory:
+        """[height, width, channels] uint8 pixels, unless decoding needs more memory than was granted."""
+        try:
+            return _decode(data, framing, limits, granted_bytes)
+        except RequestError:
+            raise
+        except MemoryError as error:
+            raise RequestError("too_large", "the host has no memory to decode this image; send a smaller one") from error
+        except Exception as error:  # On damaged input Pillow's plugins raise nearly every built-in type.
+            raise RequestError("damaged_image", f"the image is damaged or cut short ({error}); send it again") from error
+
+    def to_png(self, pixels: bytes, framing: Framing) -> bytes:
+        file = io.BytesIO()
+        mode = "L" if framing.channels == 1 else "RGB"
+        Image.frombytes(mode, (framing.width, framing.height), pixels).save(file, "PNG", compress_level=1)
+        return file.getvalue()
+
+    def warm(self) -> None:
+        file = io.BytesIO()
+        Image.new("RGB", (16, 16)).save(file, "JPEG")
+        self.decode(file.getvalue(), Framing(height=8, width=8), DecodeLimits(), 1 << 20)
+
+
+def _decode(data: bytes, framing: Framing, limits: DecodeLimits, granted_bytes: int) -> bytes | NeedsMemory:
+    image = open_image(data)
+    width, height = image.size
+    if width * height > limits.max_pixels:
+        raise RequestError(
+            "too_large",
+            f"the image is {width} x {height} pixels and the limit is {limits.max_pixels}; "
+            "send a smaller one, or raise --max-pixels",
+        )
+    is_jpeg = image.format in ("JPEG", "MPO")
+    held_bytes, extent = 0, None
+    if is_jpeg:
+        sideways = _orientation(image) >= 5
+        wanted = framing.scaled_size(height, width)[::-1] if sideways else framing.scaled_size(width, height)
+        held_bytes = _coefficient_bytes(image, data)
+        # Nearest-neighbour sampling picks single source pixels, which reduced-scale decoding would average.
+        drafted = image.draft(None, wanted) if framing.interpolation != "nearest" else None
+        extent = drafted[1][2:] if drafted else None
+    needed_bytes = held_bytes + image.width * image.height * _BYTES_PER_PIXEL.get(image.format or "", _USUAL_BYTES_PER_PIXEL)
+    if needed_bytes > limits.memory_bytes:
+        raise RequestError(
+            "too_large",
+            f"decoding this {width} x {height} {image.format} would take {needed_bytes >> 20} MiB and the limit is "
+            f"{limits.memory_bytes >> 20} MiB; send a smaller one or a baseline JPEG, or raise --decode-memory",
+        )
+    if needed_bytes > granted_bytes:
+        return NeedsMemory(needed_bytes)
+    image.load()
+    if not is_jpeg:
+        width, height = image.size  # The TIFF decoder turns the image itself as it loads.
+    across, down = extent or (width, height)
+    orientation = _orientation(image)
+    image = _plain(image, "L" if framing.channels == 1 else "RGB")
+    if orientation in _TURNS:
+        image = image.transpose(_TURNS[orientation])
+        if orientation >= 5:
+            width, height, across, down = height, width, down, across
+    left, top, right, bottom = framing.box(width, height)
+    return resize(image, (left * across, top * down, right * across, bottom * down), framing)
+
+
+def _orientation(image: Image.Image) -> int:
+    with suppress(SyntaxError, ValueError, OSError, struct.error):  # Broken metadata does not spoil the pixels.
+        if image.format not in ("JPEG", "MPO") or "exif" in image.info or "xmp" in image.info:
+            value = image.getexif().get(ExifTags.Base.Orientation)
+            return value if isinstance(value, int) and value in _TURNS else 1
+    return 1
+
+
+def _coefficient_bytes(image: Any, data: bytes) -> int:
+    """A JPEG of several scans keeps two bytes for every sample until its last, whatever the output scale."""
+    # Pillow stops reading at the first scan's marker. If that scan lacks a component, more scans follow.
+    components_in_first_scan = data[image.fp.tell() + 2 : image.fp.tell() + 3]
+    if not image.info.get("progressive") and components_in_first_scan == bytes([image.layers]):
+        return 0
+    samples = [across * down for _, across, down, _ in image.layer]
+    return math.ceil(2 * image.width * image.height * sum(samples) / max(samples))
+
+
+def _plain(image: Image.Image, mode: str) -> Image.Image:
+    """Eight bits a channel, with transparency put on white."""
+    if image.mode.startswith(("I", "F")):
+        image = _eight_bits(image)
+    if image.has_transparency_data:
+        see_through = image if image.mode == "RGBA" else image.convert("RGBA")
+        image = Image.new("RGB", image.size, "white")
+        image.paste(see_through, mask=see_through)
+    return image if image.mode == mode else image.convert(mode)
+
+
+def _eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips at 255, which turns a 16-bit photo white."""
+    import numpy as np
+
+    values = np.asarray(image)
+    top = float(np.nanmax(values))
+    if image.mode == "F":
+        white = 1.0 if top <= 1 else 255.0 if top <= 255 else max(top, 65535.0)
+    else:
+        white = max(top, 65535.0)
+    scaled = np.nan_to_num(values.astype(np.float32), copy=False)
+    scaled *= 255 / white
+    scaled += 0.5
+    if isinstance(key := image.info.get("transparency"), int):
+        scaled[values == key] = 255
+    return Image.fromarray(scaled.clip(0, 255, out=scaled).astype(np.uint8))

@@ -1,0 +1,42 @@
+"""Which part of an image a model sees."""
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Framing:
+    """`round_offset` chooses between torchvision's centre crop, which rounds, and transformers', which rounds down."""
+
+    height: int
+    width: int
+    channels: int = 3
+    resize: str = "crop"
+    crop_fraction: float = 1.0
+    interpolation: str = "bicubic"
+    round_offset: bool = True
+
+    @property
+    def size_bytes(self) -> int:
+        return self.height * self.width * self.channels
+
+    def scaled_size(self, width: int, height: int) -> tuple[int, int]:
+        """What the training libraries resize the whole image to before they crop, in their own integer arithmetic."""
+        least_width, least_height = (math.floor(side / self.crop_fraction + 1e-6) for side in (self.width, self.height))
+        if self.resize == "squash":
+            return least_width, least_height
+        if width * least_height <= height * least_width:
+            return least_width, least_width * height // width
+        return least_height * width // height, least_height
+
+    def box(self, width: int, height: int) -> tuple[float, float, float, float]:
+        """The kept region as fractions of the image: left, top, right, bottom. Only it is ever resized."""
+        scaled_width, scaled_height = self.scaled_size(width, height)
+        whole = round if self.round_offset else math.floor
+        left, top = whole((scaled_width - self.width) / 2), whole((scaled_height - self.height) / 2)
+        return (
+            left / scaled_width,
+            top / scaled_height,
+            (left + self.width) / scaled_width,
+            (top + self.height) / scaled_height,
+        )

@@ -1,0 +1,1 @@
+"""From what the operator names to a model that adapters can load."""

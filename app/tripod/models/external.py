@@ -1,0 +1,67 @@
+"""Reads an ONNX file, with external data taken only from inside its own folder."""
+
+import mmap
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
+
+from tripod.errors import UserError
+
+if TYPE_CHECKING:
+    import onnx
+
+
+def external_files(path: Path) -> list[Path]:
+    # Most files have none, and looking for the key is far quicker than importing onnx and parsing them.
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        if data.find(b"\n\x08location\x12") < 0:
+            return []
+    return sorted({_inside(path, place["location"]) for _, place in _external(_parse(path))})
+
+
+def read_onnx(path: Path) -> "onnx.ModelProto":
+    model = _parse(path)
+    for tensor, place in _external(model):
+        data_path, length = _inside(path, place["location"]), int(place.get("length", -1))
+        with data_path.open("rb") as file:
+            file.seek(int(place.get("offset", 0)))
+            tensor.raw_data = file.read(length)
+        if len(tensor.raw_data) < length:
+            raise UserError(f"{data_path} is truncated; download or copy it again")
+        tensor.ClearField("data_location")
+        del tensor.external_data[:]
+    return model
+
+
+def _parse(path: Path) -> "onnx.ModelProto":
+    import onnx
+
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except Exception as error:
+        raise UserError(f"{path} is truncated or damaged; download or copy it again") from error
+    if not model.graph.node or not model.opset_import:
+        raise UserError(f"{path} is incomplete, or is not an ONNX model; download or copy it again")
+    return model
+
+
+def _external(model: "onnx.ModelProto") -> Iterator[tuple["onnx.TensorProto", dict[str, str]]]:
+    from onnx.external_data_helper import _get_all_tensors, uses_external_data
+
+    for tensor in filter(uses_external_data, _get_all_tensors(model)):
+        yield tensor, {"location": "", **{entry.key: entry.value for entry in tensor.external_data}}
+
+
+def _inside(model_path: Path, location: str) -> Path:
+    path = model_path.parent / location
+    # The hub's cache links each of a model's files into one folder of blobs.
+    within = path.resolve().is_relative_to(model_path.parent.resolve()) or (
+        path.is_symlink() and path.resolve().parent == model_path.resolve().parent
+    )
+    if not within or ".." in PurePosixPath(location).parts:
+        raise UserError(
+            f"{model_path} keeps weights in {location!r}, outside its own folder; save it again with its data beside it"
+        )
+    if not path.is_file():
+        raise UserError(f"{model_path} keeps its weights in {location!r}, which is missing; copy that file beside it")
+    return path

@@ -1,0 +1,46 @@
+"""What an importer is asked, and what it finds. Kept free of heavy imports, since it crosses between processes."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from tripod_backends.model import Layout
+
+MODEL_FILE = "model.onnx"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Wishes:
+    """The settings that change the imported graph, and so belong in the cache's key."""
+
+    input: str | None = None
+    output: str | None = None
+    layout: Layout | None = None
+    size: tuple[int, int] | None = None
+    architecture: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Facts:
+    """`hints` are settings that the model's own files give, as (origin, values), weakest first.
+
+    `no_onnx` says why a torch model could not be exported; when it is None, the cache holds the ONNX file.
+    """
+
+    input_name: str
+    output_name: str
+    layout: Layout
+    dtype: str
+    channels: int
+    height: int
+    width: int
+    outputs: int
+    weight_bytes: int
+    activation_bytes_per_image: int
+    origins: dict[str, str]
+    final_activation: str | None = None
+    quantised: bool = False
+    fixed_batch: int | None = None
+    torch_fixed_batch: int | None = None
+    no_onnx: str | None = None
+    repairs: list[str] = field(default_factory=list)
+    hints: list[tuple[str, dict[str, Any]]] = field(default_factory=list)

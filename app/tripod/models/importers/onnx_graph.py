@@ -1,0 +1,144 @@
+"""Finds out how to feed an ONNX graph, repairs it, and proves the repairs by running it."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from tripod.models.facts import MODEL_FILE, Facts, Wishes
+from tripod.models.importers.hints import Hints, metadata_hints
+from tripod.models.importers.shapes import Candidate, candidates, check_vector, looks_like_probabilities
+from tripod_backends import ImageInput, UnsupportedModel, host
+from tripod_backends.engines.batches import in_fixed_batches
+from tripod_backends.engines.ort import Provider, create_session, translated
+from tripod_backends.graph import repair, signature
+from tripod_backends.graph.static import specialise
+from tripod_backends.tolerance import differs, tolerance
+
+Run = Callable[[np.ndarray], np.ndarray]
+
+_PROTOBUF_LIMIT_BYTES = 1900 << 20
+_QUANTISED = frozenset({"QuantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul"})
+
+
+def import_graph(model: onnx.ModelProto, wishes: Wishes, hints: Hints, folder: Path) -> Facts:
+    hints = [*metadata_hints({entry.key: entry.value for entry in model.metadata_props}), *hints]
+    model, repairs = repair.modernise(model)
+    scores = signature.score_output(model, wishes.output)
+    repairs += repair.keep_only(model, signature.image_input(model, wishes.input).name, scores)
+    if len(signature.image_input(model, None).dims) == 3:
+        repairs += repair.add_batch_axis(model)
+    declared = signature.image_input(model, None)
+
+    # The batch is tried as declared first, and only that form counts as the original.
+    wired = declared.dims[0]
+    repair.declare_input(model, [wired or "images", *declared.dims[1:]])
+    run = _runner(model, folder)
+    chosen, first = _accepted(run, list(candidates(declared, wishes, hints)), wired or 1)
+    image, outputs = chosen.image, check_vector(first, wired or 1)
+    quantised = any(node.op_type in _QUANTISED for node in model.graph.node)
+
+    def in_batches(own: Run, size: int | None, images: int) -> np.ndarray:
+        pixels = image.sample(images)
+        return in_fixed_batches(lambda part: own(image.tensor(part)).reshape(len(part), outputs), pixels, size)
+
+    count = 3 if wired != 3 else 5
+    expected = in_batches(run, wired or 1, count)
+
+    def takes_any_batch(own: Run) -> bool:
+        try:
+            found = in_batches(own, None, count), in_batches(own, 1, count)
+        except (UnsupportedModel, ValueError):
+            return False
+        # A tenth of the spread between images, so that a rewrite which mixed them up cannot pass.
+        spread = float(np.ptp(expected, axis=0).max()) / max(float(np.abs(expected).max()), 1e-30)
+        allowed = tolerance(image.dtype, quantised=quantised)
+        return not any(differs(each, expected, min(allowed, max(spread / 10, 1e-6))) for each in found)
+
+    graph = specialise(model, image.shape(wired or 1))
+    fixed_batch = None
+    if wired or not takes_any_batch(run):
+        del run
+        freed = onnx.ModelProto()
+        freed.CopyFrom(model)
+        changed = repair.free_batch(freed, graph)
+        try:
+            proved = takes_any_batch(_runner(freed, folder))
+        except UnsupportedModel:
+            proved = False
+        if proved:
+            where = f" (Reshape: {', '.join(changed[:3])}{', ...' * (len(changed) > 3)})" if changed else ""
+            repairs.append(f"freed the batch size, which was fixed at {wired or 1}{where}")
+            model = freed
+        else:
+            fixed_batch = wired or 1
+            repairs.append(f"the batch size is fixed at {fixed_batch}, so batches are split and padded")
+    repair.declare_input(model, [fixed_batch or "images", *image.shape(1)[1:]])
+    _save(model, folder)
+
+    if image.dtype == "uint8" or signature.rescales_input(graph):
+        hints = [("graph", {"range": (0, 255)}), *hints]
+        hints = hints[:1] + [(origin, _without_scaling(values)) for origin, values in hints[1:]]
+    origins = {key: "settings" if getattr(wishes, key) else "graph" for key in ("input", "output")}
+    return Facts(
+        input_name=image.name,
+        output_name=scores,
+        layout=image.layout,
+        dtype=image.dtype,
+        channels=image.channels,
+        height=image.height,
+        width=image.width,
+        outputs=outputs,
+        weight_bytes=sum(value.nbytes for value in graph.constants.values()),
+        activation_bytes_per_image=graph.peak_activation_bytes() // (wired or 1),
+        origins={**origins, **chosen.origins},
+        final_activation=signature.final_activation(graph) or ("softmax" if looks_like_probabilities(expected) else None),
+        quantised=quantised,
+        fixed_batch=fixed_batch,
+        repairs=repairs,
+        hints=hints,
+    )
+
+
+def _without_scaling(values: dict[str, object]) -> dict[str, object]:
+    """A graph that scales its own input must not be given scaled pixels, whatever files beside it say."""
+    return {key: value for key, value in values.items() if key not in ("range", "mean", "std")}
+
+
+def _accepted(run: Run, tried: list[Candidate], images: int) -> tuple[Candidate, np.ndarray]:
+    failures = []
+    for candidate in tried:
+        try:
+            return candidate, run(_sample(candidate.image, images))
+        except UnsupportedModel as error:
+            failures.append(error)
+    shape = list(tried[0].image.shape(images))
+    raise UnsupportedModel(f"it fails on an input of shape {shape}: {failures[0]}. Set `size` if it needs another")
+
+
+def _sample(image: ImageInput, images: int) -> np.ndarray:
+    return image.tensor(image.sample(images))
+
+
+def _save(model: onnx.ModelProto, folder: Path) -> Path:
+    path = folder / MODEL_FILE
+    if sum(len(tensor.raw_data) for tensor in model.graph.initializer) < _PROTOBUF_LIMIT_BYTES:
+        onnx.save(model, path)
+    else:
+        (folder / "weights").unlink(missing_ok=True)  # onnx appends to a data file that exists.
+        onnx.save(model, path, save_as_external_data=True, location="weights")
+        onnx.load_external_data_for_model(model, str(folder))
+    return path
+
+
+def _runner(model: onnx.ModelProto, folder: Path) -> Run:
+    with translated("opening it", UnsupportedModel):
+        session = create_session(str(_save(model, folder)), Provider(threads=host.compute_threads()))
+    name = model.graph.input[0].name
+
+    def run(tensor: np.ndarray) -> np.ndarray:
+        with translated("running it", UnsupportedModel):
+            return np.asarray(session.run(None, {name: tensor})[0])
+
+    return run

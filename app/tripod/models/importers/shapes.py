@@ -1,0 +1,66 @@
+"""Settles the input's layout and size from what the model declares, the settings and hints."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tripod.models.facts import Wishes
+from tripod.models.importers.hints import Hints, hinted
+from tripod_backends import ImageInput, UnsupportedModel
+from tripod_backends.graph.signature import DeclaredInput, layouts_for
+
+# Tried in order when nothing gives the size; a network with a flattened head accepts only its own.
+_USUAL_SIDES = (224, 256, 299, 384, 227, 128, 96, 64, 32, 28)
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    image: ImageInput
+    origins: dict[str, str]
+
+
+def candidates(declared: DeclaredInput, wishes: Wishes, hints: Hints) -> Iterator[Candidate]:
+    """Likeliest first. The caller keeps the first that the model accepts."""
+    shown = [dim or "?" for dim in declared.dims]
+    layouts = layouts_for(declared.dims)
+    if not layouts:
+        raise UnsupportedModel(f"its input {declared.name} {shown} is not an image of 1 or 3 channels")
+    if wishes.layout and wishes.layout not in layouts:
+        raise UnsupportedModel(f"layout is {wishes.layout} but its input is {shown}; remove the setting")
+    layout_origin = "settings" if wishes.layout else "graph"
+    hinted_size, size_origin = (wishes.size, "settings") if wishes.size else hinted(hints, "size")
+    for layout in [wishes.layout] if wishes.layout else layouts:
+        channels, height, width = declared.dims[1:] if layout == "nchw" else (declared.dims[3], *declared.dims[1:3])
+        if wishes.size and any(fixed not in (None, given) for fixed, given in zip((height, width), wishes.size, strict=True)):
+            raise UnsupportedModel(f"size is {list(wishes.size)} but its input is {shown}; remove the setting")
+        for own_channels in [channels] if channels else dict.fromkeys([hinted(hints, "channels")[0] or 3, 3, 1]):
+            sizes = [hinted_size] if hinted_size else [(side, side) for side in _USUAL_SIDES]
+            for own_height, own_width in dict.fromkeys((height or size[0], width or size[1]) for size in sizes):
+                image = ImageInput(
+                    name=declared.name,
+                    height=own_height,
+                    width=own_width,
+                    channels=own_channels,
+                    layout=layout,
+                    dtype=declared.dtype,
+                    scale=(1.0,) if declared.dtype == "uint8" else (1 / 64,),
+                    bias=(0.0,) if declared.dtype == "uint8" else (-2.0,),
+                )
+                yield Candidate(image, {"layout": layout_origin, "size": "graph" if height and width else size_origin})
+
+
+def check_vector(output: np.ndarray, images: int) -> int:
+    """The number of scores for each image."""
+    shape = output.shape[1:] if output.ndim > 1 and output.shape[0] == images else output.shape
+    if output.dtype.kind != "f" or sum(size > 1 for size in shape) > 1 or output.size % images or not output.size:
+        raise UnsupportedModel(
+            f"it gives {output.dtype} {list(output.shape)}, which is no vector of scores. "
+            "Tripod serves classifiers and embedding models; set `output` if another one holds the scores"
+        )
+    return output.size // images
+
+
+def looks_like_probabilities(scores: np.ndarray) -> bool:
+    """Catches a softmax that is spelled out, or hidden inside a torch module. `scores` is [images, outputs]."""
+    return bool(scores.shape[1] > 1 and scores.min() >= 0 and np.allclose(scores.sum(axis=1), 1, atol=2e-3))

@@ -1,0 +1,191 @@
+"""Imports a torch model, and exports it once so that it also runs on OpenCL and ONNX Runtime."""
+
+import dataclasses
+import json
+import tempfile
+import zipfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+
+from tripod.models.external import read_onnx
+from tripod.models.facts import MODEL_FILE, Facts, Wishes
+from tripod.models.importers.hints import Hints, hub_hints, metadata_hints, timm_recipe
+from tripod.models.importers.onnx_graph import import_graph
+from tripod.models.importers.shapes import Candidate, candidates, check_vector, looks_like_probabilities
+from tripod.models.sources import Source
+from tripod_backends import ImageInput, Model, TorchSource, UnsupportedModel, host
+from tripod_backends.engines.batches import in_fixed_batches
+from tripod_backends.engines.ort import OrtSession, Provider
+from tripod_backends.engines.pytorch import translated
+from tripod_backends.engines.torch_modules import Classifier, open_module
+from tripod_backends.errors import brief
+from tripod_backends.graph.signature import DeclaredInput
+from tripod_backends.tolerance import differs, relative_difference, tolerance
+
+_INPUT = "images"
+_TRAINING = "it was probably saved in training mode; call model.eval() before tracing or exporting it"
+
+
+def import_torch(source: Source, wishes: Wishes, hints: Hints, folder: Path) -> Facts:
+    assert source.format != "onnx"
+    if wishes.input or wishes.output:
+        raise UnsupportedModel("the `input` and `output` settings are for ONNX files; remove them")
+    torch.set_num_threads(host.compute_threads())
+    with translated("opening it (if another version of torch saved it, export it to ONNX there)", UnsupportedModel):
+        own = TorchSource(format=source.format, path=source.path, architecture=wishes.architecture)
+        module = open_module(own, torch.device("cpu"))
+    hints = _library_hints(source, module, wishes) or hints
+    declared = _declared(module)
+    classifier = Classifier(module)
+
+    def run(image: ImageInput, pixels: np.ndarray) -> np.ndarray:
+        with translated("running it", UnsupportedModel), torch.no_grad():
+            output = classifier(torch.from_numpy(image.tensor(pixels)))
+        return np.array((output.float() if output.is_floating_point() else output).numpy())
+
+    chosen, images, outputs = _accepted(run, list(candidates(declared, wishes, hints)), declared.dims[0])
+    image = chosen.image
+    pixels = image.sample(3)
+
+    def scores(size: int | None) -> np.ndarray:
+        return in_fixed_batches(lambda part: run(image, part).reshape(len(part), outputs), pixels, size)
+
+    expected, allowed = scores(images), tolerance(image.dtype)
+    if np.isfinite(expected).all() and differs(scores(images), expected, allowed):
+        raise UnsupportedModel(f"it gives different answers for the same image; {_TRAINING}")
+    try:
+        together, _ = scores(None), scores(1)
+    except (UnsupportedModel, ValueError):
+        fixed_batch = images
+    else:
+        fixed_batch = None
+        if np.isfinite(expected).all() and differs(together, expected, allowed):
+            raise UnsupportedModel(f"its answer for an image depends on the others in the batch; {_TRAINING}")
+
+    settled = Wishes(layout=image.layout, size=(image.height, image.width))
+    example = torch.from_numpy(image.tensor(image.sample(fixed_batch or 2)))
+    try:
+        facts = import_graph(_export(classifier, example, free=fixed_batch is None), settled, hints, folder)
+        _compare(facts, folder, image, pixels, expected)
+    except Exception as error:  # Exporters fail in every possible way, and torch can still run the model.
+        (folder / MODEL_FILE).unlink(missing_ok=True)
+        facts = Facts(
+            input_name=_INPUT,
+            output_name="scores",
+            layout=image.layout,
+            dtype=image.dtype,
+            channels=image.channels,
+            height=image.height,
+            width=image.width,
+            outputs=outputs,
+            weight_bytes=sum(tensor.nbytes for tensor in module.state_dict().values()),
+            activation_bytes_per_image=64 * example[0].nbytes,  # About what a ResNet-50 needs.
+            origins={},
+            final_activation="softmax" if looks_like_probabilities(expected) else None,
+            no_onnx=brief(error.__cause__ or error, 300),
+            hints=hints,
+        )
+    origins = {"input": "graph", "output": "graph", **chosen.origins}
+    return dataclasses.replace(facts, origins=origins, torch_fixed_batch=fixed_batch)
+
+
+def _accepted(
+    run: Callable[[ImageInput, np.ndarray], np.ndarray], tried: list[Candidate], wired: int | None
+) -> tuple[Candidate, int, int]:
+    """The first input that runs, the batch size that it ran at, and the number of scores."""
+    failures = []
+    # Tracing wires in whatever batch size the example had, and TorchScript does not record it.
+    for images in [wired] if wired else [1, 2, 4, 8, 16, 32]:
+        for candidate in tried if images in (1, wired) else tried[:1]:
+            try:
+                output = run(candidate.image, candidate.image.sample(images))
+            except UnsupportedModel as error:
+                failures.append(error)
+            else:
+                return candidate, images, check_vector(output, images)
+    shape = list(tried[0].image.shape(wired or 1))
+    raise UnsupportedModel(
+        f"it fails on an input of shape {shape}: {failures[0]}. Set `size` if it needs another; "
+        "if it was traced on a GPU, trace it again on the CPU"
+    )
+
+
+def _declared(module: torch.nn.Module) -> DeclaredInput:
+    """An exported program knows its input. For the others, the first convolution tells the channels."""
+    if isinstance(module, torch.fx.GraphModule):
+        values = [node.meta.get("val") for node in module.graph.nodes if node.op == "placeholder"]
+        if len(values) != 1 or not isinstance(values[0], torch.Tensor) or values[0].ndim != 4:
+            raise UnsupportedModel("it takes no image; export it with one batch of images as its only input")
+        dims = tuple(size if isinstance(size, int) else None for size in values[0].shape)
+        return DeclaredInput(name=_INPUT, dims=dims, dtype=str(values[0].dtype).removeprefix("torch."))
+    half = any(parameter.dtype == torch.float16 for parameter in module.parameters())
+    return DeclaredInput(name=_INPUT, dims=(None,) * 4, dtype="float16" if half else "float32")
+
+
+def _export(classifier: Classifier, example: torch.Tensor, *, free: bool) -> onnx.ModelProto:
+    names: dict[str, Any] = {"input_names": [_INPUT], "output_names": ["scores"]}
+    with tempfile.TemporaryDirectory() as temporary, torch.no_grad():
+        path = Path(temporary) / MODEL_FILE
+        if isinstance(classifier.inner, torch.jit.ScriptModule):
+            # Only the older exporter reads TorchScript.
+            axes = {_INPUT: {0: "images"}} if free else None
+            traced = torch.jit.trace(classifier, example, check_trace=False)  # type: ignore[no-untyped-call]
+            torch.onnx.export(traced, (example,), path, dynamo=False, opset_version=17, dynamic_axes=axes, **names)
+        else:
+            shapes = ({0: torch.export.Dim.AUTO},) if free else None
+            torch.onnx.export(classifier, (example,), path, dynamo=True, dynamic_shapes=shapes, verbose=False, **names)
+        return read_onnx(path)
+
+
+def _compare(facts: Facts, folder: Path, image: ImageInput, pixels: np.ndarray, expected: np.ndarray) -> None:
+    model = Model(
+        name="the export",
+        input=dataclasses.replace(image, name=facts.input_name),
+        outputs=facts.outputs,
+        onnx_path=folder / MODEL_FILE,
+        fixed_batch=facts.fixed_batch,
+    )
+    found = OrtSession(model, Provider(threads=host.compute_threads()), max_batch=len(pixels)).run(pixels)
+    if (difference := relative_difference(found, expected)) > tolerance(image.dtype):
+        raise UnsupportedModel(f"the exported graph's scores differ from torch's by {difference:.2g}")
+
+
+def _library_hints(source: Source, module: Any, wishes: Wishes) -> Hints:
+    """What the model's library knows and its files leave out, such as a processor's defaults."""
+    if source.format == "transformers" and source.hub_file("preprocessor_config.json"):
+        from transformers import AutoImageProcessor
+
+        with suppress(Exception):  # The file alone then has to do.
+            processor = AutoImageProcessor.from_pretrained(source.path, trust_remote_code=False, local_files_only=True)
+            return hub_hints(source.hub_file("config.json"), json.loads(processor.to_json_string()))
+    if source.format == "torchscript":
+        with zipfile.ZipFile(source.path) as archive, suppress(ValueError, AttributeError):
+            for name in archive.namelist():
+                if name.endswith("/extra/config.txt"):
+                    saved = json.loads(archive.read(name))
+                    return metadata_hints({k: v if isinstance(v, str) else json.dumps(v) for k, v in saved.items()})
+    if source.format == "state_dict":
+        # Fine-tuning usually keeps the architecture's preprocessing, but the checkpoint does not say.
+        library, _, name = (wishes.architecture or "").partition(":")
+        return [("guess", timm_recipe(module.pretrained_cfg) if library == "timm" else _torchvision_recipe(name))]
+    return []
+
+
+def _torchvision_recipe(name: str) -> dict[str, Any]:
+    import torchvision
+
+    transform = next(iter(torchvision.models.get_model_weights(name))).transforms()
+    side = transform.crop_size[0]
+    return {
+        "size": (side, side),
+        "crop_fraction": min(1.0, side / transform.resize_size[0]),
+        "interpolation": transform.interpolation.value,
+        "mean": tuple(transform.mean),
+        "std": tuple(transform.std),
+    }

@@ -1,0 +1,128 @@
+"""Label files, in the forms that people have them."""
+
+import ast
+import csv
+import json
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from tripod.errors import UserError
+from tripod.text import read_text
+
+_SYNSET = re.compile(r"(n\d{8})(?:[\s,:;]+(.+))?")
+_NUMBERED = re.compile(r"(\d+)(?:\s*:\s*|\s+)(\S.*)")
+_HEADINGS = frozenset({"label", "labels", "name", "names", "class", "classes", "class_name", "category", "display_name"})
+
+
+@cache
+def imagenet() -> dict[str, str]:
+    """WordNet id to name for ImageNet's 1000 classes, in the order that models use."""
+    lines = (files(__package__) / "imagenet.txt").read_text(encoding="utf-8").splitlines()
+    return {line[:9]: line[10:] for line in lines}
+
+
+def load_labels(setting: str | Sequence[str], classes: int) -> list[str]:
+    """`classes` only tells a heading from a label; the caller checks the count."""
+    if not isinstance(setting, str):
+        return list(setting)
+    if setting == "imagenet":
+        return ["background"] * (classes == 1001) + list(imagenet().values())
+    path = Path(setting)
+    try:
+        return parse_labels(read_text(path), classes, table=path.suffix.lower() in (".csv", ".tsv"))
+    except ValueError as error:
+        raise UserError(f"{path}: {error}; give one label on each line, or a JSON list") from error
+
+
+def parse_labels(text: str, classes: int, *, table: bool = False) -> list[str]:
+    text = unicodedata.normalize("NFC", text).strip()
+    if text.startswith("{") or re.match(r"\[\s*[\[\"'{]", text):
+        return from_structure(_literal(text))
+    lines = [line.strip() for line in text.split("\n") if line.strip(" \t\u00a0,;")]
+    labels = _from_table(lines, classes, required=table) or _from_lines(lines)
+    if len(labels) == classes + 1 and labels[0].lower() in _HEADINGS:
+        del labels[0]
+    return labels
+
+
+def _literal(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        try:
+            return ast.literal_eval(text)  # Ultralytics and a well-known ImageNet list print a Python dict.
+        except (ValueError, SyntaxError, TypeError):
+            raise ValueError(f"it is not valid JSON ({error})") from error
+
+
+def from_structure(value: Any) -> list[str]:
+    if isinstance(value, list) and value:
+        return [_name(item) for item in value]
+    if not isinstance(value, Mapping) or not value:
+        raise ValueError("it holds no list or mapping of labels")
+    for key in ("id2label", "label_names", "labels", "names", "classes", "class_to_idx", "label2id"):
+        if isinstance(value.get(key), list | Mapping):
+            return from_structure(value[key])
+    if all(isinstance(index, int) for index in value.values()):
+        return _in_order([(index, str(name)) for name, index in value.items()])
+    if all(str(key).isdecimal() for key in value):
+        return _in_order([(int(key), _name(item)) for key, item in value.items()])
+    if all(_SYNSET.fullmatch(str(key)) for key in value):
+        return [_name(value[key]) for key in sorted(value)]
+    raise ValueError("its keys and values are not class numbers and names")
+
+
+def _name(item: Any) -> str:
+    if isinstance(item, list | tuple) and item:  # Keras gives [WordNet id, name].
+        return _name(item[-1])
+    if isinstance(item, Mapping):
+        if key := next((key for key in item if key in _HEADINGS), None):
+            return str(item[key])
+        raise ValueError(f"the entry {item} has no name")
+    return str(item).strip()
+
+
+def _in_order(numbered: Sequence[tuple[int, str]]) -> list[str]:
+    numbers = sorted(number for number, _ in numbered)
+    if numbers[0] > 1 or numbers != list(range(numbers[0], numbers[0] + len(numbers))):
+        raise ValueError(f"its {len(numbers)} class numbers, {numbers[0]} to {numbers[-1]}, have gaps or repeats")
+    return [name for _, name in sorted(numbered)]
+
+
+def _from_table(lines: list[str], classes: int, *, required: bool) -> list[str] | None:
+    """Rows of a class number and a name, in either order. Names hold commas too, so only numbers make it a table."""
+    lines = [line for line in lines if not line.lower().startswith("sep=")]
+    for delimiter in ",;\t":
+        rows = [[cell.strip() for cell in row if cell.strip()] for row in csv.reader(lines, delimiter=delimiter)]
+        for column in (0, -1):
+            numbered = [len(row) > 1 and row[column].isdecimal() for row in rows]
+            first = numbered.index(True) if True in numbered else len(rows)
+            if first <= 2 and len(rows) - first >= min(2, classes) and all(numbered[first:]):
+                heading = [cell.lower() for cell in rows[first - 1]] if first else []
+                named = next((i for i, cell in enumerate(heading) if cell in _HEADINGS and i != column % len(heading)), None)
+                return _in_order([(int(row[column]), _cell(row, column, named, heading)) for row in rows[first:]])
+    if required:  # One column, in which a spreadsheet quotes the names that hold commas.
+        return _from_lines([", ".join(filter(None, map(str.strip, row))).rstrip(";") for row in csv.reader(lines)])
+    return None
+
+
+def _cell(row: list[str], number_column: int, named: int | None, heading: list[str]) -> str:
+    if named is not None and len(row) == len(heading):
+        return row[named]
+    return ", ".join(row[1:] if number_column == 0 else row[:-1])
+
+
+def _from_lines(lines: list[str]) -> list[str]:
+    synsets = [found for line in lines if (found := _SYNSET.fullmatch(line))]
+    if lines and len(synsets) == len(lines):
+        return [found[2] or imagenet().get(found[1], found[1]) for found in synsets]
+    numbered = [(int(found[1]), found[2]) for line in lines if (found := _NUMBERED.fullmatch(line))]
+    # Only a count from zero is numbering: "1 euro" and "2 euros" are names.
+    if lines and sorted(number for number, _ in numbered) == list(range(len(lines))):
+        return _in_order(numbered)
+    return lines

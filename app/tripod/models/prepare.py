@@ -1,0 +1,138 @@
+"""Takes a model from its source to the point where any adapter can load it."""
+
+import asyncio
+import dataclasses
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tripod.errors import UserError
+from tripod.images.geometry import Framing
+from tripod.models import cache
+from tripod.models.facts import MODEL_FILE, Facts, Wishes
+from tripod.models.labels import load_labels
+from tripod.models.recipe import Recipe, settle
+from tripod.models.settings import read_settings
+from tripod.models.sources import Source, locate
+from tripod.processes.frames import Bug
+from tripod.processes.parent import ChildLost, call_once
+from tripod_backends import Model, TorchSource
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Prepared:
+    """`activation` is what Tripod still has to apply. `notes` are what the operator should know at start-up."""
+
+    source: Source
+    facts: Facts
+    recipe: Recipe
+    model: Model
+    framing: Framing
+    activation: str
+    label_offset: int
+    labels: Sequence[str]
+    notes: Sequence[str]
+
+    @property
+    def classes(self) -> int:
+        return self.facts.outputs - self.label_offset
+
+
+async def prepare(name: str, location: str, overrides: Sequence[Mapping[str, Any]] = ()) -> Prepared:
+    """`overrides` are model settings that beat the model's own file, weakest first."""
+    source = await asyncio.to_thread(locate, location)
+    settings = [read_settings(source.settings_path).given(), *overrides]
+    merged = {key: value for given in settings for key, value in given.items()}
+    wishes = Wishes(**{field.name: merged.get(field.name) for field in dataclasses.fields(Wishes)})
+    if source.format != "state_dict":
+        wishes = dataclasses.replace(wishes, architecture=None)  # One flag serves a folder of mixed models.
+    elif not wishes.architecture:
+        raise UserError(
+            f"{source.path} holds weights but no network; add --architecture torchvision:resnet50 or timm:NAME "
+            "(whichever it was trained as), or export the model to ONNX"
+        )
+
+    async def build(folder: Path) -> Facts:
+        log.info("Importing %s; the result is cached", name)
+        try:
+            facts: Facts = await call_once("tripod.models.importers.entry:Importer", "run", source, wishes, folder)
+        except (ChildLost, Bug) as error:
+            raise UserError(f"importing {source.path} failed: {error}. Export the model again, as ONNX") from error
+        return facts
+
+    facts, entry = await cache.imported(source, wishes, build)
+    try:
+        return assemble(name, source, facts, entry / MODEL_FILE, settings)
+    except UserError as error:
+        raise UserError(f"{name}: {error}") from error
+
+
+def assemble(name: str, source: Source, facts: Facts, onnx_path: Path | None, settings: Sequence[Mapping[str, Any]]) -> Prepared:
+    recipe = settle(facts, settings)
+    torch = None
+    if source.format != "onnx":
+        torch = TorchSource(format=source.format, path=source.path, architecture=recipe.values.get("architecture"))
+    model = Model(
+        name=name,
+        input=recipe.image_input(facts),
+        outputs=facts.outputs,
+        onnx_path=None if facts.no_onnx else onnx_path,
+        torch=torch,
+        fixed_batch=facts.fixed_batch,
+        torch_fixed_batch=facts.torch_fixed_batch,
+        weight_bytes=facts.weight_bytes,
+        activation_bytes_per_image=facts.activation_bytes_per_image,
+    )
+    return Prepared(
+        source=source,
+        facts=facts,
+        recipe=recipe,
+        model=model,
+        framing=recipe.framing(facts),
+        activation="none" if facts.final_activation else recipe.values["activation"],
+        label_offset=recipe.values["label_offset"],
+        labels=_labels(recipe, facts.outputs),
+        notes=_notes(recipe, facts),
+    )
+
+
+def _labels(recipe: Recipe, outputs: int) -> list[str]:
+    offset = recipe.values["label_offset"]
+    classes = outputs - offset
+    if "labels" not in recipe.values:
+        return [str(index) for index in range(classes)]
+    labels = load_labels(recipe.values["labels"], classes)
+    if recipe.origins["labels"] != "settings" and len(labels) == outputs:
+        labels = labels[offset:]  # A model's own labels cover all its outputs.
+    if len(labels) == classes:
+        return [label or str(index) for index, label in enumerate(labels)]
+    remedy = "give one label for each output"
+    if len(labels) == outputs - 1:
+        remedy = "if its first output is a background class, set label_offset = 1"
+    elif len(labels) == classes + 1:
+        remedy = f"if the first label, {labels[0]!r}, is a heading or a background class, remove it"
+    after = f" after label_offset = {offset}" if offset else ""
+    raise UserError(f"there are {len(labels)} labels but the model has {classes} outputs{after}; {remedy}")
+
+
+def _notes(recipe: Recipe, facts: Facts) -> list[str]:
+    notes = []
+    if guessed := recipe.guessed():
+        listing = ", ".join(f"{key} = {_shown(recipe.values[key])}" for key in guessed)
+        notes.append(
+            f"guessed {listing}. If the model was trained otherwise, say so in its settings file or with --recipe, "
+            "or let `tripod eval --find-recipe` find out"
+        )
+    if "labels" not in recipe.values and facts.outputs in (1000, 1001):
+        notes.append(f"it has {facts.outputs} outputs and no labels; if they are ImageNet's, add --labels imagenet")
+    if facts.no_onnx:
+        notes.append(f"it could not be exported to ONNX, so it runs through torch and not on OpenCL: {facts.no_onnx}")
+    return notes
+
+
+def _shown(value: object) -> object:
+    return list(value) if isinstance(value, tuple) else value

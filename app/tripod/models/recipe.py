@@ -1,0 +1,130 @@
+"""Settles preprocessing, activation and labels from settings, the model's own files and guesses, noting each origin."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tripod.errors import UserError
+from tripod.images.geometry import Framing
+from tripod.models.facts import Facts
+from tripod_backends import ImageInput
+
+Layer = tuple[str, Mapping[str, Any]]
+"""An origin (settings, hub file, graph or guess) and the values that it gives."""
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "torchvision": {
+        "resize": "crop",
+        "crop_fraction": 0.875,
+        "interpolation": "bilinear",
+        "channel_order": "rgb",
+        "range": (0, 1),
+        "mean": (0.485, 0.456, 0.406),
+        "std": (0.229, 0.224, 0.225),
+    },
+    "caffe": {
+        "resize": "crop",
+        "crop_fraction": 0.875,
+        "interpolation": "bilinear",
+        "channel_order": "bgr",
+        "range": (0, 255),
+        "mean": (103.939, 116.779, 123.68),
+    },
+    "inception": {
+        "resize": "crop",
+        "crop_fraction": 0.875,
+        "interpolation": "bilinear",
+        "channel_order": "rgb",
+        "range": (-1, 1),
+    },
+}
+PREPROCESSING = tuple(PRESETS["torchvision"])
+_GUESSES = {**PRESETS["torchvision"], "interpolation": "bicubic", "label_offset": 0}
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    values: Mapping[str, Any]
+    origins: Mapping[str, str]
+
+    def guessed(self) -> list[str]:
+        return [key for key in ("size", "layout", *PREPROCESSING) if self.origins[key] == "guess"]
+
+    def described(self) -> dict[str, dict[str, Any]]:
+        keys = ("input", "output", "layout", "size", *PREPROCESSING, "activation", "label_offset")
+        return {key: {"value": self.values[key], "origin": self.origins[key]} for key in keys}
+
+    def framing(self, facts: Facts) -> Framing:
+        return Framing(
+            height=facts.height,
+            width=facts.width,
+            channels=facts.channels,
+            resize=self.values["resize"],
+            crop_fraction=self.values["crop_fraction"],
+            interpolation=self.values["interpolation"],
+            round_offset=self.values.get("round_offset", True),
+        )
+
+    def image_input(self, facts: Facts) -> ImageInput:
+        black, white = self.values["range"]
+        means, deviations = (list(self.values[key]) * (facts.channels // len(self.values[key])) for key in ("mean", "std"))
+        return ImageInput(
+            name=facts.input_name,
+            height=facts.height,
+            width=facts.width,
+            channels=facts.channels,
+            layout=facts.layout,
+            dtype=facts.dtype,
+            bgr=self.values["channel_order"] == "bgr",
+            scale=tuple((white - black) / 255 / deviation for deviation in deviations),
+            bias=tuple((black - mean) / deviation for mean, deviation in zip(means, deviations, strict=True)),
+        )
+
+
+def settle(facts: Facts, settings: Sequence[Mapping[str, Any]]) -> Recipe:
+    """`settings` are weakest first."""
+    activation = facts.final_activation or ("sigmoid" if facts.outputs == 1 else "softmax")
+    layers: list[Layer] = [
+        ("guess", {**_GUESSES, "activation": activation}),
+        *facts.hints,
+        ("graph", {"activation": activation} if facts.final_activation else {}),
+    ]
+    for given in settings:
+        layers += [("settings", PRESETS.get(given.get("recipe", ""), {})), ("settings", given)]
+    values: dict[str, Any] = {}
+    origins: dict[str, str] = {}
+    for origin, layer in layers:
+        implied: dict[str, Any] = {"mean": (0,), "std": (1,)} if "range" in layer else {}
+        if layer.get("resize", values.get("resize")) != values.get("resize"):
+            implied["crop_fraction"] = 1.0 if layer["resize"] == "squash" else _GUESSES["crop_fraction"]
+        for key, value in {**implied, **layer}.items():
+            values[key], origins[key] = value, origin
+    values |= {"input": facts.input_name, "output": facts.output_name, "layout": facts.layout}
+    values["size"] = (facts.height, facts.width)
+    origins |= facts.origins
+    explicit = {key for given in settings for key in given}
+    for key in ("mean", "std"):
+        if len(values[key]) not in (1, facts.channels):
+            if key in explicit:
+                raise UserError(f"{key} has {len(values[key])} values but the model takes {facts.channels} channels")
+            values[key] = (round(sum(values[key]) / len(values[key]), 4),)
+    recipe = Recipe(values, origins)
+    _check(recipe, facts)
+    return recipe
+
+
+def _check(recipe: Recipe, facts: Facts) -> None:
+    activation = recipe.values["activation"]
+    if facts.final_activation and activation not in (facts.final_activation, "none"):
+        raise UserError(f"activation is {activation} but the graph ends in {facts.final_activation}; remove the setting")
+    if activation == "softmax" and facts.outputs == 1 and not facts.final_activation:
+        raise UserError('softmax over one output is always 1; set activation to "sigmoid" or "none"')
+    if recipe.values["label_offset"] >= facts.outputs:
+        raise UserError(f"label_offset drops all {facts.outputs} of the model's outputs; lower it")
+    image = recipe.image_input(facts)
+    ends = [bias + scale * pixel for scale, bias in zip(image.scale, image.bias, strict=True) for pixel in (0, 255)]
+    if facts.dtype == "uint8" and (min(ends) < -0.5 or max(ends) > 255.5 or max(ends) < 2):
+        raise UserError(
+            f"range, mean and std give values from {min(ends):.3g} to {max(ends):.3g}, but the model takes uint8; "
+            "set range = [0, 255] and remove the other two"
+        )

@@ -1,0 +1,84 @@
+"""The model settings file."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveInt, ValidationError, field_validator
+
+from tripod.text import read_toml
+from tripod.validation import explain
+
+Channels = Annotated[tuple[FiniteFloat, ...], Field(min_length=1, max_length=3)]
+Preset = Literal["torchvision", "caffe", "inception"]
+
+
+class ModelSettings(BaseModel):
+    """None leaves a value to the model's own files, its graph, or a guess."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    labels: str | list[str] | None = None
+    label_offset: Annotated[int, Field(ge=0)] | None = None
+    architecture: str | None = None
+    input: str | None = None
+    output: str | None = None
+    layout: Literal["nchw", "nhwc"] | None = None
+    size: tuple[PositiveInt, PositiveInt] | None = None
+    recipe: Preset | None = None
+    resize: Literal["crop", "squash"] | None = None
+    crop_fraction: Annotated[float, Field(ge=0.1, le=1)] | None = None
+    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"] | None = None
+    channel_order: Literal["rgb", "bgr"] | None = None
+    range: tuple[FiniteFloat, FiniteFloat] | None = None
+    mean: Channels | None = None
+    std: Channels | None = None
+    activation: Literal["softmax", "sigmoid", "none"] | None = None
+
+    @field_validator("layout", "recipe", "resize", "interpolation", "channel_order", "activation", mode="before")
+    @classmethod
+    def _any_case(cls, value: Any) -> Any:
+        return value.strip().lower() if isinstance(value, str) else value
+
+    @field_validator("size", mode="before")
+    @classmethod
+    def _square(cls, value: Any) -> Any:
+        return (value, value) if isinstance(value, int) else value
+
+    @field_validator("mean", "std", mode="before")
+    @classmethod
+    def _one_for_all(cls, value: Any) -> Any:
+        return (value,) if isinstance(value, int | float) else value
+
+    @field_validator("std")
+    @classmethod
+    def _divisor(cls, value: tuple[float, ...] | None) -> tuple[float, ...] | None:
+        if value and min(value) <= 0:
+            raise ValueError("must be above 0")
+        return value
+
+    @field_validator("range")
+    @classmethod
+    def _rising(cls, value: tuple[float, float] | None) -> tuple[float, float] | None:
+        if value and value[0] == value[1]:
+            raise ValueError("must be [value of black, value of white], and they must differ")
+        return value
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], where: str, folder: Path) -> Self:
+        """A label file is looked for from `folder`."""
+        values = {key.replace("-", "_"): value for key, value in values.items()}
+        if isinstance(labels := values.get("labels"), str) and labels != "imagenet":
+            values["labels"] = str(folder / Path(labels).expanduser())
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise explain(error, where, cls.model_fields) from error
+
+    def given(self) -> dict[str, Any]:
+        """The model settings that are set, without those that a subclass adds."""
+        return {key: value for key in ModelSettings.model_fields if (value := getattr(self, key)) is not None}
+
+
+def read_settings(path: Path | None) -> ModelSettings:
+    return ModelSettings.parse(read_toml(path), str(path), path.parent) if path else ModelSettings()

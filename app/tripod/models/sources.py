@@ -1,0 +1,145 @@
+"""Finds the models that a path or hub id stands for."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from tripod.errors import UserError
+from tripod.models import hub
+from tripod.models.formats import SUFFIXES, FileFormat, sniff
+from tripod.text import read_text
+
+DEFAULT_MODEL = "microsoft/resnet-50"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Source:
+    """`path` is a file, or the folder of a transformers or timm model. `folder` holds hub files, if there are any."""
+
+    format: FileFormat | Literal["transformers", "timm"]
+    path: Path
+    folder: Path | None = None
+    settings_path: Path | None = None
+
+    def files(self) -> list[Path]:
+        """All that decides what the model computes, except ONNX external data."""
+        found = [self.path] if self.path.is_file() else _weight_files(self.path)
+        described = [self.folder / name for name in ("config.json", "preprocessor_config.json") if self.folder]
+        return found + [path for path in described if path.is_file()]
+
+    def hub_file(self, name: str) -> dict[str, Any]:
+        return read_json(self.folder / name) if self.folder and (self.folder / name).is_file() else {}
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(read_text(path))
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON ({error}); download it again") from error
+    if not isinstance(value, dict):
+        raise UserError(f"{path} does not hold a JSON object; download it again")
+    return value
+
+
+def split_name(argument: str) -> tuple[str | None, str]:
+    """`NAME=SOURCE` as its two parts. An existing path is never split."""
+    name, equals, location = argument.partition("=")
+    if not equals or Path(argument).expanduser().exists() or "/" in name:
+        return None, argument
+    return name, location
+
+
+def default_name(location: str) -> str:
+    path = Path(location).expanduser()
+    if path.exists():
+        return path.resolve().name if path.is_dir() else path.stem
+    return path.stem if path.suffix in SUFFIXES else location.partition("@")[0].rstrip("/").rpartition("/")[2]
+
+
+def is_collection(location: str) -> bool:
+    """Whether this is a folder of models, and not the folder of one."""
+    path = Path(location).expanduser()
+    return path.is_dir() and not _is_model_folder(path)
+
+
+def members(folder: Path) -> list[Path]:
+    entries = (entry for entry in _entries(folder) if not entry.name.startswith("."))
+    return [entry for entry in entries if _is_model_file(entry) or (entry.is_dir() and _holds_one_model(entry))]
+
+
+def locate(location: str) -> Source:
+    """May download."""
+    path = Path(location).expanduser()
+    if not path.exists():
+        if not hub.HUB_ID.fullmatch(location) or path.suffix in SUFFIXES:
+            raise UserError(
+                f"{location} does not exist; name a model file, a folder, or a hub id such as {DEFAULT_MODEL}"
+            )
+        path = hub.fetch(location)
+    path = path.absolute()
+    if path.is_dir():
+        return _in_folder(path)
+    # Hub files describe only the file that the hub would call the model.
+    folder = path.parent if path.stem in ("model", "pytorch_model") else None
+    found = _existing(path.with_suffix(".toml")) or (folder and _existing(folder / "tripod.toml"))
+    if folder and path.suffix != ".onnx" and (folder / "config.json").is_file() and sniff(path) == "state_dict":
+        return _in_folder(folder)
+    return Source(format=sniff(path), path=path, folder=folder, settings_path=found)
+
+
+def _in_folder(folder: Path) -> Source:
+    settings_path = _existing(folder / "tripod.toml")
+    if (folder / "config.json").is_file() and (weights := _weight_files(folder)):
+        config = read_json(folder / "config.json")
+        for path in weights:
+            sniff(path)
+        if "auto_map" in config:
+            raise UserError(f"{folder} needs code of its own to load, which Tripod never runs; export it to ONNX")
+        if "architecture" in config or "model_type" in config:
+            kind: Literal["timm", "transformers"] = "timm" if "architecture" in config else "transformers"
+            return Source(format=kind, path=folder, folder=folder, settings_path=settings_path)
+    files = _model_files(folder)
+    if len(files) != 1:
+        found = f"several model files ({', '.join(path.name for path in files)}); name one" if files else "no model"
+        raise UserError(f"{folder} holds {found}")
+    settings_path = settings_path or _existing(files[0].with_suffix(".toml"))
+    return Source(format=sniff(files[0]), path=files[0], folder=folder, settings_path=settings_path)
+
+
+def _entries(folder: Path) -> list[Path]:
+    try:
+        return sorted(folder.iterdir())
+    except OSError as error:
+        raise UserError(f"cannot list {folder}: {error.strerror}; check its permissions") from error
+
+
+def _existing(path: Path) -> Path | None:
+    return path if path.is_file() else None
+
+
+def _is_model_file(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES and not path.name.startswith(".") and path.is_file()
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+
+
+def _model_files(folder: Path) -> list[Path]:
+    """Also where the hub (`onnx/`) and Triton (the highest numbered folder) keep the file."""
+    versions = sorted((e for e in folder.glob("[0-9]*") if e.name.isdecimal()), key=lambda entry: -int(entry.name))
+    for place in (folder, folder / "onnx", *versions):
+        if found := [path for path in sorted(place.glob("*")) if _is_model_file(path)]:
+            return [path for path in found if path.name == "model.onnx"] or found
+    return []
+
+
+def _is_model_folder(folder: Path) -> bool:
+    if any((folder / name).is_file() for name in ("tripod.toml", "config.json", "config.pbtxt")):
+        return bool(_weight_files(folder) or _model_files(folder))
+    return [path.stem for path in _model_files(folder)] == ["model"] and sum(map(_is_model_file, folder.glob("*"))) <= 1
+
+
+def _holds_one_model(folder: Path) -> bool:
+    return _is_model_folder(folder) or len(_model_files(folder)) == 1

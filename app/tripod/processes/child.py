@@ -1,0 +1,84 @@
+"""The child's side. Run as `python -m tripod.processes.child MODULE:CLASS`."""
+
+import ctypes
+import importlib
+import os
+import pickle
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+from tripod.processes.frames import HEADER, Bug, pack
+
+_PR_SET_PDEATHSIG = 1
+
+
+class _Server:
+    """A call names a lane: one thread that takes its calls in order. Without a lane it runs on the reading thread."""
+
+    def __init__(self, target: str) -> None:
+        self._input = os.fdopen(os.dup(0), "rb")
+        self._output = os.fdopen(os.dup(1), "wb")
+        # Whatever a library prints must not land among the frames.
+        os.dup2(2, 1)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        module, _, name = target.partition(":")
+        self._object = getattr(importlib.import_module(module), name)()
+        self._lanes: dict[str, ThreadPoolExecutor] = {}
+        self._lock = threading.Lock()
+
+    def run(self) -> None:
+        while len(header := self._input.read(HEADER.size)) == HEADER.size:
+            (size,) = HEADER.unpack(header)
+            if len(payload := self._input.read(size)) < size:
+                return
+            number, lane, method, arguments = pickle.loads(payload)
+            del payload
+            self._dispatch(number, lane, partial(getattr(self._object, method), *arguments))
+            del arguments
+
+    def _dispatch(self, number: int, lane: str | None, call: Callable[[], Any]) -> None:
+        if lane is None:
+            self._answer(number, call)
+            return
+        if lane not in self._lanes:
+            self._lanes[lane] = ThreadPoolExecutor(1, lane)
+        self._lanes[lane].submit(self._answer, number, call)
+
+    def _answer(self, number: int, call: Callable[[], Any]) -> None:
+        try:
+            result = call()
+            if isinstance(result, Future):  # The lane is free again, and the answer follows.
+                result.add_done_callback(lambda done: self._answer(number, done.result))
+                return
+            frames = pack((number, result, None))
+        except BaseException as error:
+            ours = type(error).__module__.partition(".")[0] in ("tripod", "tripod_backends")
+            if not ours:
+                traceback.print_exc()
+            frames = pack((number, None, error if ours else Bug(f"{type(error).__name__}: {error}")))
+        with self._lock:
+            try:
+                self._output.write(b"".join(frames))
+                self._output.flush()
+            except OSError:
+                os._exit(0)
+
+
+def main() -> None:
+    # A terminal or systemd signals the whole group, but accepted work must finish: only the parent ends a child.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    if sys.platform == "linux" and (prctl := getattr(ctypes.CDLL(None), "prctl", None)):
+        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # Reaches a child that hangs too hard to see its input close.
+    _Server(sys.argv[1]).run()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

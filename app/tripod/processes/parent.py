@@ -1,0 +1,120 @@
+"""The parent's side.
+
+This is not `multiprocessing`, whose spawn runs the user's main module again in every child and leaves a tracker
+process behind.
+"""
+
+import asyncio
+import itertools
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, Self, cast
+
+from tripod.processes.frames import HEADER, pack
+
+# numpy's BLAS would start a spinning thread for each of the host's processors, in children that hardly use it.
+_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1"}
+# A process stuck inside a driver can outlive SIGKILL, and must not hold up its replacement.
+_EXIT_SECONDS = 5
+
+
+class ChildLost(Exception):
+    """The process ended, or was ended for not answering."""
+
+
+class Child(asyncio.SubprocessProtocol):
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._exited = asyncio.Event()
+        self._pending: dict[int, asyncio.Future[Any]] = {}
+        self._numbers = itertools.count()
+        self._received = bytearray()
+        self.lost: asyncio.Future[str] = self._loop.create_future()
+        """Gets the reason, once the process can take no more calls."""
+
+    @classmethod
+    async def start(cls, target: str, environment: Mapping[str, str] | None = None) -> Self:
+        """`target` is `module:Class`, named as text so that this process never imports it."""
+        transport, child = await asyncio.get_running_loop().subprocess_exec(
+            cls,
+            *(sys.executable, "-P", "-m", "tripod.processes.child", target),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=None,
+            env={**_ENVIRONMENT, **os.environ, **(environment or {})},
+            start_new_session=os.name == "posix",
+        )
+        child.connection_made(transport)
+        return child
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.SubprocessTransport, transport)
+        self.pid = self._transport.get_pid()
+
+    async def call(self, method: str, *arguments: object, lane: str | None = None, seconds: float | None = None) -> Any:
+        """Raises what the method raised, or `ChildLost`. A child that takes longer than `seconds` is killed."""
+        pipe = cast(asyncio.WriteTransport, self._transport.get_pipe_transport(0))
+        if not self.lost.done() and pipe.is_closing():
+            await self.close("it closed its input")
+        if self.lost.done():
+            raise ChildLost(self.lost.result())
+        number = next(self._numbers)
+        answer = self._pending[number] = self._loop.create_future()
+        if seconds is not None:
+            timer = self._loop.call_later(seconds, self.kill, f"it gave no answer within {seconds:g} s")
+            answer.add_done_callback(lambda _: timer.cancel())
+        pipe.writelines(pack((number, lane, method, arguments)))
+        del arguments
+        return await answer
+
+    def pipe_data_received(self, fd: int, data: bytes) -> None:
+        received = self._received
+        received += data
+        while len(received) >= HEADER.size and len(received) >= (end := HEADER.size + HEADER.unpack_from(received)[0]):
+            with memoryview(received) as view:
+                number, result, error = pickle.loads(view[HEADER.size : end])
+            del received[:end]
+            answer = self._pending.pop(number, None)
+            if answer is None or answer.done():
+                continue
+            if error is None:
+                answer.set_result(result)
+            else:
+                answer.set_exception(error)
+
+    def process_exited(self) -> None:
+        code = self._transport.get_returncode() or 0
+        self._exited.set()
+        self.kill(f"it was ended by a signal ({signal.strsignal(-code)})" if code < 0 else f"it exited with {code}")
+        self._transport.close()
+
+    def kill(self, reason: str) -> None:
+        if self.lost.done():
+            return
+        self.lost.set_result(reason)
+        if not self._exited.is_set():
+            with suppress(ProcessLookupError):
+                self._transport.kill()
+        for answer in self._pending.values():
+            if not answer.done():
+                answer.set_exception(ChildLost(reason))
+        self._pending.clear()
+
+    async def close(self, reason: str = "the server is stopping") -> None:
+        self.kill(reason)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._exited.wait(), _EXIT_SECONDS)
+
+
+async def call_once(target: str, method: str, *arguments: object, seconds: float | None = None) -> Any:
+    """One call in a process of its own."""
+    child = await Child.start(target)
+    try:
+        return await child.call(method, *arguments, lane="main", seconds=seconds)
+    finally:
+        await child.close()

@@ -1,0 +1,1 @@
+"""Queues, batching, placement, and the supervision of workers."""
