@@ -1,7 +1,7 @@
 """The adapter interface."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal, Self
 
@@ -97,6 +97,10 @@ class Adapter(ABC):
     @abstractmethod
     def memory(self) -> Memory:
         """The budget and its use now. May be called from any thread."""
+
+    def sensors(self) -> Mapping[str, float]:
+        """Any of `utilisation_percent`, `temperature_celsius` and `ecc_errors`. May be called from any thread."""
+        return {}
 
     @abstractmethod
     def close(self) -> None:

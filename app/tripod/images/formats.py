@@ -1,35 +1,17 @@
-"""Recognises an image by its bytes and opens it with that one decoder."""
+"""Opens an image with the one decoder that its bytes call for, or says what it is instead."""
 
 import io
-import re
 
 from PIL import Image, UnidentifiedImageError
 
 from tripod.errors import RequestError
+from tripod.images.signatures import format_of, is_file_name, is_url
 
 # Limits are checked in `decode.py`, where a JPEG's reduced-scale decoding is taken into account.
 Image.MAX_IMAGE_PIXELS = None
 
-_SIGNATURES = {
-    "JPEG": rb"\xff\xd8\xff",
-    "PNG": rb"\x89PNG\r\n\x1a\n",
-    "WEBP": rb"RIFF....WEBP",
-    "GIF": rb"GIF8[79]a",
-    "BMP": rb"BM.{12}[\x0c\x28\x34\x38\x40\x6c\x7c]\0\0\0",
-    "TIFF": rb"II[*+]\0|MM\0[*+]",
-    "PPM": rb"P[1-6]\s+[\d#]",
-    "AVIF": rb"....ftyp(?:avi[fs]|m[is]f1(?:....){1,8}?avi[fs])",
-    "HEIF": rb"....ftyp(?:hei[cxms]|hev[cxms]|m[is]f1)",
-}
-_SIGNATURE = re.compile(b"|".join(b"(?P<%b>%b)" % (name.encode(), p) for name, p in _SIGNATURES.items()), re.DOTALL)
 _SUPPORTED = "JPEG, PNG, WebP, AVIF, HEIC, GIF, BMP, TIFF or PPM"
-_FILE_NAME = re.compile(rb"@?[^\0\n<>{}]{1,1000}\.(jpe?g|png|webp|avif|hei[cf]|gif|bmp|tiff?|ppm)=?\s*", re.IGNORECASE)
 _USE_BINARY = "send the file's bytes, with curl --data-binary @FILE or -F image=@FILE"
-
-
-def format_of(data: bytes) -> str | None:
-    found = _SIGNATURE.match(data)
-    return found.lastgroup if found else None
 
 
 def open_image(data: bytes) -> Image.Image:
@@ -59,9 +41,9 @@ def _mangled_by_curl(data: bytes, name: str | None) -> bool:
 
 def _what_it_is(data: bytes) -> str:
     start = data[:200].lstrip().lower()
-    if start.startswith((b"http://", b"https://", b"file://")):
+    if is_url(data):
         return f"this is a URL, and the server never fetches one; download it and {_USE_BINARY}"
-    if _FILE_NAME.fullmatch(data):
+    if is_file_name(data):
         return f"this is a file's name and not its contents; {_USE_BINARY}"
     if start.startswith((b"<svg", b"<?xml")):
         return f"this is SVG or other XML; convert it to {_SUPPORTED}"

@@ -39,7 +39,10 @@ class _Server:
                 return
             number, lane, method, arguments = pickle.loads(payload)
             del payload
-            self._dispatch(number, lane, partial(getattr(self._object, method), *arguments))
+            if method is not None:
+                self._dispatch(number, lane, partial(getattr(self._object, method), *arguments))
+            elif lane in self._lanes:
+                self._lanes.pop(lane).shutdown(wait=False)
             del arguments
 
     def _dispatch(self, number: int, lane: str | None, call: Callable[[], Any]) -> None:

@@ -11,7 +11,7 @@ import pickle
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, Self, cast
 
@@ -21,6 +21,8 @@ from tripod.processes.frames import HEADER, pack
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1"}
 # A process stuck inside a driver can outlive SIGKILL, and must not hold up its replacement.
 _EXIT_SECONDS = 5
+# A closed pipe nearly always means an exit, whose status is the better reason.
+_LAST_WORDS_SECONDS = 0.5
 
 
 class ChildLost(Exception):
@@ -31,7 +33,7 @@ class Child(asyncio.SubprocessProtocol):
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._exited = asyncio.Event()
-        self._pending: dict[int, asyncio.Future[Any]] = {}
+        self._pending: dict[int, tuple[asyncio.Future[Any], asyncio.TimerHandle | None, Callable[[Any], None] | None]] = {}
         self._numbers = itertools.count()
         self._received = bytearray()
         self.lost: asyncio.Future[str] = self._loop.create_future()
@@ -57,20 +59,43 @@ class Child(asyncio.SubprocessProtocol):
         self.pid = self._transport.get_pid()
 
     async def call(self, method: str, *arguments: object, lane: str | None = None, seconds: float | None = None) -> Any:
-        """Raises what the method raised, or `ChildLost`. A child that takes longer than `seconds` is killed."""
-        pipe = cast(asyncio.WriteTransport, self._transport.get_pipe_transport(0))
-        if not self.lost.done() and pipe.is_closing():
-            await self.close("it closed its input")
+        return await self.send(method, *arguments, lane=lane, seconds=seconds)
+
+    def send(
+        self,
+        method: str,
+        *arguments: object,
+        lane: str | None = None,
+        seconds: float | None = None,
+        then: Callable[[Self], None] | None = None,
+    ) -> asyncio.Future[Any]:
+        """The future gets what the method returned or raised, or `ChildLost`.
+
+        A child that takes longer than `seconds` is killed. `then` is called when the child has answered. Both hold
+        even if the caller has stopped waiting.
+        """
+        answer = self._loop.create_future()
         if self.lost.done():
-            raise ChildLost(self.lost.result())
+            answer.set_exception(ChildLost(self.lost.result()))
+            return answer
         number = next(self._numbers)
-        answer = self._pending[number] = self._loop.create_future()
+        timer = None
         if seconds is not None:
             timer = self._loop.call_later(seconds, self.kill, f"it gave no answer within {seconds:g} s")
-            answer.add_done_callback(lambda _: timer.cancel())
-        pipe.writelines(pack((number, lane, method, arguments)))
-        del arguments
-        return await answer
+        self._pending[number] = answer, timer, then
+        self._write((number, lane, method, arguments))
+        return answer
+
+    def close_lane(self, lane: str) -> None:
+        if not self.lost.done():
+            self._write((None, lane, None, ()))
+
+    def _write(self, message: object) -> None:
+        pipe = cast(asyncio.WriteTransport, self._transport.get_pipe_transport(0))
+        if pipe.is_closing():
+            self._loop.call_later(_LAST_WORDS_SECONDS, self.kill, "it closed its input")
+        else:
+            pipe.writelines(pack(message))
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         received = self._received
@@ -79,8 +104,14 @@ class Child(asyncio.SubprocessProtocol):
             with memoryview(received) as view:
                 number, result, error = pickle.loads(view[HEADER.size : end])
             del received[:end]
-            answer = self._pending.pop(number, None)
-            if answer is None or answer.done():
+            if number not in self._pending:
+                continue
+            answer, timer, then = self._pending.pop(number)
+            if timer:
+                timer.cancel()
+            if then:
+                then(self)
+            if answer.done():
                 continue
             if error is None:
                 answer.set_result(result)
@@ -100,7 +131,9 @@ class Child(asyncio.SubprocessProtocol):
         if not self._exited.is_set():
             with suppress(ProcessLookupError):
                 self._transport.kill()
-        for answer in self._pending.values():
+        for answer, timer, _ in self._pending.values():
+            if timer:
+                timer.cancel()
             if not answer.done():
                 answer.set_exception(ChildLost(reason))
         self._pending.clear()

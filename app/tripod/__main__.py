@@ -1,0 +1,3 @@
+from tripod.cli import main
+
+main()

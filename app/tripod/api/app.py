@@ -1,0 +1,64 @@
+"""The FastAPI application around a service. Starting and stopping the service is the caller's job."""
+
+from functools import cache
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+
+from tripod.api import classify, metrics, oip, pages, status, torchserve
+from tripod.api.gate import Gate
+from tripod.api.openapi import describe
+from tripod.api.problems import error_response
+from tripod.errors import RequestError
+from tripod.serving.control import ModelControl
+from tripod.serving.service import Service
+
+
+def create_app(service: Service) -> FastAPI:
+    app = FastAPI(
+        title="Tripod",
+        summary="An inference server for image classifiers",
+        version=version("tripod-server"),
+        docs_url=None,
+        redoc_url=None,
+        redirect_slashes=False,
+        exception_handlers={RequestError: _refused, HTTPException: _unrouted},
+    )
+    app.state.service = service
+    app.state.control = ModelControl(service)
+    service.metrics.registry.register(metrics.Gauges(service))
+    for module in (classify, status, metrics, oip, torchserve, pages):
+        app.include_router(module.router)
+    keyed = service.settings.key() is not None
+    app.add_middleware(Gate, service=service)
+    if origins := service.settings.cors_origin:
+        exposed = ["X-Request-ID", "Retry-After", "Tripod-Device", "Tripod-Fallback", "Inference-Header-Content-Length"]
+        app.add_middleware(
+            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed
+        )
+
+    @cache
+    def openapi() -> dict[str, Any]:
+        return describe(app, keyed=keyed)
+
+    app.openapi = openapi  # type: ignore[method-assign]
+    return app
+
+
+async def _refused(request: Request, error: RequestError) -> Response:
+    # The frames hold the request's body, and the error would otherwise keep them until a collection.
+    error.__traceback__ = error.__context__ = error.__cause__ = None
+    return error_response(request.scope, error)
+
+
+async def _unrouted(request: Request, error: HTTPException) -> Response:
+    if error.status_code != 405:
+        return error_response(request.scope, RequestError("not_found", "there is no such route; /docs lists them"))
+    template = getattr(request.scope.get("route"), "path", "")
+    allowed = ", ".join(request.app.openapi()["paths"].get(template, ())).upper() or (error.headers or {}).get("Allow", "GET")
+    response = error_response(request.scope, RequestError("method_not_allowed", f"this route takes {allowed}; see /docs"))
+    response.headers["Allow"] = allowed
+    return response

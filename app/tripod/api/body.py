@@ -1,0 +1,113 @@
+"""Reads a request's body within the limits, and notices when its client has gone."""
+
+import asyncio
+import time
+import zlib
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import TypeVar
+
+from starlette.requests import ClientDisconnect, Request
+
+from tripod.errors import RequestError
+from tripod.serving.admission import Ticket
+from tripod.serving.service import Service
+from tripod_backends.budget import size_text
+
+T = TypeVar("T")
+
+_INFLATE_STEP_BYTES = 1 << 20
+_LONG_BODY_BYTES = 1 << 20
+
+
+async def read_body(request: Request, service: Service, ticket: Ticket, limit_bytes: int | None = None) -> bytes:
+    settings, started = service.settings, time.monotonic()
+    limit_bytes = limit_bytes or settings.max_body
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal() and int(declared) > limit_bytes:
+        raise _too_large(limit_bytes)
+    inflater = _inflater(request.headers.get("content-encoding", ""))
+    chunks: list[bytes] = []
+    size_bytes = wire_bytes = 0
+    more = True
+    while more:
+        try:
+            async with asyncio.timeout(min(settings.upload_timeout, started + settings.request_timeout - time.monotonic())):
+                message = await request.receive()
+        except TimeoutError:
+            raise RequestError(
+                "upload_timeout",
+                f"the upload stalled or was too slow, after {wire_bytes} bytes; send it again, "
+                "or raise --upload-timeout and --request-timeout",
+            ) from None
+        if message["type"] != "http.request":
+            raise ClientDisconnect
+        data, more = message.get("body", b""), message.get("more_body", False)
+        wire_bytes += len(data)
+        while data:
+            chunk, data = _inflate(inflater, data) if inflater else (data, b"")
+            size_bytes += len(chunk)
+            if max(size_bytes, wire_bytes) > limit_bytes:
+                raise _too_large(limit_bytes)
+            ticket.hold(len(chunk))
+            chunks.append(chunk)
+            if data:
+                await asyncio.sleep(0)
+    if inflater and wire_bytes:
+        chunks.append(inflater.flush())
+        if not inflater.eof:
+            raise RequestError("bad_request", "the compressed body is cut short; send it again")
+    service.metrics.upload.observe(time.monotonic() - started)
+    return b"".join(chunks)
+
+
+def _too_large(limit_bytes: int) -> RequestError:
+    return RequestError(
+        "too_large",
+        f"the body is over the limit of {size_text(limit_bytes)} ({limit_bytes} bytes); send less, or raise --max-body",
+    )
+
+
+def _inflater(encoding: str) -> "zlib._Decompress | None":
+    encoding = encoding.strip().lower()
+    if encoding in ("", "identity"):
+        return None
+    if encoding not in ("gzip", "x-gzip", "deflate"):
+        raise RequestError("bad_request", f"Content-Encoding {encoding!r} is not supported; use gzip, deflate or none")
+    return zlib.decompressobj(zlib.MAX_WBITS | 32)  # Takes a gzip or a zlib header.
+
+
+def _inflate(inflater: "zlib._Decompress", data: bytes) -> tuple[bytes, bytes]:
+    """A bounded piece, and the input that is left."""
+    try:
+        chunk = inflater.decompress(data, _INFLATE_STEP_BYTES)
+    except zlib.error as error:
+        raise RequestError("bad_request", f"the body is not compressed as Content-Encoding says ({error}); fix either") from error
+    if inflater.unused_data:
+        raise RequestError("bad_request", "bytes follow the end of the compressed body; compress it as one stream")
+    return chunk, inflater.unconsumed_tail
+
+
+async def parsed(body: bytes, parse: Callable[[], T]) -> T:
+    """A long body is parsed on a thread, so that health routes keep answering."""
+    return await asyncio.to_thread(parse) if len(body) > _LONG_BODY_BYTES else parse()
+
+
+@asynccontextmanager
+async def while_client_waits(request: Request) -> AsyncIterator[None]:
+    """Cancels what is inside if the client disconnects. The body must have been read."""
+    try:
+        async with asyncio.timeout(None) as scope:
+
+            async def watch() -> None:
+                while (await request.receive())["type"] != "http.disconnect":
+                    pass
+                scope.reschedule(0)
+
+            watcher = asyncio.create_task(watch())
+            try:
+                yield
+            finally:
+                watcher.cancel()
+    except TimeoutError:
+        raise ClientDisconnect from None

@@ -1,0 +1,61 @@
+"""Tripod's own routes for images."""
+
+import difflib
+
+from fastapi import APIRouter, Request, Response
+
+from tripod.api import schemas
+from tripod.api.intake import classify_upload, read_uploads, service_of
+from tripod.api.body import while_client_waits
+from tripod.api.openapi import BINARY, DEVICE_IN_QUERY, IMAGE_BODY, IMAGE_ERRORS, MODEL_IN_QUERY, documented, parameter
+from tripod.api.problems import json_response
+from tripod.errors import RequestError
+from tripod.serving import reports
+from tripod.serving.admission import Ticket
+
+router = APIRouter(tags=["Images"])
+
+_PARAMETERS = ("model", "top_k", "device")
+_TOP_K = parameter("top_k", "How many classes to give; 0 gives every score.", type="integer", minimum=0, default=5)
+
+
+@router.post(
+    "/v1/classify",
+    **documented(
+        schemas.Classification, IMAGE_ERRORS, parameters=[MODEL_IN_QUERY, _TOP_K, DEVICE_IN_QUERY], requestBody=IMAGE_BODY
+    ),
+)
+async def classify(request: Request) -> Response:
+    """Classify one or more images. The status is 200 if any succeeds; if none does, the first decides."""
+    query = request.query_params
+    for key in query:
+        if key not in _PARAMETERS and (close := difflib.get_close_matches(key.lower(), _PARAMETERS, 1, 0.8)):
+            raise RequestError("bad_request", f"there is no parameter {key!r}; did you mean {close[0]}?")
+    top_k = query.get("top_k", "5")
+    if not (top_k.isascii() and top_k.isdecimal() and len(top_k) < 1000):
+        raise RequestError("bad_request", f"top_k is {top_k[:40]!r}; give a whole number, or 0 for every score")
+    done = await classify_upload(request, query.get("model"), int(top_k))
+    labels = done.model.prepared.labels
+    results = [reports.result(name, result, labels) for name, result in zip(done.names, done.results, strict=True)]
+    return json_response({"model": done.model.name, "results": results})
+
+
+@router.post(
+    "/v1/preview",
+    response_class=Response,
+    **documented(
+        None, IMAGE_ERRORS, content={"image/png": {"schema": BINARY}}, parameters=[MODEL_IN_QUERY], requestBody=IMAGE_BODY
+    ),
+)
+async def preview(request: Request) -> Response:
+    """The first image as the model sees it: upright, cropped and resized."""
+    service = service_of(request)
+    framing = service.model(request.query_params.get("model")).prepared.framing
+    with Ticket(service.admission) as ticket:
+        data = (await read_uploads(request, ticket))[0].data
+        if isinstance(data, RequestError):
+            raise data
+        ticket.admit(framing.size_bytes)
+        async with while_client_waits(request):
+            png = await service.decoders.to_png(await service.decoders.decode(data, framing), framing)
+    return Response(png, media_type="image/png")

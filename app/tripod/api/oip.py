@@ -1,0 +1,242 @@
+"""The Open Inference Protocol, version 2, as Triton's and KServe's clients speak it."""
+
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import orjson
+from fastapi import APIRouter, Request, Response
+
+from tripod.api import schemas, tensors
+from tripod.api.body import parsed, read_body, while_client_waits
+from tripod.api.intake import device_headers, service_of
+from tripod.api.openapi import BINARY, CONTROL_ERRORS, IMAGE_ERRORS, MODEL_ERRORS, documented, parameter
+from tripod.api.problems import json_response
+from tripod.api.status import control_of
+from tripod.errors import Code, RequestError
+from tripod.serving import reports
+from tripod.serving.admission import Ticket
+from tripod.serving.jobs import Answer
+from tripod.serving.messages import RAW
+from tripod.serving.scores import best
+from tripod.serving.served import ServedModel
+from tripod.serving.service import failure
+
+router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
+
+_VERSION = "1"
+_JSON_LENGTH = "Inference-Header-Content-Length"
+_EXTENSIONS = ["binary_tensor_data", "classification", "model_configuration", "model_repository", "parameters"]
+_BODY_ERRORS: tuple[Code, ...] = ("bad_request", "upload_timeout", "too_large", "queue_full")
+_OPTIONS_BYTES = 64 << 10
+_TENSOR = {
+    "type": "object",
+    "required": ["name", "shape", "datatype"],
+    "properties": {
+        "name": {"type": "string"},
+        "shape": {"type": "array", "items": {"type": "integer", "minimum": 0}},
+        "datatype": {"enum": ["FP32", "FP16", "FP64", "UINT8", "BYTES"]},
+        "data": {"type": "array"},
+        "parameters": {"type": "object"},
+    },
+}
+_INFER_BODY = {
+    "required": True,
+    "description": f"A ready tensor, or image files as BYTES. Binary data follows the JSON, whose length is in {_JSON_LENGTH}.",
+    "content": {
+        "application/json": {
+            "schema": {
+                "type": "object",
+                "required": ["inputs"],
+                "properties": {
+                    "id": {"type": "string"},
+                    "inputs": {"type": "array", "items": _TENSOR, "minItems": 1, "maxItems": 1},
+                    "outputs": {"type": "array", "items": {"type": "object", "required": ["name"]}, "maxItems": 1},
+                    "parameters": {"type": "object"},
+                },
+            }
+        },
+        "application/octet-stream": {"schema": BINARY},
+    },
+}
+
+
+def _model_route(method: str, suffix: str, answer: Any, errors: Sequence[Code], **extra: Any) -> Callable[[Any], Any]:
+    """Registers a route with and without a version."""
+    name, versioned = parameter("name", "The model.", "path"), parameter("version", "Always 1.", "path")
+
+    def register(handler: Any) -> Any:
+        for infix, parameters in (("", [name]), ("/versions/{version}", [name, versioned])):
+            described = documented(answer, errors, "oip", parameters=parameters, **extra)
+            router.add_api_route(f"/models/{{name}}{infix}{suffix}", handler, methods=[method], **described)
+        return handler
+
+    return register
+
+
+def _model(request: Request) -> ServedModel:
+    model = service_of(request).model(request.path_params["name"])
+    if request.path_params.get("version", _VERSION) != _VERSION:
+        raise RequestError("model_not_found", f"{model.name} has only version {_VERSION}; ask for that, or for none")
+    return model
+
+
+@router.get("", **documented(schemas.OipServer, protocol="oip"))
+async def server() -> Response:
+    """The server's name, version and extensions."""
+    return json_response({"name": "tripod", "version": version("tripod-server"), "extensions": _EXTENSIONS})
+
+
+@router.get("/health/live", **documented(schemas.OipHealth, protocol="oip", public=True))
+async def live(request: Request) -> Response:
+    """Liveness."""
+    return json_response({"live": True, "ready": reports.is_ready(service_of(request))})
+
+
+@router.get("/health/ready", **documented(schemas.OipHealth, protocol="oip", public=True, also=503))
+async def ready(request: Request) -> Response:
+    """Readiness."""
+    is_ready = reports.is_ready(service_of(request))
+    return json_response({"live": True, "ready": is_ready}, 200 if is_ready else 503)
+
+
+@_model_route("GET", "/ready", schemas.OipReady, MODEL_ERRORS)
+async def model_ready(request: Request) -> Response:
+    """200 while the model has a working device."""
+    model = _model(request)
+    if not model.ready:
+        raise RequestError("no_device", failure(model))
+    return json_response({"name": model.name, "ready": True})
+
+
+@_model_route("GET", "", schemas.OipModel, MODEL_ERRORS)
+async def metadata(request: Request) -> Response:
+    """The model's input and output."""
+    model = _model(request)
+    prepared, image = model.prepared, model.prepared.model.input
+    return json_response(
+        {
+            "name": model.name,
+            "versions": [_VERSION],
+            "platform": "tripod",
+            "inputs": [{"name": image.name, "datatype": tensors.DATATYPES[image.dtype], "shape": [-1, *image.shape(1)[1:]]}],
+            "outputs": [{"name": prepared.facts.output_name, "datatype": "FP32", "shape": [-1, prepared.classes]}],
+        }
+    )
+
+
+@_model_route("GET", "/config", schemas.OipConfig, MODEL_ERRORS)
+async def config(request: Request) -> Response:
+    """The same, in the form of Triton's model configuration."""
+    model = _model(request)
+    prepared, image = model.prepared, model.prepared.model.input
+    described = {"data_type": f"TYPE_{tensors.DATATYPES[image.dtype]}", "format": f"FORMAT_{image.layout.upper()}"}
+    return json_response(
+        {
+            "name": model.name,
+            "platform": "tripod",
+            "max_batch_size": service_of(request).settings.max_images,
+            "input": [{"name": image.name, **described, "dims": image.shape(1)[1:]}],
+            "output": [{"name": prepared.facts.output_name, "data_type": "TYPE_FP32", "dims": [prepared.classes]}],
+        }
+    )
+
+
+@_model_route(
+    "POST",
+    "/infer",
+    schemas.OipResponse,
+    IMAGE_ERRORS,
+    requestBody=_INFER_BODY,
+    content={"application/octet-stream": {"schema": BINARY}},
+)
+async def infer(request: Request) -> Response:
+    """The model's own output, with no activation added. One bad image fails the request."""
+    service = service_of(request)
+    _model(request)
+    with Ticket(service.admission) as ticket:
+        body = await read_body(request, service, ticket)
+        model = _model(request)
+        prepared = model.prepared
+        with model.in_use():
+            arguments = request.headers.get(_JSON_LENGTH), prepared.model.input, prepared.facts.output_name
+            asked = await parsed(body, lambda: tensors.parse(body, *arguments, service.settings.max_images))
+            ticket.admit(len(asked.images) * prepared.framing.size_bytes * (4 if asked.ready else 1))
+            pin = model.pin(asked.device or request.query_params.get("device"))
+            async with while_client_waits(request):
+                results = await service.classify(model, asked.images, RAW, pin, ready=asked.ready)
+    for index, result in enumerate(results):
+        if isinstance(result, RequestError):
+            raise RequestError(result.code, f"image {index}: {result.detail}")
+    return _respond(model, asked, [result for result in results if isinstance(result, Answer)])
+
+
+def _respond(model: ServedModel, asked: tensors.Inference, answers: Sequence[Answer]) -> Response:
+    prepared, headers = model.prepared, device_headers(answers)
+    raw = b"".join(answer.outcome for answer in answers if isinstance(answer.outcome, bytes))
+    scores = np.frombuffer(raw, "<f4").reshape(len(answers), prepared.classes)
+    output: dict[str, Any] = {"name": prepared.facts.output_name, "datatype": "FP32", "shape": list(scores.shape)}
+    data: Any = scores.ravel()
+    if asked.classes:
+        data = [f"{row[i]:.6f}:{i}:{prepared.labels[i]}" for row in scores for i in best(row, asked.classes)]
+        raw = b"".join(tensors.LENGTH.pack(len(text)) + text for text in map(str.encode, data))
+        output |= {"datatype": "BYTES", "shape": [len(answers), len(data) // len(answers)]}
+    output |= {"parameters": {"binary_data_size": len(raw)}} if asked.binary else {"data": data}
+    body = {
+        **({} if asked.id is None else {"id": asked.id}),
+        "model_name": model.name,
+        "model_version": _VERSION,
+        "parameters": {"device": headers["Tripod-Device"], "fallback": any(answer.fallback for answer in answers)},
+        "outputs": [output],
+    }
+    if not asked.binary:
+        return json_response(body, headers=headers)
+    text = orjson.dumps(body)
+    return Response(text + raw, headers={**headers, _JSON_LENGTH: str(len(text))}, media_type="application/octet-stream")
+
+
+async def _options(request: Request) -> dict[str, Any]:
+    service = service_of(request)
+    with Ticket(service.admission) as ticket:
+        body = await read_body(request, service, ticket, _OPTIONS_BYTES)
+    try:
+        options = orjson.loads(body or b"{}")
+    except orjson.JSONDecodeError:
+        options = None
+    if not isinstance(options, dict):
+        raise RequestError("bad_request", "the body is not a JSON object; send {} or nothing")
+    return options
+
+
+@router.post("/repository/index", **documented(list[schemas.OipIndexEntry], (*_BODY_ERRORS, "load_failed"), "oip"))
+async def index(request: Request) -> Response:
+    """The models that are served or, with model control, could be. `{"ready": true}` lists only those that answer."""
+    only_ready = (await _options(request)).get("ready") is True
+    service = service_of(request)
+    on_disk = control_of(request).available() if service.settings.allow_model_control else {}
+    reasons = dict.fromkeys(on_disk, "unloaded")
+    reasons |= {name: "" if model.ready else failure(model) for name, model in service.models.items()}
+    return json_response(
+        [
+            {"name": name, "version": _VERSION, "state": "UNAVAILABLE" if reason else "READY", "reason": reason}
+            for name, reason in reasons.items()
+            if not (only_ready and reason)
+        ]
+    )
+
+
+@router.post("/repository/models/{name}/load", **documented(schemas.OipControl, (*_BODY_ERRORS, *CONTROL_ERRORS), "oip"))
+async def load(request: Request, name: str) -> Response:
+    """Load or replace a model from the served folder. Needs --allow-model-control."""
+    if (await _options(request)).get("parameters"):
+        raise RequestError("bad_request", "no route takes a model's files or config; put them in the served folder")
+    await control_of(request).load(name)
+    return json_response({"name": name, "load": True})
+
+
+@router.post("/repository/models/{name}/unload", **documented(schemas.OipControl, CONTROL_ERRORS, "oip"))
+async def unload(request: Request, name: str) -> Response:
+    """Unload a model. Needs --allow-model-control."""
+    await control_of(request).unload(name)
+    return json_response({"name": name, "unload": True})

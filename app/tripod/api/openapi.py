@@ -1,0 +1,97 @@
+"""Describes routes that read their own bodies and parameters, which FastAPI therefore cannot see."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.openapi.utils import get_openapi
+
+from tripod.api import schemas
+from tripod.api.problems import Protocol, status_of
+from tripod.errors import Code
+
+IMAGE_ERRORS: tuple[Code, ...] = (
+    *("bad_request", "empty_image", "model_not_found", "device_not_found", "upload_timeout", "too_large"),
+    *("not_an_image", "damaged_image", "queue_full", "inference_failed", "no_device", "deadline_exceeded"),
+)
+MODEL_ERRORS: tuple[Code, ...] = ("model_not_found", "no_device")
+CONTROL_ERRORS: tuple[Code, ...] = (*MODEL_ERRORS, "forbidden", "load_failed")
+
+BINARY = {"type": "string", "format": "binary"}
+IMAGE_BODY = {
+    "required": True,
+    "description": "One image as the body, files under any field names, or base64. The bytes decide, not the type.",
+    "content": {
+        "application/octet-stream": {"schema": BINARY},
+        "multipart/form-data": {"schema": {"type": "object", "properties": {"image": {"type": "array", "items": BINARY}}}},
+        "application/json": {
+            "schema": {
+                "type": "object",
+                "required": ["images"],
+                "properties": {"images": {"type": "array", "minItems": 1, "items": {"type": "string"}}},
+            }
+        },
+    },
+}
+_ERROR_BODIES = {
+    "tripod": ("application/problem+json", schemas.Problem),
+    "oip": ("application/json", schemas.OipError),
+    "torchserve": ("application/json", schemas.TorchServeError),
+}
+
+
+def parameter(name: str, description: str, where: str = "query", **schema: Any) -> dict[str, Any]:
+    schema = {"type": "string", **schema}
+    return {"name": name, "in": where, "required": where == "path", "description": description, "schema": schema}
+
+
+MODEL_IN_QUERY = parameter("model", "May be left out when one model is served.")
+DEVICE_IN_QUERY = parameter("device", "Pins the request to one of the model's devices, such as opencl or cuda:1.")
+
+
+def documented(
+    answer: Any,
+    errors: Sequence[Code] = (),
+    protocol: Protocol = "tripod",
+    *,
+    public: bool = False,
+    also: int | None = None,
+    content: dict[str, Any] | None = None,
+    **extra: Any,
+) -> dict[str, Any]:
+    """Keyword arguments for a route. `also` is a second status with the same body."""
+    media_type, body = _ERROR_BODIES[protocol]
+    codes = defaultdict(list)
+    for code in errors if public else (*errors, "unauthorized"):
+        codes[status_of(code, protocol)].append(code)
+    schema = {"$ref": f"#/components/schemas/{body.__name__}"}
+    responses: dict[int | str, Any] = {
+        status: {"description": ", ".join(names), "content": {media_type: {"schema": schema}}}
+        for status, names in sorted(codes.items())
+    }
+    if also:
+        responses[also] = {"description": "Not ready", "model": answer}
+    if content:
+        responses[200] = {"content": content}
+    return {"response_model": answer, "responses": responses, "openapi_extra": extra | ({"security": []} if public else {})}
+
+
+def describe(app: FastAPI, *, keyed: bool) -> dict[str, Any]:
+    document = get_openapi(title=app.title, version=app.version, summary=app.summary, routes=app.routes)
+    known = document["components"]["schemas"]
+    for _, body in _ERROR_BODIES.values():
+        known[body.__name__] = body.model_json_schema()
+    # FastAPI's own validation never fails here: every declared parameter is a plain string.
+    for operation in (each for path in document["paths"].values() for each in path.values()):
+        if operation["responses"].get("422", {}).get("description") == "Validation Error":
+            del operation["responses"]["422"]
+    for name in ("HTTPValidationError", "ValidationError"):
+        known.pop(name, None)
+    if keyed:
+        document["components"]["securitySchemes"] = {
+            "bearer": {"type": "http", "scheme": "bearer"},
+            "header": {"type": "apiKey", "in": "header", "name": "X-API-Key"},
+        }
+        document["security"] = [{"bearer": []}, {"header": []}]
+    return document

@@ -1,0 +1,84 @@
+"""The one table from error codes to HTTP statuses, and each protocol's error body."""
+
+from http import HTTPStatus
+from typing import Any, Literal
+
+import orjson
+from starlette.responses import Response
+from starlette.types import Scope
+
+from tripod.errors import Code, RequestError
+
+Protocol = Literal["tripod", "oip", "torchserve"]
+
+_STATUS: dict[Code, int] = {
+    "bad_request": 400,
+    "empty_image": 400,
+    "unauthorized": 401,
+    "forbidden": 403,
+    "not_found": 404,
+    "model_not_found": 404,
+    "device_not_found": 404,
+    "method_not_allowed": 405,
+    "upload_timeout": 408,
+    "too_large": 413,
+    "not_an_image": 415,
+    "damaged_image": 422,
+    "load_failed": 422,
+    "queue_full": 429,
+    "inference_failed": 500,
+    "no_device": 503,
+    "deadline_exceeded": 504,
+}
+# Triton's and TorchServe's clients know bad input as 400 and a full queue as 503.
+_FOREIGN_STATUS = {415: 400, 422: 400, 429: 503}
+_TORCHSERVE_TYPES = {
+    401: "InvalidKeyException",
+    404: "ModelNotFoundException",
+    405: "MethodNotAllowedException",
+    413: "RequestTooLargeException",
+    500: "InternalServerException",
+    503: "ServiceUnavailableException",
+    504: "ServiceUnavailableException",
+}
+
+
+def status_of(code: Code, protocol: Protocol) -> int:
+    status = _STATUS[code]
+    return status if protocol == "tripod" else _FOREIGN_STATUS.get(status, status)
+
+
+def own_path(scope: Scope) -> str:
+    """The path below wherever the service is mounted."""
+    return str(scope["path"]).removeprefix(scope.get("root_path", "")) or "/"
+
+
+def protocol_of(path: str) -> Protocol:
+    first = path.split("/", 2)[1] if path.startswith("/") else ""
+    return "oip" if first == "v2" else "torchserve" if first in ("predictions", "ping") else "tripod"
+
+
+def json_response(body: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY), status, headers, "application/json")
+
+
+def error_response(scope: Scope, error: RequestError) -> Response:
+    protocol = protocol_of(own_path(scope))
+    status = status_of(error.code, protocol)
+    scope["tripod.error"] = error.code, error.detail
+    headers = {}
+    if error.code in ("queue_full", "no_device"):
+        headers["Retry-After"] = "1"
+    elif error.code == "unauthorized":
+        headers["WWW-Authenticate"] = "Bearer"
+    elif error.code == "upload_timeout":
+        headers["Connection"] = "close"
+    if protocol == "oip":
+        return json_response({"error": error.detail}, status, headers)
+    body: dict[str, Any]
+    if protocol == "torchserve":
+        body = {"code": status, "type": _TORCHSERVE_TYPES.get(status, "BadRequestException"), "message": error.detail}
+        return json_response(body, status, headers)
+    title = HTTPStatus(status).phrase
+    body = {"type": "about:blank", "title": title, "status": status, "code": error.code, "detail": error.detail}
+    return Response(orjson.dumps(body), status, headers, "application/problem+json")

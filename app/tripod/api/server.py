@@ -1,0 +1,150 @@
+"""Runs the application on a socket, from start-up to a clean stop."""
+
+import asyncio
+import gc
+import ipaddress
+import logging
+import os
+import signal
+import socket
+import ssl
+import time
+from collections.abc import Generator
+from contextlib import contextmanager, suppress
+from urllib.parse import quote
+
+import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from tripod.api.app import create_app
+from tripod.config import Settings
+from tripod.errors import UserError
+from tripod.serving.service import Service
+
+log = logging.getLogger(__name__)
+
+EXIT_ON_FALLBACK = 3
+# Longer than the 60 s after which common load balancers drop an idle connection, so that they close it first.
+_KEEP_ALIVE_SECONDS = 75
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Generator[None, None, None]:
+        """`serve` handles them: uvicorn would raise the signal again at the end, and so not exit with 0."""
+        yield
+
+
+def _protocol(settings: Settings) -> type[HttpToolsProtocol]:
+    class Impatient(HttpToolsProtocol):
+        """uvicorn waits for a request's headers for ever."""
+
+        _timer: asyncio.TimerHandle | None = None
+
+        def _expect_headers(self, seconds: float | None) -> None:
+            if self._timer:
+                self._timer.cancel()
+            self._timer = None if seconds is None else self.loop.call_later(seconds, self.transport.close)
+
+        def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+            super().connection_made(transport)
+            self._expect_headers(_KEEP_ALIVE_SECONDS)
+
+        def on_message_begin(self) -> None:
+            super().on_message_begin()
+            self._expect_headers(settings.upload_timeout)
+
+        def on_headers_complete(self) -> None:
+            self._expect_headers(None)
+            super().on_headers_complete()
+
+        def connection_lost(self, exc: Exception | None) -> None:
+            self._expect_headers(None)
+            super().connection_lost(exc)
+
+    return Impatient
+
+
+def _listen(settings: Settings) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)[0]
+        both = settings.host == "::" and socket.has_dualstack_ipv6()
+        return socket.create_server(address, family=family, backlog=2048, dualstack_ipv6=both)
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"cannot listen on {settings.host}:{settings.port}: {error}; choose another --port or --host") from error
+
+
+async def serve(settings: Settings) -> int:
+    """The exit status."""
+    service = Service(settings)
+    config = uvicorn.Config(
+        create_app(service),
+        http=_protocol(settings),
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        proxy_headers=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=int(2 * settings.request_timeout) + 1,
+        ssl_certfile=settings.tls_cert,
+        ssl_keyfile=settings.tls_key,
+    )
+    try:
+        config.load()
+    except (OSError, ssl.SSLError) as error:
+        raise UserError(f"cannot use --tls-cert and --tls-key: {error}; give a PEM certificate and its key") from error
+    listener = _listen(settings)
+    address, port = listener.getsockname()[:2]
+    if not ipaddress.ip_address(address).is_loopback and settings.key() is None:
+        log.warning("Anyone who can reach %s may use this server; set --api-key", address)
+    host = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(address, f"[{address}]" if ":" in address else address)
+    url = f"{'https' if settings.tls_cert else 'http'}://{host}:{port}"
+    log.info("Listening on %s (process %d)", url, os.getpid())
+
+    server, stopping, loop = _Server(config), asyncio.Event(), asyncio.get_running_loop()
+
+    def on_signal(*_: object) -> None:
+        server.force_exit = server.should_exit = stopping.is_set()  # A second signal does not wait.
+        loop.call_soon_threadsafe(stopping.set)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, on_signal)
+    serving = asyncio.create_task(server.serve([listener]))
+    running = asyncio.create_task(_run(service, url))
+    signalled = asyncio.create_task(stopping.wait())
+    try:
+        await asyncio.wait([serving, running, signalled], return_when=asyncio.FIRST_COMPLETED)
+        status = running.result() if running.done() else 0
+        service.draining = True
+        if service.started:
+            log.info("Stopping, once accepted requests are answered")
+            await asyncio.wait([serving], timeout=settings.drain_delay)
+        return status
+    finally:
+        running.cancel()
+        signalled.cancel()
+        server.should_exit = True
+        await asyncio.wait([serving, running])
+        await service.stop()
+        with suppress(asyncio.CancelledError):
+            serving.result()
+
+
+async def _run(service: Service, url: str) -> int:
+    """Starts the service, and returns only if it has been on a fallback for too long."""
+    await service.start()
+    gc.freeze()  # What start-up made is never garbage, and walking it would pause every request.
+    query = f"?model={quote(next(iter(service.models)))}" if len(service.models) > 1 else ""
+    key = ' -H "Authorization: Bearer $TRIPOD_API_KEY"' if service.settings.key() else ""
+    log.info("Ready. Open %s, or try: curl%s --data-binary @photo.jpg '%s/v1/classify%s'", url, key, url, query)
+    limit_seconds, last_good = service.settings.exit_on_fallback, time.monotonic()
+    if limit_seconds is None:
+        await asyncio.Event().wait()
+    while limit_seconds and time.monotonic() - last_good < limit_seconds:
+        await asyncio.sleep(0.25)
+        if all(model.on_primary for model in service.models.values()):
+            last_good = time.monotonic()
+    log.error("A model has had no primary device for %g s; exiting, as --exit-on-fallback asks", limit_seconds)
+    return EXIT_ON_FALLBACK

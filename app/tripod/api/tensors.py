@@ -1,0 +1,170 @@
+"""The Open Inference Protocol's request bodies: JSON, then any binary tensors."""
+
+import math
+import struct
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import numpy as np
+import orjson
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from tripod.api.uploads import check_count, from_base64
+from tripod.errors import RequestError
+from tripod_backends import ImageInput
+from tripod_backends.errors import brief
+
+LENGTH = struct.Struct("<I")
+DATATYPES = {"float32": "FP32", "float16": "FP16", "uint8": "UINT8"}
+_NUMBERS = {"FP16": "<f2", "FP32": "<f4", "FP64": "<f8", "UINT8": "u1"}
+# Parsed JSON takes many times the memory of its text, and holds the interpreter meanwhile.
+_MOST_JSON_VALUES = 4_000_000
+
+Count = Annotated[int, Field(ge=0, lt=1 << 40)]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+
+class _InputParameters(_Strict):
+    binary_data_size: Count | None = None
+
+
+class _Input(_Strict):
+    name: str
+    shape: Annotated[list[Count], Field(max_length=8)]
+    datatype: str
+    data: Any = None
+    parameters: _InputParameters | None = None
+
+
+class _OutputParameters(_Strict):
+    binary_data: bool | None = None
+    classification: Count = 0
+
+
+class _Output(_Strict):
+    name: str
+    parameters: _OutputParameters | None = None
+
+
+class _Parameters(_Strict):
+    binary_data_output: bool = False
+    device: str | None = None
+
+
+class InferRequest(_Strict):
+    id: str | None = None
+    inputs: Annotated[list[_Input], Field(min_length=1, max_length=1)]
+    outputs: Annotated[list[_Output], Field(max_length=1)] | None = None
+    parameters: _Parameters | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Inference:
+    """`images` are float32 tensors if `ready`, and image files if not."""
+
+    images: list[bytes | RequestError]
+    ready: bool
+    id: str | None = None
+    classes: int = 0
+    binary: bool = True
+    device: str | None = None
+
+
+def _bad(detail: str) -> RequestError:
+    return RequestError("bad_request", detail)
+
+
+def parse(body: bytes, json_length: str | None, image: ImageInput, output_name: str, max_images: int) -> Inference:
+    if json_length is not None and not (json_length.isdecimal() and len(json_length) < 20 and int(json_length) <= len(body)):
+        raise _bad(f"Inference-Header-Content-Length must be the JSON's length, at most {len(body)}")
+    end = len(body) if json_length is None else int(json_length)
+    if json_length is not None and end == 0:
+        bare = _Input(name=image.name, shape=list(image.shape(1)), datatype=DATATYPES[image.dtype])
+        return Inference(images=_tensors(bare, body, image, max_images), ready=True)
+    request = _request(body[:end])
+    (tensor,) = request.inputs
+    size_bytes = tensor.parameters.binary_data_size if tensor.parameters else None
+    if len(body) - end != (size_bytes or 0):
+        raise _bad(f"binary_data_size is {size_bytes} but {len(body) - end} bytes follow the JSON; make them agree")
+    if (size_bytes is None) == (tensor.data is None):
+        raise _bad("give the input either data or parameters.binary_data_size")
+    raw = None if size_bytes is None else body[end:]
+    output = request.outputs[0] if request.outputs else _Output(name=output_name)
+    if output.name != output_name:
+        raise _bad(f"the model has no output {output.name!r}; ask for {output_name!r}")
+    wishes, general = output.parameters or _OutputParameters(), request.parameters or _Parameters()
+    encoded = tensor.datatype == "BYTES"
+    return Inference(
+        images=_files(tensor, raw, max_images) if encoded else _tensors(tensor, raw, image, max_images),
+        ready=not encoded,
+        id=request.id,
+        classes=wishes.classification,
+        binary=general.binary_data_output if wishes.binary_data is None else wishes.binary_data,
+        device=general.device,
+    )
+
+
+def _request(text: bytes) -> InferRequest:
+    if text.count(b",") + 2 * (text.count(b"[") + text.count(b"{")) > _MOST_JSON_VALUES:
+        raise RequestError("too_large", f"the JSON holds over {_MOST_JSON_VALUES} values; send the tensor as binary data")
+    try:
+        return InferRequest.model_validate(orjson.loads(text))
+    except orjson.JSONDecodeError as error:
+        raise _bad(f"the body is not valid JSON ({error}); binary data needs Inference-Header-Content-Length") from None
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        raise _bad(f"{'.'.join(map(str, first['loc'])) or 'the body'}: {first['msg']}; see /docs") from None
+
+
+def _files(tensor: _Input, raw: bytes | None, max_images: int) -> list[bytes | RequestError]:
+    count = math.prod(tensor.shape)
+    check_count(count, max_images)
+    files: list[bytes | RequestError] = []
+    if raw is None:
+        texts = [each[0] if isinstance(each, list) and len(each) == 1 else each for each in _list(tensor.data)]
+        if len(texts) == count and all(isinstance(text, str) for text in texts):
+            files = [from_base64(text.encode()) for text in texts]
+    else:
+        position = 0
+        while position + LENGTH.size <= len(raw) and len(files) < count:
+            start = position + LENGTH.size
+            position = start + LENGTH.unpack_from(raw, position)[0]
+            files.append(raw[start:position])
+        if position != len(raw):
+            raise _bad("the BYTES data does not match its shape and length prefixes; give each file a 4-byte length")
+    if len(files) != count or not count:
+        raise _bad(f"shape {tensor.shape} must count the image files in the input, base64 in JSON, and at least one")
+    return files
+
+
+def _list(data: Any) -> list[Any]:
+    if not isinstance(data, list):
+        raise _bad("the input's data must be a list")
+    return data
+
+
+def _tensors(tensor: _Input, raw: bytes | None, image: ImageInput, max_images: int) -> list[bytes | RequestError]:
+    if tensor.name != image.name:
+        raise _bad(f"the model has no input {tensor.name!r}; its input is {image.name!r}")
+    if tensor.datatype not in _NUMBERS or (tensor.datatype == "UINT8") != (image.dtype == "uint8"):
+        raise _bad(f"the input is {tensor.datatype[:20]}; send {DATATYPES[image.dtype]}, or image files as BYTES")
+    one = list(image.shape(1)[1:])
+    if tensor.shape[-3:] != one or len(tensor.shape) > 4 or 0 in tensor.shape:
+        raise _bad(f"the input's shape is {tensor.shape}; send {[-1, *one]} ({image.layout})")
+    count = math.prod(tensor.shape[:-3])
+    check_count(count, max_images)
+    try:
+        with np.errstate(all="ignore"):
+            # With the type left to numpy, one long string would make every element that long.
+            values = np.array(_list(tensor.data), np.float32) if raw is None else np.frombuffer(raw, _NUMBERS[tensor.datatype])
+            rows = values.astype(np.float32, copy=False).reshape(count, math.prod(one))
+    except (ValueError, TypeError) as error:
+        raise _bad(f"the input must hold {math.prod(tensor.shape)} {tensor.datatype} values ({brief(error, 160)})") from None
+    if not np.isfinite(rows).all():
+        raise _bad("the input holds NaN or infinite values; check its preprocessing")
+    if tensor.datatype == "UINT8" and raw is None and not np.array_equal(rows, rows.clip(0, 255).round()):
+        raise _bad("UINT8 values must be whole numbers from 0 to 255")
+    return [row.tobytes() for row in rows]

@@ -1,0 +1,165 @@
+"""Finds the images in a body: raw, multipart or JSON. The bytes decide, since clients label bodies carelessly."""
+
+import binascii
+import codecs
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import unquote_to_bytes
+
+import orjson
+from python_multipart.multipart import MultipartParser, parse_options_header
+
+from tripod.errors import RequestError
+from tripod.images.signatures import format_of, is_file_name, is_url
+from tripod.text import decode_text
+
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_DATA_URL = re.compile(rb"\s*data:[^,]{0,200},")
+_BOUNDARY = re.compile(rb"(?:\r\n)?--([ -~]{1,200})\r\n")
+_FORM_FIELD = re.compile(rb"(?:data|body|image)=")
+_QUERY_ONLY = ("model", "top_k", "device")
+_JSON_SHAPE = 'send {"images": ["<base64>", ...]}'
+# Text fields beside the files, and commas that are no image's.
+_SPARE_PARTS = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Upload:
+    name: str | None
+    data: bytes | RequestError
+
+
+def find_images(body: bytes, content_type: str, max_images: int, fields: Collection[str] = ()) -> list[Upload]:
+    """At least one. With `fields`, a form's other parts are passed over if one of these is there."""
+    if format_of(body) or not body:
+        return [Upload(None, body)]
+    kind, options = parse_options_header(content_type)
+    opening = _BOUNDARY.match(body)
+    if opening or (kind == b"multipart/form-data" and options.get(b"boundary")):
+        uploads = _multipart(body, opening[1].rstrip() if opening else options[b"boundary"], max_images, fields)
+    elif body[:64].removeprefix(codecs.BOM_UTF8).lstrip().startswith((b"{", b"[")):
+        uploads = _json(body.removeprefix(codecs.BOM_UTF8), max_images)
+    else:
+        field = _FORM_FIELD.match(body)
+        uploads = [Upload(None, _image_in_text(unquote_to_bytes(body[field.end() :]) if field else body) or body)]
+    if not uploads:
+        raise RequestError("empty_image", "the request holds no image; send one with curl -F image=@FILE")
+    check_count(len(uploads), max_images)
+    return uploads
+
+
+def check_count(images: int, max_images: int) -> None:
+    if images > max_images:
+        raise RequestError(
+            "too_large", f"a request may hold {max_images} images and this one holds more; split it, or raise --max-images"
+        )
+
+
+def from_base64(text: bytes) -> bytes | RequestError:
+    """Takes a data URL, line breaks, the URL-safe alphabet and missing padding."""
+    if is_url(text) or is_file_name(text):
+        return text  # The decoder says what to send instead.
+    if prefix := _DATA_URL.match(text):
+        text = text[prefix.end() :]
+    text = text.translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
+    try:
+        return binascii.a2b_base64(text + b"=" * (-len(text) % 4), strict_mode=True)
+    except binascii.Error as error:
+        return RequestError("bad_request", f"the image is not valid base64 ({error}); encode the file's bytes again")
+
+
+def _image_in_text(text: bytes) -> bytes | None:
+    data = from_base64(text)
+    return data if isinstance(data, bytes) and format_of(data) else None
+
+
+def _json(body: bytes, max_images: int) -> list[Upload]:
+    # Parsed JSON can take many times the memory of its text, so what cannot be a list of images is not parsed.
+    if body.count(b",") > 2 * max_images + _SPARE_PARTS:
+        check_count(max_images + 1, max_images)
+    try:
+        value = orjson.loads(body)
+    except orjson.JSONDecodeError as error:
+        raise RequestError("bad_request", f"the body is not valid JSON ({error}); {_JSON_SHAPE}") from error
+    images = value.get("images") if isinstance(value, dict) else None
+    if not isinstance(images, list) or not all(isinstance(image, str) for image in images):
+        raise RequestError("bad_request", f"the JSON has no list of base64 strings called images; {_JSON_SHAPE}")
+    _refuse_parameters(value)
+    check_count(len(images), max_images)
+    return [Upload(None, from_base64(image.encode())) for image in images]
+
+
+def _refuse_parameters(names: Collection[str]) -> None:
+    for name in _QUERY_ONLY:
+        if name in names:
+            raise RequestError("bad_request", f"{name} belongs in the URL and not in the body; write ?{name}=...")
+
+
+@dataclass(slots=True)
+class _Part:
+    field: str
+    file_name: str | None
+    pieces: list[bytes]
+
+
+def _multipart(body: bytes, boundary: bytes, max_images: int, fields: Collection[str]) -> list[Upload]:
+    parts = _parts(body, boundary, max_images)
+    parts = [part for part in parts if part.field in fields] or parts
+    _refuse_parameters([part.field for part in parts if part.file_name is None])
+    uploads, texts = [], []
+    for part in parts:
+        data = b"".join(part.pieces)
+        if part.file_name == "" and not data:  # A browser's file input that was left empty.
+            continue
+        data = data if format_of(data) else _image_in_text(data) or data
+        meant = part.file_name is not None or format_of(data) or is_file_name(data) or is_url(data) or b"\0" in data
+        (uploads if meant else texts).append(Upload(part.file_name or None, data))
+    return uploads or texts[:1]
+
+
+def _parts(body: bytes, boundary: bytes, max_images: int) -> list[_Part]:
+    parts: list[_Part] = []
+    header = [b"", b""]
+    ended = False
+
+    def begin() -> None:
+        check_count(len(parts) + 1 - _SPARE_PARTS, max_images)
+        parts.append(_Part("", None, []))
+
+    def add_to_header(index: int) -> Any:
+        def add(data: bytes, start: int, end: int) -> None:
+            header[index] += data[start:end]
+
+        return add
+
+    def end_header() -> None:
+        if header[0].lower() == b"content-disposition":
+            options = parse_options_header(header[1])[1]
+            parts[-1].field = decode_text(options.get(b"name", b""))
+            parts[-1].file_name = decode_text(options[b"filename"]) if b"filename" in options else None
+        header[:] = b"", b""
+
+    def end() -> None:
+        nonlocal ended
+        ended = True
+
+    try:
+        parser = MultipartParser(
+            boundary,
+            {
+                "on_part_begin": begin,
+                "on_header_field": add_to_header(0),
+                "on_header_value": add_to_header(1),
+                "on_header_end": end_header,
+                "on_part_data": lambda data, start, end: parts[-1].pieces.append(data[start:end]),
+                "on_end": end,
+            },
+        )
+        parser.write(body[max(0, body.find(b"--" + boundary)) :])
+    except (ValueError, LookupError, TypeError) as error:
+        raise RequestError("bad_request", f"the multipart body is malformed ({error}); let your client build it") from error
+    if not ended and not body.lstrip().startswith(b"--" + boundary + b"--"):
+        raise RequestError("bad_request", "the multipart body ends before its last boundary; send it again")
+    return parts

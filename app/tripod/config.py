@@ -1,0 +1,197 @@
+"""Every setting, once. Flags, `TRIPOD_*` variables, the keys of the TOML file and their reference all follow from it."""
+
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, SecretStr, ValidationError, model_validator
+from pydantic_settings import BaseSettings, EnvSettingsSource, PydanticBaseSettingsSource, SettingsConfigDict
+
+from tripod.errors import UserError
+from tripod.images.limits import DecodeLimits
+from tripod.models.settings import ModelSettings, Preset
+from tripod.sizes import MemoryLimit, parse_size
+from tripod.text import read_text, read_toml
+from tripod.validation import explain
+
+log = logging.getLogger(__name__)
+
+
+def _listed(value: Any) -> Any:
+    entries = [value] if isinstance(value, str | int) else value
+    if not isinstance(entries, list | tuple):
+        return value
+    return tuple(dict.fromkeys(part.strip() for entry in entries for part in str(entry).split(",") if part.strip()))
+
+
+def _sources(value: Any) -> Any:
+    """A path may hold a comma."""
+    return (str(value),) if isinstance(value, str | Path) and Path(value).exists() else value
+
+
+def _valid_limits(texts: tuple[str, ...]) -> tuple[str, ...]:
+    for text in texts:
+        MemoryLimit.parse(text)
+    return texts
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+Sources = Annotated[
+    tuple[str, ...], BeforeValidator(lambda v: _listed(v) if isinstance(v, str) else v), BeforeValidator(_sources)
+]
+Size = Annotated[PositiveInt, BeforeValidator(lambda value: parse_size(value) if isinstance(value, str) else value)]
+Seconds = Annotated[float, Field(gt=0, le=1e9)]
+Precision = Literal["fp32", "fp16", "bf16", "fast"]
+BatchSize = Annotated[int, Field(ge=1, le=1024)]
+
+
+class ModelTable(ModelSettings):
+    """One `[models.NAME]` table."""
+
+    source: str | None = None
+    devices: Names | None = None
+    fallback: Names | None = None
+    precision: Precision | None = None
+    max_batch: BatchSize | None = None
+
+
+def _about(default: Any, description: str) -> Any:
+    return Field(default, description=description)
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="TRIPOD_", env_ignore_empty=True, enable_decoding=False, extra="forbid", frozen=True
+    )
+
+    model: Sources = _about((), "Files, folders or hub ids to serve, each optionally NAME=SOURCE.")
+    device: Names = _about(("auto",), "Devices that share the load: auto, cpu, cuda[:N] or opencl[:N].")
+    fallback: Names = _about((), "Devices that hold the model warm and answer only while no other can.")
+    memory_limit: Annotated[Names, AfterValidator(_valid_limits)] = _about(
+        (), "[DEVICE=]SIZE, such as 512MiB, 4GB or 50%. Without one, a device takes 80% of what is free."
+    )
+    precision: Precision = _about("fp32", "fp32, fp16, bf16, or fast for what the device runs fastest.")
+    max_batch: BatchSize | None = _about(None, "Most images in a batch. Without it, 32 on a GPU and 8 elsewhere.")
+    labels: str | None = _about(None, "A label file, or imagenet.")
+    recipe: Preset | None = _about(None, "A preprocessing preset: torchvision, caffe or inception.")
+    architecture: str | None = _about(None, "The network for a state_dict: torchvision:NAME or timm:NAME.")
+
+    host: str = _about("127.0.0.1", "The address to listen on.")
+    port: Annotated[int, Field(ge=0, le=65535)] = _about(8000, "The port to listen on; 0 picks a free one.")
+    api_key: SecretStr | None = _about(None, "A key that clients must send as a bearer token or in X-API-Key.")
+    api_key_file: Path | None = _about(None, "A file that holds the key.")
+    tls_cert: Path | None = _about(None, "A PEM certificate chain; turns HTTPS on.")
+    tls_key: Path | None = _about(None, "Its private key, unless the certificate's file holds it.")
+    cors_origin: Names = _about((), "Web origins whose pages may call the server.")
+    allow_model_control: bool = _about(False, "Let clients load, replace and unload the served folder's models.")
+
+    request_timeout: Seconds = _about(60, "Seconds that a request may take, and that its upload may take.")
+    upload_timeout: Seconds = _about(15, "Seconds that an upload may send nothing.")
+    batch_timeout: Seconds = _about(15, "Seconds after which a silent worker or decoder is replaced.")
+    max_queue: PositiveInt = _about(256, "Most requests admitted at once.")
+    max_queue_bytes: Size = _about(192 << 20, "Most bytes of bodies and decoded pixels admitted at once.")
+    max_body: Size = _about(64 << 20, "The largest request body, after decompression.")
+    max_images: PositiveInt = _about(256, "Most images in a request.")
+    max_pixels: PositiveInt = _about(DecodeLimits().max_pixels, "Most pixels in an image.")
+    decode_memory: Size = _about(DecodeLimits().memory_bytes, "Memory shared by all large images being decoded.")
+    decoders: Annotated[int, Field(ge=1, le=256)] | None = _about(
+        None, "Decoder processes. Without it, one for each core of the CPU quota, up to 16."
+    )
+
+    ready: Literal["any", "all", "primary"] = _about(
+        "any", "Ready means that any model can answer, that all can, or that all can on a primary device."
+    )
+    exit_on_fallback: Seconds | None = _about(None, "Exit with status 3 after this many seconds on a fallback.")
+    drain_delay: Annotated[float, Field(ge=0, le=3600)] = _about(
+        0, "Seconds to keep accepting after SIGTERM, with readiness off, while a load balancer catches up."
+    )
+    log_format: Literal["text", "json"] = _about("text", "text or json.")
+    log_level: Literal["debug", "info", "warning", "error"] = _about("info", "debug, info, warning or error.")
+    access_log: bool = _about(False, "Log every request, not only those that fail in the server.")
+
+    tables: Mapping[str, ModelTable] = Field({}, exclude=True)
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        """`load_settings` merges the sources, since the file's own name can come from the other two."""
+        return (init_settings,)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Settings":
+        if self.tls_key and not self.tls_cert:
+            raise ValueError("tls_key needs tls_cert")
+        if self.api_key is not None and not self.api_key.get_secret_value().strip():
+            raise ValueError("api_key is empty; give a key or leave it out")
+        return self
+
+    def key(self) -> str | None:
+        if self.api_key is not None:
+            return self.api_key.get_secret_value().strip()
+        if self.api_key_file is None:
+            return None
+        if key := read_text(self.api_key_file).strip():
+            return key
+        raise UserError(f"{self.api_key_file} is empty; write the API key into it")
+
+    def for_every_model(self) -> dict[str, Any]:
+        given = {"labels": self.labels, "recipe": self.recipe, "architecture": self.architecture}
+        return ModelSettings.parse(given, "settings", Path.cwd()).given()
+
+
+KEYS = tuple(name for name in Settings.model_fields if name != "tables")
+
+
+def load_settings(flags: Mapping[str, Any]) -> Settings:
+    """Flags win, then variables, then the file that `config` or TRIPOD_CONFIG names."""
+    given = {key: value for key, value in flags.items() if value is not None}
+    path = given.pop("config", None) or os.environ.get("TRIPOD_CONFIG")
+    values: dict[str, Any] = {}
+    layers = [(str(path), _from_file(Path(path)))] if path else []
+    for where, layer in [*layers, ("TRIPOD_* variables", _from_environment()), ("options", given)]:
+        if "api_key_file" in layer and "api_key" not in layer:
+            values.pop("api_key", None)
+        values |= layer
+        try:
+            settings = Settings(**values)
+        except ValidationError as error:
+            if where == "options" or any(item["loc"] for item in error.errors()):
+                raise explain(error, where, KEYS) from error
+    return settings
+
+
+def _from_environment() -> dict[str, Any]:
+    values = EnvSettingsSource(Settings)()
+    # Kubernetes and Docker links set TRIPOD_PORT=tcp://... wherever a service is called tripod.
+    if "://" in str(values.get("port")):
+        log.warning("Ignoring TRIPOD_PORT=%s, which is a service link and not a port", values.pop("port"))
+    return {key: value for key, value in values.items() if key in KEYS}
+
+
+def _from_file(path: Path) -> dict[str, Any]:
+    """Paths in the file are relative to it."""
+    values = {key.replace("-", "_"): value for key, value in read_toml(path).items()}
+    folder = path.absolute().parent
+    tables = values.pop("models", {})
+    if "tables" in values or not (isinstance(tables, dict) and all(isinstance(t, dict) for t in tables.values())):
+        raise UserError(f'{path}: models are tables, written [models.NAME]; to list sources, write model = ["..."]')
+
+    def near(location: Any) -> Any:
+        return str(folder / location) if isinstance(location, str) and (folder / location).exists() else location
+
+    for key in ("labels", "api_key_file", "tls_cert", "tls_key", "model"):
+        if key in values:
+            values[key] = [*map(near, values[key])] if isinstance(values[key], list) else near(values[key])
+    values["tables"] = {
+        name: ModelTable.parse({**table, "source": near(table.get("source"))}, f"{path}, [models.{name}]", folder)
+        for name, table in tables.items()
+    }
+    return values

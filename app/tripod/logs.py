@@ -1,0 +1,44 @@
+"""Log lines on standard error, as text or JSON. Users' text can neither start a line nor steer a terminal."""
+
+import json
+import logging
+import sys
+from datetime import UTC, datetime
+
+from tripod.text import printable
+
+
+class _Text(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        level = "" if record.levelno == logging.INFO else f"{record.levelname.lower()}: "
+        fields = "".join(f" {key}={value}" for key, value in getattr(record, "fields", {}).items())
+        line = printable(f"{self.formatTime(record, '%H:%M:%S')} {level}{record.getMessage()}{fields}")
+        return f"{line}\n{self.formatException(record.exc_info)}" if record.exc_info else line
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "message": record.getMessage(),
+            **getattr(record, "fields", {}),
+        }
+        if record.exc_info:
+            entry["exception"] = self.formatException(record.exc_info)
+        return json.dumps(entry)
+
+
+class _Stderr(logging.Handler):
+    """Looks the stream up each time, so that lines stay above a progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(self.format(record), file=sys.stderr, flush=True)
+
+
+def configure(log_format: str = "text", level: str = "info") -> None:
+    handler = _Stderr()
+    handler.setFormatter(_Json() if log_format == "json" else _Text())
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.getLogger("tripod").setLevel(level.upper())
+    logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # The client is told; it is their mistake.

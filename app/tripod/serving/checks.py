@@ -1,0 +1,101 @@
+"""Loads a model on a device and proves it there. Runs in the worker."""
+
+import time
+from dataclasses import replace
+
+import numpy as np
+
+from tripod.serving.messages import Loaded, Order
+from tripod_backends import Adapter, Model, Scores, Session, UnsupportedModel
+from tripod_backends.tolerance import relative_difference, tolerance
+
+_SAMPLES = 3
+
+
+def load_checked(adapter: Adapter, order: Order) -> tuple[Session, Loaded]:
+    model = order.model
+    if model.precision == "fp32":
+        return _load(adapter, order)
+    plain = replace(order, model=replace(model, precision="fp32"))
+    reference, expected = _load(adapter, replace(plain, model=replace(plain.model, max_batch=1)))
+    reference.close()
+    try:
+        session, loaded = _load(adapter, order)
+        difference = relative_difference(loaded.sample, expected.sample)
+        if difference > loaded.tolerance:
+            session.close()
+            raise UnsupportedModel(
+                f"{model.name} at {loaded.precision} differs from fp32 by {difference:.0%} on {adapter.device.id}; "
+                "use --precision fp32"
+            )
+    except UnsupportedModel as error:
+        if model.precision != "fast" and not order.fp32_if_lacking:
+            raise
+        session, loaded = _load(adapter, plain)
+        return session, replace(loaded, notes=(*loaded.notes, f"runs fp32, because {error}"))
+    return session, loaded
+
+
+def _load(adapter: Adapter, order: Order) -> tuple[Session, Loaded]:
+    session = adapter.load(order.model)
+    try:
+        return session, _check(session, order, adapter.device.id)
+    except BaseException:
+        session.close()
+        raise
+
+
+def _check(session: Session, order: Order, device_id: str) -> Loaded:
+    model = order.model
+    allowed = tolerance(session.precision, model.input.dtype, quantised=order.quantised)
+    images = model.input.sample(_SAMPLES)
+    singles, single_seconds = zip(*(_timed(session, images[i : i + 1]) for i in range(_SAMPLES)), strict=True)
+    sample = np.concatenate(singles)
+    where = f"{model.name} on {device_id}"
+    if sample.shape != (_SAMPLES, model.outputs) or not np.isfinite(sample).all():
+        raise UnsupportedModel(f"{where} gives no finite scores; check its weights, and its range, mean and std")
+    if relative_difference(session.run(images[:1]), sample[:1]) > allowed:
+        raise UnsupportedModel(f"{where} answers one image differently each time; call eval() and export it again")
+
+    notes = list(session.notes)
+    max_batch = min(session.max_batch, model.max_batch)
+    seconds_per_image = min(single_seconds)
+    size = _within(order.longest_seconds, seconds_per_image, max_batch)
+    if size > 1:
+        picks = np.arange(size) % _SAMPLES
+        together, seconds = _timed(session, images[picks])
+        if relative_difference(together, sample[picks]) > allowed:
+            raise UnsupportedModel(
+                f"{where} lets the images of a batch change each other's scores; call eval() and export it again, "
+                "or serve it with --max-batch 1"
+            )
+        seconds_per_image = seconds / size
+        size = _within(order.longest_seconds, seconds_per_image, max_batch)
+    if size < max_batch:
+        notes.append(f"max_batch is {size}, so that a batch takes at most a third of --batch-timeout")
+    if min(single_seconds) > 3 * order.longest_seconds:
+        raise UnsupportedModel(f"{where} takes {min(single_seconds):.2g} s for one image; raise --batch-timeout")
+    return Loaded(
+        engine=session.engine,
+        precision=session.precision,
+        max_batch=size,
+        in_flight=session.in_flight,
+        notes=tuple(notes),
+        seconds_per_image=seconds_per_image,
+        sample=sample,
+        tolerance=allowed,
+    )
+
+
+def _within(seconds: float, seconds_per_image: float, most: int) -> int:
+    return max(1, min(most, int(seconds / max(seconds_per_image, 1e-9))))
+
+
+def _timed(session: Session, batch: np.ndarray) -> tuple[Scores, float]:
+    started = time.perf_counter()
+    scores = session.run(batch)
+    return scores, time.perf_counter() - started
+
+
+def still_right(session: Session, model: Model, loaded: Loaded) -> bool:
+    return relative_difference(session.run(model.input.sample(_SAMPLES)[:1]), loaded.sample[:1]) <= loaded.tolerance

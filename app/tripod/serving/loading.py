@@ -1,0 +1,88 @@
+"""Loads a device's models into one worker, within one memory budget."""
+
+import logging
+import time
+from typing import TYPE_CHECKING
+
+from tripod.processes.frames import Bug
+from tripod.processes.parent import Child, ChildLost
+from tripod.serving.messages import Loaded
+from tripod.serving.served import Placement
+from tripod_backends import BackendError, DeviceLost, OutOfMemory, Unavailable
+
+if TYPE_CHECKING:
+    from tripod.serving.supervisor import Supervisor
+
+log = logging.getLogger(__name__)
+
+_FIRST_LOAD_SECONDS = 1800
+_LEAST_RELOAD_SECONDS = 60
+# A model that has worked here before is not blamed at once: someone else may have ended the worker.
+_CRASHES = 3
+
+
+class Loader:
+    """Its methods raise only `ChildLost`, and `fill` also `Unavailable`."""
+
+    def __init__(self, host: "Supervisor", child: Child) -> None:
+        self._host = host
+        self._child = child
+
+    async def fill(self) -> None:
+        """Every model fits at batch 1 before any grows. That takes extra loads, so it waits until memory proves short."""
+        # What once worked and failed later gets another chance with each new worker, unless it killed workers.
+        proven = [each for each in self._host.placements if each.loaded and each.state != "unused"]
+        for placement in proven:
+            if placement.crashes < _CRASHES or all(other.crashes >= _CRASHES for other in proven):
+                placement.state = "loading"
+        placements = [each for each in self._host.placements if each.state in ("loading", "ready")]
+        wanted = [placement.max_batch for placement in placements]
+        fitted = [await self.load(placement, size) for placement, size in zip(placements, wanted, strict=True)]
+        if not all(fitted) and len(placements) > 1:
+            for placement in placements:
+                await self.unload(placement)
+            for placement in placements:
+                await self.load(placement, 1)
+            for placement, size in zip(placements, wanted, strict=True):
+                if placement.state == "ready" and size > 1:
+                    await self.unload(placement)
+                    if not await self.load(placement, size):
+                        await self.load(placement, 1)
+        if proven and not any(placement.state == "ready" for placement in placements):
+            raise Unavailable(proven[0].reason)
+
+    async def load(self, placement: Placement, max_batch: int) -> bool:
+        """False if the memory was not enough."""
+        model, started = placement.model, time.monotonic()
+        seconds = max(_LEAST_RELOAD_SECONDS, 5 * placement.load_seconds) if placement.loaded else _FIRST_LOAD_SECONDS
+        order = placement.order(max_batch, self._host.batch_seconds)
+        try:
+            loaded: Loaded = await self._child.call("load", model.key, order, lane=model.key, seconds=seconds)
+        except (ChildLost, DeviceLost) as error:
+            placement.crashes += 1
+            if not placement.loaded or placement.crashes >= _CRASHES:
+                reason = f"{model.name} stopped its worker while loading ({error}); export it again, or use another device"
+                placement.state, placement.reason = "failed", reason
+            self._host.lose(self._child, str(error))
+            raise ChildLost(str(error)) from error
+        except (BackendError, Bug) as error:
+            placement.state, placement.reason = "failed", str(error)
+            return not isinstance(error, OutOfMemory)
+        if problem := model.disagreement(self._host.device.id, loaded):
+            placement.state, placement.reason = "failed", problem
+            await self.unload(placement)
+            return True
+        placement.state, placement.reason, placement.crashes = "ready", None, 0
+        placement.loaded, placement.max_batch = loaded, loaded.max_batch
+        placement.load_seconds = max(placement.load_seconds, time.monotonic() - started)
+        return True
+
+    async def unload(self, placement: Placement) -> None:
+        key = placement.model.key
+        try:
+            await self._child.call("unload", key, lane=key, seconds=_LEAST_RELOAD_SECONDS)
+        except (BackendError, Bug) as error:
+            self._host.lose(self._child, f"unloading {placement.model.name} failed: {error}")
+            raise ChildLost(str(error)) from error
+        finally:
+            self._child.close_lane(key)

@@ -1,0 +1,177 @@
+"""One device's worker process: opens it, loads its models, watches it, and replaces it."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+from typing import Literal
+
+from tripod.processes.frames import Bug
+from tripod.processes.parent import Child, ChildLost
+from tripod.serving.dispatcher import Dispatcher
+from tripod.serving.loading import Loader
+from tripod.serving.messages import Status
+from tripod.serving.metrics import Metrics
+from tripod.serving.served import Placement
+from tripod.serving.worker import TARGET
+from tripod_backends import BackendError, Device, DeviceLost, Limits, Unavailable
+
+log = logging.getLogger(__name__)
+
+State = Literal["starting", "ready", "recovering", "failed", "unavailable", "unused"]
+
+_OPEN_SECONDS = 180
+_WATCH_SECONDS = 1
+_IDLE_SECONDS = 3
+_FIRST_PAUSE_SECONDS = 0.1
+_LONGEST_PAUSE_SECONDS = 30
+# After this many restarts in a row that do not reach ready, requests stop waiting. The restarts go on.
+_ATTEMPTS = 3
+
+
+class Supervisor:
+    def __init__(self, device: Device, limits: Limits, batch_seconds: float, metrics: Metrics) -> None:
+        self.device = device
+        self.limits = limits
+        self.batch_seconds = batch_seconds
+        self.metrics = metrics
+        self.state: State = "unavailable" if device.problem else "starting"
+        self.reason = device.problem
+        self.child: Child | None = None
+        self.status: Status | None = None
+        self.placements: list[Placement] = []
+        self.restarts = 0
+        self.failures = 0
+        """Workers lost since the last batch that succeeded; sets the pause before the next."""
+        self.dispatcher = Dispatcher(self)
+        self._lock = asyncio.Lock()
+        self._watcher: asyncio.Task[None] | None = None
+
+    async def open(self) -> Child:
+        """Raises `Unavailable`."""
+        if self.child:
+            await self.child.close()
+        try:
+            child = self.child = await Child.start(TARGET)
+            selector = f"{self.device.backend}:{self.device.uuid}" if self.device.backend == "cuda" else self.device.id
+            await child.call("open", selector, self.limits, lane="device", seconds=_OPEN_SECONDS)
+        except (BackendError, ChildLost, Bug, OSError) as error:
+            if self.child:
+                await self.child.close()
+            failed = f"its worker failed ({error}); run tripod doctor"
+            raise Unavailable(str(error) if isinstance(error, BackendError) else failed) from error
+        child.lost.add_done_callback(lambda lost: self.lose(child, lost.result()))
+        return child
+
+    async def start(self) -> None:
+        """Loads the first models into the open worker. A model that kills it is left out, and the others load again."""
+        assert self.child is not None
+        child = self.child
+        try:
+            while not await self._fill(child):
+                self.restarts += 1
+                child = await self.open()
+        except Unavailable as error:
+            self._become("failed", str(error))
+        else:
+            self._become("ready", None)
+        self._watcher = asyncio.create_task(self._watch())
+
+    async def add(self, placement: Placement) -> None:
+        """Loads one more model, while the others go on answering."""
+        async with self._lock:
+            self.placements.append(placement)
+            if self.state == "ready" and self.child:
+                with suppress(ChildLost):
+                    await Loader(self, self.child).load(placement, placement.max_batch)
+                    await self._read_status(self.child)
+            elif self.state != "unavailable":
+                placement.state, placement.reason = "failed", f"the device is {self.state}; load the model again later"
+
+    async def remove(self, placement: Placement) -> None:
+        async with self._lock:
+            self.placements.remove(placement)
+        await self.vacate(placement)
+
+    async def vacate(self, placement: Placement) -> None:
+        """Gives the memory back, once no batch is running."""
+        async with self._lock:
+            while self.dispatcher.busy(placement):
+                await asyncio.sleep(0.01)
+            if self.child:
+                with suppress(ChildLost):
+                    await Loader(self, self.child).unload(placement)
+                    await self._read_status(self.child)
+
+    def lose(self, child: Child, reason: str) -> None:
+        child.kill(reason)
+        if child is self.child and self.state == "ready":
+            reason = f"its worker was lost: {child.lost.result()}"
+            log.warning("%s is recovering, because %s", self.device.id, reason)
+            self._become("recovering", reason)
+
+    def _become(self, state: State, reason: str | None) -> None:
+        self.state, self.reason = state, reason
+        for placement in self.placements:
+            placement.model.stir()
+
+    async def _fill(self, child: Child) -> bool:
+        try:
+            await Loader(self, child).fill()
+            await self._read_status(child)
+        except ChildLost as error:
+            self.reason = f"its worker was lost while loading: {error}"
+        return not child.lost.done()
+
+    async def _read_status(self, child: Child) -> None:
+        # A sensor that fails or hangs says nothing about whether the device computes.
+        with suppress(BackendError, Bug, TimeoutError):
+            self.status = await asyncio.wait_for(child.call("status", lane="device"), _WATCH_SECONDS)
+
+    async def _watch(self) -> None:
+        while True:
+            if self.state != "ready":
+                await self._recover()
+            assert self.child is not None
+            child = self.child
+            await asyncio.wait([child.lost], timeout=_WATCH_SECONDS)
+            try:
+                await self._read_status(child)
+                await self._probe_if_idle(child)
+            except (ChildLost, DeviceLost) as error:
+                self.lose(child, str(error))
+
+    async def _probe_if_idle(self, child: Child) -> None:
+        idle_seconds = time.monotonic() - self.dispatcher.last_success
+        ready = [placement for placement in self.placements if placement.ready and placement.loaded]
+        if ready and idle_seconds >= _IDLE_SECONDS and not self.dispatcher.busy():
+            cheapest = min(ready, key=lambda placement: placement.loaded.seconds_per_image if placement.loaded else 0)
+            await self.dispatcher.probe(child, cheapest)
+            self.failures = 0
+
+    async def _recover(self) -> None:
+        attempts = 0
+        while True:
+            await asyncio.sleep(min(_LONGEST_PAUSE_SECONDS, _FIRST_PAUSE_SECONDS * 2 ** min(self.failures, 16)))
+            self.failures += 1
+            self.restarts += 1
+            attempts += 1
+            async with self._lock:
+                try:
+                    if await self._fill(await self.open()):
+                        log.info("%s is ready again", self.device.id)
+                        self._become("ready", None)
+                        return
+                except Unavailable as error:
+                    self.reason = str(error)
+            log.warning("%s did not come back: %s", self.device.id, self.reason)
+            self._become("failed" if attempts >= _ATTEMPTS else self.state, self.reason)
+
+    async def stop(self, reason: str = "the server is stopping") -> None:
+        if self._watcher:
+            self._watcher.cancel()
+            await asyncio.wait([self._watcher])
+        self._become("unused", reason)
+        self.status = None
+        if self.child:
+            await self.child.close()
