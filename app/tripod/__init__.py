@@ -1,0 +1,22 @@
+"""Tripod: an inference server for image classifiers. The names exported here are public; every submodule is private."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tripod.errors import RequestError, UserError
+
+if TYPE_CHECKING:
+    from tripod.api.mounting import mount
+    from tripod.classifier import Classifier
+    from tripod.ray_serve import ray_app
+
+__all__ = ["Classifier", "RequestError", "UserError", "mount", "ray_app"]
+
+# Every decoder and worker imports this package, and needs none of these.
+_HOMES = {"Classifier": "tripod.classifier", "mount": "tripod.api.mounting", "ray_app": "tripod.ray_serve"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tripod' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

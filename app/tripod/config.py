@@ -1,4 +1,4 @@
-"""Every setting, once. Flags, `TRIPOD_*` variables, the keys of the TOML file and their reference all follow from it."""
+"""Every setting, once. Flags, `TRIPOD_*` variables, the keys of the TOML file and the manual all follow from it."""
 
 import logging
 import os
@@ -73,7 +73,7 @@ class Settings(BaseSettings):
         (), "[DEVICE=]SIZE, such as 512MiB, 4GB or 50%. Without one, a device takes 80% of what is free."
     )
     precision: Precision = _about("fp32", "fp32, fp16, bf16, or fast for what the device runs fastest.")
-    max_batch: BatchSize | None = _about(None, "Most images in a batch. Without it, 32 on a GPU and 8 elsewhere.")
+    max_batch: BatchSize | None = _about(None, "Most images in a batch. Without it, 16 on a GPU and 8 elsewhere.")
     labels: str | None = _about(None, "A label file, or imagenet.")
     recipe: Preset | None = _about(None, "A preprocessing preset: torchvision, caffe or inception.")
     architecture: str | None = _about(None, "The network for a state_dict: torchvision:NAME or timm:NAME.")

@@ -2,6 +2,7 @@
 
 import math
 import os
+import platform
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -25,6 +26,28 @@ def cpu_count(root: Path = Path("/")) -> int:
 def compute_threads() -> int:
     """Threads for dense arithmetic, which gains nothing from a core's second hardware thread."""
     return min(cpu_count(), psutil.cpu_count(logical=False) or cpu_count())
+
+
+def processor_name() -> str:
+    return _cpu_info("model name") or platform.processor() or platform.machine()
+
+
+def has_bf16() -> bool:
+    return not {"avx512_bf16", "amx_bf16"}.isdisjoint(_cpu_info("flags").split())
+
+
+def int8_saturates() -> bool:
+    """True of x86 without VNNI, and assumed where the processor's flags cannot be read."""
+    is_x86 = platform.machine().lower() in ("x86_64", "amd64")
+    return is_x86 and {"avx512_vnni", "avx_vnni"}.isdisjoint(_cpu_info("flags").split())
+
+
+def _cpu_info(key: str) -> str:
+    try:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError:
+        return ""
+    return next((line.partition(":")[2].strip() for line in lines if line.startswith(key)), "")
 
 
 def total_bytes(root: Path = Path("/")) -> int:

@@ -98,6 +98,10 @@ class Adapter(ABC):
     def memory(self) -> Memory:
         """The budget and its use now. May be called from any thread."""
 
+    def precisions(self) -> Sequence[str]:
+        """Those of fp32, fp16 and bf16 that the device has in hardware, fastest first. `fast` takes the first."""
+        return ("fp32",)
+
     def sensors(self) -> Mapping[str, float]:
         """Any of `utilisation_percent`, `temperature_celsius` and `ecc_errors`. May be called from any thread."""
         return {}

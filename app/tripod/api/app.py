@@ -58,7 +58,11 @@ async def _unrouted(request: Request, error: HTTPException) -> Response:
     if error.status_code != 405:
         return error_response(request.scope, RequestError("not_found", "there is no such route; /docs lists them"))
     template = getattr(request.scope.get("route"), "path", "")
-    allowed = ", ".join(request.app.openapi()["paths"].get(template, ())).upper() or (error.headers or {}).get("Allow", "GET")
-    response = error_response(request.scope, RequestError("method_not_allowed", f"this route takes {allowed}; see /docs"))
+    allowed = ", ".join(request.app.openapi()["paths"].get(template, ())).upper() or (error.headers or {}).get(
+        "Allow", "GET"
+    )
+    response = error_response(
+        request.scope, RequestError("method_not_allowed", f"this route takes {allowed}; see /docs")
+    )
     response.headers["Allow"] = allowed
     return response

@@ -32,7 +32,9 @@ async def read_body(request: Request, service: Service, ticket: Ticket, limit_by
     more = True
     while more:
         try:
-            async with asyncio.timeout(min(settings.upload_timeout, started + settings.request_timeout - time.monotonic())):
+            async with asyncio.timeout(
+                min(settings.upload_timeout, started + settings.request_timeout - time.monotonic())
+            ):
                 message = await request.receive()
         except TimeoutError:
             raise RequestError(
@@ -82,7 +84,9 @@ def _inflate(inflater: "zlib._Decompress", data: bytes) -> tuple[bytes, bytes]:
     try:
         chunk = inflater.decompress(data, _INFLATE_STEP_BYTES)
     except zlib.error as error:
-        raise RequestError("bad_request", f"the body is not compressed as Content-Encoding says ({error}); fix either") from error
+        raise RequestError(
+            "bad_request", f"the body is not compressed as Content-Encoding says ({error}); fix either"
+        ) from error
     if inflater.unused_data:
         raise RequestError("bad_request", "bytes follow the end of the compressed body; compress it as one stream")
     return chunk, inflater.unconsumed_tail

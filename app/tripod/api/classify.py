@@ -5,8 +5,8 @@ import difflib
 from fastapi import APIRouter, Request, Response
 
 from tripod.api import schemas
-from tripod.api.intake import classify_upload, read_uploads, service_of
 from tripod.api.body import while_client_waits
+from tripod.api.intake import classify_upload, read_uploads, service_of
 from tripod.api.openapi import BINARY, DEVICE_IN_QUERY, IMAGE_BODY, IMAGE_ERRORS, MODEL_IN_QUERY, documented, parameter
 from tripod.api.problems import json_response
 from tripod.errors import RequestError
@@ -22,7 +22,10 @@ _TOP_K = parameter("top_k", "How many classes to give; 0 gives every score.", ty
 @router.post(
     "/v1/classify",
     **documented(
-        schemas.Classification, IMAGE_ERRORS, parameters=[MODEL_IN_QUERY, _TOP_K, DEVICE_IN_QUERY], requestBody=IMAGE_BODY
+        schemas.Classification,
+        IMAGE_ERRORS,
+        parameters=[MODEL_IN_QUERY, _TOP_K, DEVICE_IN_QUERY],
+        requestBody=IMAGE_BODY,
     ),
 )
 async def classify(request: Request) -> Response:
@@ -44,7 +47,11 @@ async def classify(request: Request) -> Response:
     "/v1/preview",
     response_class=Response,
     **documented(
-        None, IMAGE_ERRORS, content={"image/png": {"schema": BINARY}}, parameters=[MODEL_IN_QUERY], requestBody=IMAGE_BODY
+        None,
+        IMAGE_ERRORS,
+        content={"image/png": {"schema": BINARY}},
+        parameters=[MODEL_IN_QUERY],
+        requestBody=IMAGE_BODY,
     ),
 )
 async def preview(request: Request) -> Response:

@@ -37,7 +37,9 @@ async def read_uploads(request: Request, ticket: Ticket, fields: Collection[str]
     return await parsed(body, lambda: find_images(body, content_type, service.settings.max_images, fields))
 
 
-async def classify_upload(request: Request, name: str | None, top_k: int, *, only_field: Collection[str] = ()) -> Classified:
+async def classify_upload(
+    request: Request, name: str | None, top_k: int, *, only_field: Collection[str] = ()
+) -> Classified:
     """With `only_field`, the request must hold one image. Raises the first image's error if none succeeds."""
     service = service_of(request)
     device = request.query_params.get("device")

@@ -43,7 +43,7 @@ _TENSOR = {
 }
 _INFER_BODY = {
     "required": True,
-    "description": f"A ready tensor, or image files as BYTES. Binary data follows the JSON, whose length is in {_JSON_LENGTH}.",
+    "description": f"A ready tensor, or image files as BYTES. Binary data follows {_JSON_LENGTH} bytes of JSON.",
     "content": {
         "application/json": {
             "schema": {
@@ -120,7 +120,9 @@ async def metadata(request: Request) -> Response:
             "name": model.name,
             "versions": [_VERSION],
             "platform": "tripod",
-            "inputs": [{"name": image.name, "datatype": tensors.DATATYPES[image.dtype], "shape": [-1, *image.shape(1)[1:]]}],
+            "inputs": [
+                {"name": image.name, "datatype": tensors.DATATYPES[image.dtype], "shape": [-1, *image.shape(1)[1:]]}
+            ],
             "outputs": [{"name": prepared.facts.output_name, "datatype": "FP32", "shape": [-1, prepared.classes]}],
         }
     )
@@ -193,7 +195,9 @@ def _respond(model: ServedModel, asked: tensors.Inference, answers: Sequence[Ans
     if not asked.binary:
         return json_response(body, headers=headers)
     text = orjson.dumps(body)
-    return Response(text + raw, headers={**headers, _JSON_LENGTH: str(len(text))}, media_type="application/octet-stream")
+    return Response(
+        text + raw, headers={**headers, _JSON_LENGTH: str(len(text))}, media_type="application/octet-stream"
+    )
 
 
 async def _options(request: Request) -> dict[str, Any]:
@@ -226,7 +230,9 @@ async def index(request: Request) -> Response:
     )
 
 
-@router.post("/repository/models/{name}/load", **documented(schemas.OipControl, (*_BODY_ERRORS, *CONTROL_ERRORS), "oip"))
+@router.post(
+    "/repository/models/{name}/load", **documented(schemas.OipControl, (*_BODY_ERRORS, *CONTROL_ERRORS), "oip")
+)
 async def load(request: Request, name: str) -> Response:
     """Load or replace a model from the served folder. Needs --allow-model-control."""
     if (await _options(request)).get("parameters"):

@@ -6,6 +6,7 @@ from typing import Any
 
 from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
+from pydantic import BaseModel
 
 from tripod.api import schemas
 from tripod.api.problems import Protocol, status_of
@@ -24,7 +25,9 @@ IMAGE_BODY = {
     "description": "One image as the body, files under any field names, or base64. The bytes decide, not the type.",
     "content": {
         "application/octet-stream": {"schema": BINARY},
-        "multipart/form-data": {"schema": {"type": "object", "properties": {"image": {"type": "array", "items": BINARY}}}},
+        "multipart/form-data": {
+            "schema": {"type": "object", "properties": {"image": {"type": "array", "items": BINARY}}}
+        },
         "application/json": {
             "schema": {
                 "type": "object",
@@ -34,7 +37,7 @@ IMAGE_BODY = {
         },
     },
 }
-_ERROR_BODIES = {
+_ERROR_BODIES: dict[Protocol, tuple[str, type[BaseModel]]] = {
     "tripod": ("application/problem+json", schemas.Problem),
     "oip": ("application/json", schemas.OipError),
     "torchserve": ("application/json", schemas.TorchServeError),
@@ -74,7 +77,11 @@ def documented(
         responses[also] = {"description": "Not ready", "model": answer}
     if content:
         responses[200] = {"content": content}
-    return {"response_model": answer, "responses": responses, "openapi_extra": extra | ({"security": []} if public else {})}
+    return {
+        "response_model": answer,
+        "responses": responses,
+        "openapi_extra": extra | ({"security": []} if public else {}),
+    }
 
 
 def describe(app: FastAPI, *, keyed: bool) -> dict[str, Any]:

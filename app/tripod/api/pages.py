@@ -47,7 +47,9 @@ async def docs(request: Request) -> Response:
         f'<details id="{escape(name)}"><summary><code>{escape(name)}</code></summary>{_schema(schema)}</details>'
         for name, schema in sorted(document["components"]["schemas"].items())
     ]
-    content = "".join(f"<section><h2>{escape(title)}</h2>{''.join(parts)}</section>" for title, parts in sections.items())
+    content = "".join(
+        f"<section><h2>{escape(title)}</h2>{''.join(parts)}</section>" for title, parts in sections.items()
+    )
     page = (_FOLDER / "docs.html").read_text("utf-8").replace("<!-- content -->", content)
     return Response(page, media_type="text/html", headers=_HEADERS)
 

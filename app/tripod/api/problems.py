@@ -75,10 +75,12 @@ def error_response(scope: Scope, error: RequestError) -> Response:
         headers["Connection"] = "close"
     if protocol == "oip":
         return json_response({"error": error.detail}, status, headers)
-    body: dict[str, Any]
     if protocol == "torchserve":
         body = {"code": status, "type": _TORCHSERVE_TYPES.get(status, "BadRequestException"), "message": error.detail}
         return json_response(body, status, headers)
-    title = HTTPStatus(status).phrase
-    body = {"type": "about:blank", "title": title, "status": status, "code": error.code, "detail": error.detail}
-    return Response(orjson.dumps(body), status, headers, "application/problem+json")
+    return Response(orjson.dumps(problem(error.code, error.detail)), status, headers, "application/problem+json")
+
+
+def problem(code: Code, detail: str) -> dict[str, Any]:
+    status = HTTPStatus(_STATUS[code])
+    return {"type": "about:blank", "title": status.phrase, "status": status.value, "code": code, "detail": detail}

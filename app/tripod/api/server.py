@@ -71,7 +71,14 @@ def _listen(settings: Settings) -> socket.socket:
         both = settings.host == "::" and socket.has_dualstack_ipv6()
         return socket.create_server(address, family=family, backlog=2048, dualstack_ipv6=both)
     except (OSError, UnicodeError) as error:
-        raise UserError(f"cannot listen on {settings.host}:{settings.port}: {error}; choose another --port or --host") from error
+        raise UserError(
+            f"cannot listen on {settings.host}:{settings.port}: {error}; choose another --port or --host"
+        ) from error
+
+
+def warn_if_open(address: str, settings: Settings) -> None:
+    if not ipaddress.ip_address(address).is_loopback and settings.key() is None:
+        log.warning("Listening beyond loopback with no key: anyone who can reach this host may use it; set --api-key")
 
 
 async def serve(settings: Settings) -> int:
@@ -97,8 +104,7 @@ async def serve(settings: Settings) -> int:
         raise UserError(f"cannot use --tls-cert and --tls-key: {error}; give a PEM certificate and its key") from error
     listener = _listen(settings)
     address, port = listener.getsockname()[:2]
-    if not ipaddress.ip_address(address).is_loopback and settings.key() is None:
-        log.warning("Anyone who can reach %s may use this server; set --api-key", address)
+    warn_if_open(address, settings)
     host = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(address, f"[{address}]" if ":" in address else address)
     url = f"{'https' if settings.tls_cert else 'http'}://{host}:{port}"
     log.info("Listening on %s (process %d)", url, os.getpid())

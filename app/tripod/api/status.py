@@ -14,7 +14,7 @@ router = APIRouter(tags=["Health, devices and models"])
 
 
 def control_of(request: Request) -> ModelControl:
-    """Browsers send a cross-site POST without asking, so any web page could otherwise unload a local server's models."""
+    """Browsers send a cross-site POST without asking, so any page could otherwise unload a local server's models."""
     origins = service_of(request).settings.cors_origin
     foreign = request.headers.get("sec-fetch-site") in ("cross-site", "same-site")
     if foreign and "*" not in origins and request.headers.get("origin") not in origins:

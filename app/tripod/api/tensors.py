@@ -78,7 +78,9 @@ def _bad(detail: str) -> RequestError:
 
 
 def parse(body: bytes, json_length: str | None, image: ImageInput, output_name: str, max_images: int) -> Inference:
-    if json_length is not None and not (json_length.isdecimal() and len(json_length) < 20 and int(json_length) <= len(body)):
+    if json_length is not None and not (
+        json_length.isdecimal() and len(json_length) < 20 and int(json_length) <= len(body)
+    ):
         raise _bad(f"Inference-Header-Content-Length must be the JSON's length, at most {len(body)}")
     end = len(body) if json_length is None else int(json_length)
     if json_length is not None and end == 0:
@@ -109,7 +111,9 @@ def parse(body: bytes, json_length: str | None, image: ImageInput, output_name: 
 
 def _request(text: bytes) -> InferRequest:
     if text.count(b",") + 2 * (text.count(b"[") + text.count(b"{")) > _MOST_JSON_VALUES:
-        raise RequestError("too_large", f"the JSON holds over {_MOST_JSON_VALUES} values; send the tensor as binary data")
+        raise RequestError(
+            "too_large", f"the JSON holds over {_MOST_JSON_VALUES} values; send the tensor as binary data"
+        )
     try:
         return InferRequest.model_validate(orjson.loads(text))
     except orjson.JSONDecodeError as error:
@@ -159,10 +163,16 @@ def _tensors(tensor: _Input, raw: bytes | None, image: ImageInput, max_images: i
     try:
         with np.errstate(all="ignore"):
             # With the type left to numpy, one long string would make every element that long.
-            values = np.array(_list(tensor.data), np.float32) if raw is None else np.frombuffer(raw, _NUMBERS[tensor.datatype])
+            values = (
+                np.array(_list(tensor.data), np.float32)
+                if raw is None
+                else np.frombuffer(raw, _NUMBERS[tensor.datatype])
+            )
             rows = values.astype(np.float32, copy=False).reshape(count, math.prod(one))
     except (ValueError, TypeError) as error:
-        raise _bad(f"the input must hold {math.prod(tensor.shape)} {tensor.datatype} values ({brief(error, 160)})") from None
+        raise _bad(
+            f"the input must hold {math.prod(tensor.shape)} {tensor.datatype} values ({brief(error, 160)})"
+        ) from None
     if not np.isfinite(rows).all():
         raise _bad("the input holds NaN or infinite values; check its preprocessing")
     if tensor.datatype == "UINT8" and raw is None and not np.array_equal(rows, rows.clip(0, 255).round()):

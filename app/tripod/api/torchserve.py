@@ -40,6 +40,10 @@ for _path, _parameters in (("/predictions/{model}", []), ("/predictions/{model}/
             predict,
             methods=[_method],
             **documented(
-                dict[str, float], IMAGE_ERRORS, "torchserve", parameters=[*_parameters, DEVICE_IN_QUERY], requestBody=IMAGE_BODY
+                dict[str, float],
+                IMAGE_ERRORS,
+                "torchserve",
+                parameters=[*_parameters, DEVICE_IN_QUERY],
+                requestBody=IMAGE_BODY,
             ),
         )

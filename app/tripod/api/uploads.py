@@ -53,7 +53,8 @@ def find_images(body: bytes, content_type: str, max_images: int, fields: Collect
 def check_count(images: int, max_images: int) -> None:
     if images > max_images:
         raise RequestError(
-            "too_large", f"a request may hold {max_images} images and this one holds more; split it, or raise --max-images"
+            "too_large",
+            f"a request may hold {max_images} images and this one holds more; split it, or raise --max-images",
         )
 
 
@@ -108,7 +109,8 @@ def _multipart(body: bytes, boundary: bytes, max_images: int, fields: Collection
     parts = _parts(body, boundary, max_images)
     parts = [part for part in parts if part.field in fields] or parts
     _refuse_parameters([part.field for part in parts if part.file_name is None])
-    uploads, texts = [], []
+    uploads: list[Upload] = []
+    texts: list[Upload] = []
     for part in parts:
         data = b"".join(part.pieces)
         if part.file_name == "" and not data:  # A browser's file input that was left empty.
@@ -159,7 +161,9 @@ def _parts(body: bytes, boundary: bytes, max_images: int) -> list[_Part]:
         )
         parser.write(body[max(0, body.find(b"--" + boundary)) :])
     except (ValueError, LookupError, TypeError) as error:
-        raise RequestError("bad_request", f"the multipart body is malformed ({error}); let your client build it") from error
+        raise RequestError(
+            "bad_request", f"the multipart body is malformed ({error}); let your client build it"
+        ) from error
     if not ended and not body.lstrip().startswith(b"--" + boundary + b"--"):
         raise RequestError("bad_request", "the multipart body ends before its last boundary; send it again")
     return parts

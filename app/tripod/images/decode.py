@@ -1,7 +1,6 @@
 """Decodes one image within limits. Runs in the decoder processes."""
 
 import io
-import math
 import struct
 import warnings
 from contextlib import suppress
@@ -40,9 +39,13 @@ class Decoder:
         except RequestError:
             raise
         except MemoryError as error:
-            raise RequestError("too_large", "the host has no memory to decode this image; send a smaller one") from error
+            raise RequestError(
+                "too_large", "the host has no memory to decode this image; send a smaller one"
+            ) from error
         except Exception as error:  # On damaged input Pillow's plugins raise nearly every built-in type.
-            raise RequestError("damaged_image", f"the image is damaged or cut short ({error}); send it again") from error
+            raise RequestError(
+                "damaged_image", f"the image is damaged or cut short ({error}); send it again"
+            ) from error
 
     def to_png(self, pixels: bytes, framing: Framing) -> bytes:
         file = io.BytesIO()
@@ -74,7 +77,9 @@ def _decode(data: bytes, framing: Framing, limits: DecodeLimits, granted_bytes: 
         # Nearest-neighbour sampling picks single source pixels, which reduced-scale decoding would average.
         drafted = image.draft(None, wanted) if framing.interpolation != "nearest" else None
         extent = drafted[1][2:] if drafted else None
-    needed_bytes = held_bytes + image.width * image.height * _BYTES_PER_PIXEL.get(image.format or "", _USUAL_BYTES_PER_PIXEL)
+    needed_bytes = held_bytes + image.width * image.height * _BYTES_PER_PIXEL.get(
+        image.format or "", _USUAL_BYTES_PER_PIXEL
+    )
     if needed_bytes > limits.memory_bytes:
         raise RequestError(
             "too_large",
@@ -112,7 +117,7 @@ def _coefficient_bytes(image: Any, data: bytes) -> int:
     if not image.info.get("progressive") and components_in_first_scan == bytes([image.layers]):
         return 0
     samples = [across * down for _, across, down, _ in image.layer]
-    return math.ceil(2 * image.width * image.height * sum(samples) / max(samples))
+    return int(2 * image.width * image.height * sum(samples) / max(samples))
 
 
 def _plain(image: Image.Image, mode: str) -> Image.Image:

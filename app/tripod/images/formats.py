@@ -30,7 +30,9 @@ def open_image(data: bytes) -> Image.Image:
     try:
         return Image.open(io.BytesIO(data), formats=[name])
     except UnidentifiedImageError as error:
-        raise RequestError("damaged_image", f"this {name} file's header is damaged or cut short; send it again") from error
+        raise RequestError(
+            "damaged_image", f"this {name} file's header is damaged or cut short; send it again"
+        ) from error
 
 
 def _mangled_by_curl(data: bytes, name: str | None) -> bool:

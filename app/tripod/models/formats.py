@@ -38,7 +38,10 @@ def sniff(path: Path) -> FileFormat:
     for start, what in _OTHERS.items():
         if head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(start):
             raise UserError(f"{path} {what}")
-    raise UserError(f"{path} is damaged, or is not an ONNX, TorchScript, torch.export or checkpoint file; copy it again, or {_CONVERT}")
+    raise UserError(
+        f"{path} is damaged, or is not an ONNX, TorchScript, torch.export or checkpoint file; "
+        f"copy it again, or {_CONVERT}"
+    )
 
 
 def _zip_format(path: Path) -> FileFormat:

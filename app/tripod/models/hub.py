@@ -1,5 +1,6 @@
 """Fetches a model from the Hugging Face hub, unless the cache has it already."""
 
+import fnmatch
 import logging
 import re
 from pathlib import Path
@@ -23,51 +24,53 @@ _WEIGHTS = (
 
 def fetch(reference: str) -> Path:
     repository, _, revision = reference.partition("@")
-    return _cached(repository, revision or None) or _download(repository, revision or None)
+    folder = _cached(repository, revision or None)
+    # Another library may have cached the weights without the preprocessing. timm keeps that in config.json.
+    if folder and ((folder / "preprocessor_config.json").is_file() or _is_timm(folder)):
+        return folder
+    try:
+        return _download(repository, revision or None)
+    except UserError as error:
+        if folder is None:
+            raise
+        log.warning("Using the cached copy, which has no preprocessor_config.json: %s", error)
+        return folder
 
 
-def has_weights(folder: Path) -> bool:
-    return any((folder / patterns[0]).is_file() for patterns in _WEIGHTS)
+def _is_timm(folder: Path) -> bool:
+    return (folder / "config.json").is_file() and b"pretrained_cfg" in (folder / "config.json").read_bytes()
 
 
 def _cached(repository: str, revision: str | None) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
-    try:
-        config = try_to_load_from_cache(repository, "config.json", revision=revision)
-    except (OSError, ValueError):
-        return None
-    if not isinstance(config, str):
-        return None
-    folder = Path(config).parent
-    shards = list(folder.glob(_WEIGHTS[1][1]))
-    if (folder / _WEIGHTS[1][0]).is_file() and not (shards and len(shards) == int(shards[0].stem.rpartition("-")[2])):
-        return None
-    # Another library may have cached the weights alone. A timm model keeps its preprocessing in config.json.
-    described = (folder / "preprocessor_config.json").is_file() or "pretrained_cfg" in Path(config).read_text("utf-8")
-    known_absent = try_to_load_from_cache(repository, "preprocessor_config.json", revision=revision) is not None
-    return folder if has_weights(folder) and (described or known_absent) else None
+    for patterns in _WEIGHTS:
+        try:
+            found = try_to_load_from_cache(repository, patterns[0], revision=revision)
+        except (OSError, ValueError):
+            return None
+        if isinstance(found, str):
+            folder = Path(found).parents[patterns[0].count("/")]
+            shards = list(folder.glob(_WEIGHTS[1][1]))
+            whole = patterns != _WEIGHTS[1] or (shards and len(shards) == int(shards[0].stem.rpartition("-")[2]))
+            return folder if whole else None
+    return None
 
 
 def _download(repository: str, revision: str | None) -> Path:
-    from huggingface_hub import errors, file_exists, hf_hub_download, snapshot_download
+    from huggingface_hub import errors, hf_hub_download, list_repo_files
 
     log.info("Fetching %s from the Hugging Face hub", repository)
     try:
-        folder = Path(hf_hub_download(repository, "config.json", revision=revision)).parent
-        for name in _DESCRIPTIONS[1:]:
-            try:
-                hf_hub_download(repository, name, revision=revision)
-            except errors.RemoteEntryNotFoundError:
-                continue
+        names = list_repo_files(repository, revision=revision)
         for patterns in _WEIGHTS:
-            if not file_exists(repository, patterns[0], revision=revision):
-                continue
-            if len(patterns) == 1:  # This call's progress bar counts bytes.
-                hf_hub_download(repository, patterns[0], revision=revision)
-            else:
-                snapshot_download(repository, revision=revision, allow_patterns=patterns)
-            return folder
+            if patterns[0] in names:
+                # The weights come last, so that a folder that has them is whole.
+                for name in (
+                    name for each in (*_DESCRIPTIONS, *reversed(patterns)) for name in fnmatch.filter(names, each)
+                ):
+                    path = Path(hf_hub_download(repository, name, revision=revision))
+                return path.parents[patterns[0].count("/")]
     except errors.RevisionNotFoundError as error:
         raise UserError(f"{repository} has no revision {revision}; check it on the model's page") from error
     except (errors.RepositoryNotFoundError, errors.RemoteEntryNotFoundError) as error:
@@ -77,7 +80,8 @@ def _download(repository: str, revision: str | None) -> Path:
         ) from error
     except Exception as error:
         raise UserError(
-            f"{repository} is not a path here, and could not be fetched from the Hugging Face hub ({brief(error, 200)}); "
+            f"{repository} is not a path here, and could not be fetched from the Hugging Face hub "
+            f"({brief(error, 200)}); "
             "check the spelling and the network, or download it elsewhere and name the folder"
         ) from error
     raise UserError(f"{repository} has no safetensors, PyTorch or ONNX weights; choose another model")

@@ -16,7 +16,13 @@ from tripod.text import read_text
 
 _SYNSET = re.compile(r"(n\d{8})(?:[\s,:;]+(.+))?")
 _NUMBERED = re.compile(r"(\d+)(?:\s*:\s*|\s+)(\S.*)")
-_HEADINGS = frozenset({"label", "labels", "name", "names", "class", "classes", "class_name", "category", "display_name"})
+_HEADINGS = frozenset(
+    {"label", "labels", "name", "names", "class", "classes", "class_name", "category", "display_name"}
+)
+
+
+class OffsetMissing(UserError):
+    """There is one label fewer than there are outputs."""
 
 
 @cache
@@ -104,7 +110,9 @@ def _from_table(lines: list[str], classes: int, *, required: bool) -> list[str] 
             first = numbered.index(True) if True in numbered else len(rows)
             if first <= 2 and len(rows) - first >= min(2, classes) and all(numbered[first:]):
                 heading = [cell.lower() for cell in rows[first - 1]] if first else []
-                named = next((i for i, cell in enumerate(heading) if cell in _HEADINGS and i != column % len(heading)), None)
+                named = next(
+                    (i for i, cell in enumerate(heading) if cell in _HEADINGS and i != column % len(heading)), None
+                )
                 return _in_order([(int(row[column]), _cell(row, column, named, heading)) for row in rows[first:]])
     if required:  # One column, in which a spreadsheet quotes the names that hold commas.
         return _from_lines([", ".join(filter(None, map(str.strip, row))).rstrip(";") for row in csv.reader(lines)])

@@ -12,7 +12,7 @@ from tripod.errors import UserError
 from tripod.images.geometry import Framing
 from tripod.models import cache
 from tripod.models.facts import MODEL_FILE, Facts, Wishes
-from tripod.models.labels import load_labels
+from tripod.models.labels import OffsetMissing, load_labels
 from tripod.models.recipe import Recipe, settle
 from tripod.models.settings import read_settings
 from tripod.models.sources import Source, locate
@@ -68,10 +68,12 @@ async def prepare(name: str, location: str, overrides: Sequence[Mapping[str, Any
     try:
         return assemble(name, source, facts, entry / MODEL_FILE, settings)
     except UserError as error:
-        raise UserError(f"{name}: {error}") from error
+        raise type(error)(f"{name}: {error}") from error
 
 
-def assemble(name: str, source: Source, facts: Facts, onnx_path: Path | None, settings: Sequence[Mapping[str, Any]]) -> Prepared:
+def assemble(
+    name: str, source: Source, facts: Facts, onnx_path: Path | None, settings: Sequence[Mapping[str, Any]]
+) -> Prepared:
     recipe = settle(facts, settings)
     torch = None
     if source.format != "onnx":
@@ -110,13 +112,13 @@ def _labels(recipe: Recipe, outputs: int) -> list[str]:
         labels = labels[offset:]  # A model's own labels cover all its outputs.
     if len(labels) == classes:
         return [label or str(index) for index, label in enumerate(labels)]
-    remedy = "give one label for each output"
+    kind, remedy = UserError, "give one label for each output"
     if len(labels) == outputs - 1:
-        remedy = "if its first output is a background class, set label_offset = 1"
+        kind, remedy = OffsetMissing, "if its first output is a background class, set label_offset = 1"
     elif len(labels) == classes + 1:
         remedy = f"if the first label, {labels[0]!r}, is a heading or a background class, remove it"
     after = f" after label_offset = {offset}" if offset else ""
-    raise UserError(f"there are {len(labels)} labels but the model has {classes} outputs{after}; {remedy}")
+    raise kind(f"there are {len(labels)} labels but the model has {classes} outputs{after}; {remedy}")
 
 
 def _notes(recipe: Recipe, facts: Facts) -> list[str]:

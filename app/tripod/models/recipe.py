@@ -67,7 +67,9 @@ class Recipe:
 
     def image_input(self, facts: Facts) -> ImageInput:
         black, white = self.values["range"]
-        means, deviations = (list(self.values[key]) * (facts.channels // len(self.values[key])) for key in ("mean", "std"))
+        means, deviations = (
+            list(self.values[key]) * (facts.channels // len(self.values[key])) for key in ("mean", "std")
+        )
         return ImageInput(
             name=facts.input_name,
             height=facts.height,
@@ -116,7 +118,9 @@ def settle(facts: Facts, settings: Sequence[Mapping[str, Any]]) -> Recipe:
 def _check(recipe: Recipe, facts: Facts) -> None:
     activation = recipe.values["activation"]
     if facts.final_activation and activation not in (facts.final_activation, "none"):
-        raise UserError(f"activation is {activation} but the graph ends in {facts.final_activation}; remove the setting")
+        raise UserError(
+            f"activation is {activation} but the graph ends in {facts.final_activation}; remove the setting"
+        )
     if activation == "softmax" and facts.outputs == 1 and not facts.final_activation:
         raise UserError('softmax over one output is always 1; set activation to "sigmoid" or "none"')
     if recipe.values["label_offset"] >= facts.outputs:

@@ -33,7 +33,9 @@ class Child(asyncio.SubprocessProtocol):
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._exited = asyncio.Event()
-        self._pending: dict[int, tuple[asyncio.Future[Any], asyncio.TimerHandle | None, Callable[[Any], None] | None]] = {}
+        self._pending: dict[
+            int, tuple[asyncio.Future[Any], asyncio.TimerHandle | None, Callable[[Any], None] | None]
+        ] = {}
         self._numbers = itertools.count()
         self._received = bytearray()
         self.lost: asyncio.Future[str] = self._loop.create_future()

@@ -18,7 +18,7 @@ class Admission:
 
 
 class Ticket:
-    """One request's share. Bytes count as they arrive and the request once it is whole, so a stalled upload holds little."""
+    """Bytes count as they arrive and the request once it is whole, so a stalled upload holds little."""
 
     def __init__(self, admission: Admission) -> None:
         self._admission = admission

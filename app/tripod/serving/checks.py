@@ -15,24 +15,39 @@ _SAMPLES = 3
 def load_checked(adapter: Adapter, order: Order) -> tuple[Session, Loaded]:
     model = order.model
     if model.precision == "fp32":
-        return _load(adapter, order)
-    plain = replace(order, model=replace(model, precision="fp32"))
-    reference, expected = _load(adapter, replace(plain, model=replace(plain.model, max_batch=1)))
-    reference.close()
-    try:
         session, loaded = _load(adapter, order)
-        difference = relative_difference(loaded.sample, expected.sample)
-        if difference > loaded.tolerance:
-            session.close()
-            raise UnsupportedModel(
-                f"{model.name} at {loaded.precision} differs from fp32 by {difference:.0%} on {adapter.device.id}; "
-                "use --precision fp32"
+        if (fastest := adapter.precisions()[0]) != "fp32" and not order.quantised:
+            loaded = replace(
+                loaded, notes=(*loaded.notes, f"--precision fast would run {fastest}, which is faster here")
             )
+        return session, loaded
+    plain = replace(order, model=replace(model, precision="fp32"))
+    try:
+        return _load_reduced(adapter, order, plain)
     except UnsupportedModel as error:
         if model.precision != "fast" and not order.fp32_if_lacking:
             raise
         session, loaded = _load(adapter, plain)
-        return session, replace(loaded, notes=(*loaded.notes, f"runs fp32, because {error}"))
+        return session, replace(loaded, notes=(*loaded.notes, f"runs fp32, because {str(error).partition('; ')[0]}"))
+
+
+def _load_reduced(adapter: Adapter, order: Order, plain: Order) -> tuple[Session, Loaded]:
+    """One session at a time, so that the comparison with fp32 needs no memory of its own."""
+    device_id, offered = adapter.device.id, adapter.precisions()
+    precision = offered[0] if order.model.precision == "fast" else order.model.precision
+    if precision not in offered or precision == "fp32":
+        raise UnsupportedModel(f"{device_id} offers only {', '.join(offered)}; choose one with --precision, or fast")
+    if order.quantised:
+        raise UnsupportedModel(f"{order.model.name} is quantised already; leave --precision out")
+    reference, expected = _load(adapter, replace(plain, model=replace(plain.model, max_batch=1)))
+    reference.close()
+    session, loaded = _load(adapter, replace(order, model=replace(order.model, precision=precision)))
+    if (difference := relative_difference(loaded.sample, expected.sample)) > loaded.tolerance:
+        session.close()
+        raise UnsupportedModel(
+            f"{order.model.name} at {precision} differs from fp32 by {difference:.0%} on {device_id}; "
+            "use --precision fp32"
+        )
     return session, loaded
 
 
@@ -77,7 +92,7 @@ def _check(session: Session, order: Order, device_id: str) -> Loaded:
         raise UnsupportedModel(f"{where} takes {min(single_seconds):.2g} s for one image; raise --batch-timeout")
     return Loaded(
         engine=session.engine,
-        precision=session.precision,
+        precision="int8" if order.quantised else session.precision,
         max_batch=size,
         in_flight=session.in_flight,
         notes=tuple(notes),

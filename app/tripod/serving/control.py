@@ -33,7 +33,9 @@ class ModelControl:
         async with self._lock:
             entries = self.available()
             if name not in entries:
-                raise RequestError("model_not_found", f"the served folder has no {name!r}; it has: {', '.join(entries)}")
+                raise RequestError(
+                    "model_not_found", f"the served folder has no {name!r}; it has: {', '.join(entries)}"
+                )
             old = service.models.get(name)
             kept = ". The old model is still serving" if old else ""
             try:

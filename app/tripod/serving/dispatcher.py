@@ -80,14 +80,18 @@ class Dispatcher:
         started = time.monotonic()
         arguments = [job.data for job in jobs], jobs[0].ready, [job.top_k for job in jobs]
         try:
-            results: list[Outcome] = await child.call("run", model.key, *arguments, lane=model.key, seconds=host.batch_seconds)
+            results: list[Outcome] = await child.call(
+                "run", model.key, *arguments, lane=model.key, seconds=host.batch_seconds
+            )
         except DeviceLost:
             raise
         except OutOfMemory:
             if len(jobs) == 1:
                 raise  # A new worker starts with a new budget, from what is free then.
             placement.max_batch = min(placement.max_batch, len(jobs) // 2)
-            log.warning("%s ran out of memory; max_batch of %s is now %d", host.device.id, model.name, placement.max_batch)
+            log.warning(
+                "%s ran out of memory; max_batch of %s is now %d", host.device.id, model.name, placement.max_batch
+            )
             model.queue.put_back(jobs)
             return
         except (BackendError, Bug) as error:
@@ -95,7 +99,9 @@ class Dispatcher:
             if len(jobs) > 1:
                 self._retry(placement, jobs, str(error))
             else:
-                jobs[0].finish(RequestError("inference_failed", f"{host.device.id} works but failed on this image: {error}"))
+                jobs[0].finish(
+                    RequestError("inference_failed", f"{host.device.id} works but failed on this image: {error}")
+                )
             return
         if any(result is None for result in results):
             await self.probe(child, placement)
@@ -104,7 +110,9 @@ class Dispatcher:
         host.failures = 0
         host.metrics.batch(placement, [started - job.queued_at for job in jobs], self.last_success - started)
         for job, result in zip(jobs, results, strict=True):
-            job.finish(_not_finite(job, placement) if result is None else Answer(host.device.id, placement.fallback, result))
+            job.finish(
+                _not_finite(job, placement) if result is None else Answer(host.device.id, placement.fallback, result)
+            )
 
     async def probe(self, child: Child, placement: Placement) -> None:
         key = placement.model.key

@@ -10,12 +10,16 @@ from tripod.serving.inventory import Inventory, discover
 from tripod.serving.metrics import Metrics
 from tripod.serving.served import Placement, ServedModel
 from tripod.serving.supervisor import Supervisor
-from tripod_backends import Limits, Unavailable
+from tripod_backends import Device, Limits, Unavailable
 
 log = logging.getLogger(__name__)
 
 # Warm-up timings are short and noisy, so a GPU has to lose clearly.
 _SLOWER = 1.25
+
+
+def usual_batch(device: Device) -> int:
+    return 8 if device.kind == "cpu" else 16
 
 
 class Fleet:
@@ -82,7 +86,7 @@ class Fleet:
                 model=model,
                 host=self.hosts[device.id],
                 fallback=device in route.fallback,
-                max_batch=model.entry.max_batch or (8 if device.kind == "cpu" else 32),
+                max_batch=model.entry.max_batch or usual_batch(device),
             )
             for device in route.devices
         ]
@@ -98,7 +102,11 @@ class Fleet:
             for placement, loaded in working:
                 if problem := model.disagreement(placement.host.device.id, loaded):
                     placement.state, placement.reason = "failed", problem
-                elif racing and not placement.fallback and loaded.seconds_per_image > _SLOWER * expected.seconds_per_image:
+                elif (
+                    racing
+                    and not placement.fallback
+                    and loaded.seconds_per_image > _SLOWER * expected.seconds_per_image
+                ):
                     placement.state = "unused"
                     placement.reason = (
                         f"{model.name} takes {loaded.seconds_per_image * 1000:.3g} ms an image here and "

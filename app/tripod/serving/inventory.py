@@ -22,7 +22,9 @@ class Inventory:
     absent: Mapping[str, str]
 
     def with_problem(self, device_id: str, problem: str) -> "Inventory":
-        return replace(self, devices=tuple(replace(d, problem=problem) if d.id == device_id else d for d in self.devices))
+        return replace(
+            self, devices=tuple(replace(d, problem=problem) if d.id == device_id else d for d in self.devices)
+        )
 
     def listing(self) -> str:
         return ", ".join(f"{device.id} ({device.name})" for device in self.devices if not device.problem) or "none"

@@ -29,7 +29,7 @@ class Loader:
         self._child = child
 
     async def fill(self) -> None:
-        """Every model fits at batch 1 before any grows. That takes extra loads, so it waits until memory proves short."""
+        """Every model fits at batch 1 before any grows. That costs extra loads, so only if memory proves short."""
         # What once worked and failed later gets another chance with each new worker, unless it killed workers.
         proven = [each for each in self._host.placements if each.loaded and each.state != "unused"]
         for placement in proven:
@@ -61,7 +61,9 @@ class Loader:
         except (ChildLost, DeviceLost) as error:
             placement.crashes += 1
             if not placement.loaded or placement.crashes >= _CRASHES:
-                reason = f"{model.name} stopped its worker while loading ({error}); export it again, or use another device"
+                reason = (
+                    f"{model.name} stopped its worker while loading ({error}); export it again, or use another device"
+                )
                 placement.state, placement.reason = "failed", reason
             self._host.lose(self._child, str(error))
             raise ChildLost(str(error)) from error

@@ -21,7 +21,11 @@ class Metrics:
             "tripod_fallback_images", "Images classified by a fallback", ["model", "device"], registry=registry
         )
         self._batches = Histogram(
-            "tripod_batch_size", "Images in a batch", ["model", "device"], registry=registry, buckets=(1, 2, 4, 8, 16, 32, 64, 128)
+            "tripod_batch_size",
+            "Images in a batch",
+            ["model", "device"],
+            registry=registry,
+            buckets=(1, 2, 4, 8, 16, 32, 64, 128),
         )
         stages = Histogram("tripod_stage_seconds", "Time in each stage", ["stage"], registry=registry, buckets=_SECONDS)
         self.upload, self.decode, self.total = (stages.labels(stage) for stage in ("upload", "decode", "total"))

@@ -51,7 +51,9 @@ def route(wish: Wish, inventory: Inventory) -> Route:
         lacking = [device for device in (primary if all(d.problem for d in primary) else named) if device.problem]
         if lacking:
             reasons = ". ".join(f"{device.id} is unavailable: {device.problem}" for device in [*lacking, *standby])
-            raise UserError(f"{reasons}. The devices here are: {inventory.listing()}. Name one with --device or --fallback")
+            raise UserError(
+                f"{reasons}. The devices here are: {inventory.listing()}. Name one with --device or --fallback"
+            )
     return Route(primary=tuple(primary), fallback=tuple(standby), auto=auto)
 
 
@@ -105,7 +107,9 @@ def limits(routes: Collection[Route], texts: Sequence[str], inventory: Inventory
         else:
             chosen = matching(limit.selector, inventory.devices)
             if not chosen and backend_of(limit.selector) not in inventory.absent:
-                raise UserError(f"--memory-limit names {limit.selector}, but the devices here are: {inventory.listing()}")
+                raise UserError(
+                    f"--memory-limit names {limit.selector}, but the devices here are: {inventory.listing()}"
+                )
         sizes |= {device.id: limit.of(device.total_bytes) for device in chosen}
     # MIG slices have one address and memory of their own, and differ from two drivers' views by their UUIDs.
     pools = {d.id: d.uuid if (d.uuid or "").startswith("MIG-") else _pool(d) for d in devices}

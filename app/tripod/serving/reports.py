@@ -47,14 +47,20 @@ def idle_device(device: Device) -> Json:
         "restarts": 0,
         "models": [],
         "images": 0,
-        "memory": {"limit_bytes": None, "used_bytes": 0, "enforced": False, "covers": "", "total_bytes": device.total_bytes},
+        "memory": {
+            "limit_bytes": None,
+            "used_bytes": 0,
+            "enforced": False,
+            "covers": "",
+            "total_bytes": device.total_bytes,
+        },
         "sensors": {},
     }
 
 
 def _hosted(host: Supervisor, service: Service) -> Json:
     current = [each for each in host.placements if service.models.get(each.model.name) is each.model]
-    report = idle_device(host.device) | {
+    report: Json = idle_device(host.device) | {
         "state": host.state,
         "reason": host.reason or "; ".join(each.reason for each in current if each.reason) or None,
         "pid": host.child.pid if host.child and not host.child.lost.done() else None,
@@ -102,7 +108,9 @@ def model(served: ServedModel) -> Json:
             for each in served.placements
             if each.loaded and each.state in ("ready", "loading")
         ],
-        "refusals": [{"device": each.host.device.id, "reason": each.reason} for each in served.placements if each.reason],
+        "refusals": [
+            {"device": each.host.device.id, "reason": each.reason} for each in served.placements if each.reason
+        ],
     }
 
 

@@ -26,7 +26,7 @@ def best(scores: Scores, count: int) -> np.ndarray:
 
 
 def outcomes(output: Scores, activation: str, label_offset: int, top_ks: Sequence[int]) -> list[Outcome]:
-    finite = np.isfinite(output).all(axis=1)
+    finite = np.asarray(np.isfinite(output).all(axis=1))
     with np.errstate(all="ignore"):
         scores = activated(output, activation)[:, label_offset:]
     results: list[Outcome] = []

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Coroutine, Sequence
-from typing import Any
+from typing import Any, Self
 
 from tripod.config import Settings
 from tripod.errors import RequestError, UserError
@@ -27,8 +27,10 @@ _MOST_DECODERS = 16
 
 
 class Service:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, entries: Sequence[catalogue.Entry] = ()) -> None:
+        """Serves `entries`, or without them every model that the settings name."""
         self.settings = settings
+        self._entries = entries
         self.metrics = Metrics()
         self.fleet = Fleet(settings, self.metrics)
         self.admission = Admission(settings.max_queue, settings.max_queue_bytes)
@@ -41,13 +43,27 @@ class Service:
         self.started = False
         self.draining = False
 
+    async def __aenter__(self) -> Self:
+        try:
+            await self.start()
+        except BaseException:
+            await self.stop()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.stop()
+
     async def start(self) -> None:
         """Raises `UserError`. Call `stop` in either case."""
         settings = self.settings
-        entries = catalogue.entries(settings).values()
+        entries = self._entries or list(catalogue.entries(settings).values())
         wishes = [entry.wish for entry in entries]
         if settings.allow_model_control:
-            wishes += [catalogue.default_wish(settings), *(catalogue.wish_of(t, settings) for t in settings.tables.values())]
+            wishes += [
+                catalogue.default_wish(settings),
+                *(catalogue.wish_of(t, settings) for t in settings.tables.values()),
+            ]
         models: list[ServedModel] = []
 
         async def prepare_all() -> None:
@@ -87,7 +103,13 @@ class Service:
         return next(iter(self.models.values()))
 
     async def classify(
-        self, model: ServedModel, images: Sequence[bytes | RequestError], top_k: int, pin: Pin = None, *, ready: bool = False
+        self,
+        model: ServedModel,
+        images: Sequence[bytes | RequestError],
+        top_k: int,
+        pin: Pin = None,
+        *,
+        ready: bool = False,
     ) -> list[Result]:
         """One result for each image file, or each `ready` tensor. Cancelling it drops the work that is left."""
         if error := model.hopeless(pin):
@@ -106,7 +128,9 @@ class Service:
                         data = await self.decoders.decode(data, model.prepared.framing)
                         self.metrics.decode.observe(time.monotonic() - started)
                 except RequestError as error:
-                    future.set_result(RequestError(error.code, error.detail))  # Without its frames, which hold the body.
+                    future.set_result(
+                        RequestError(error.code, error.detail)
+                    )  # Without its frames, which hold the body.
                 else:
                     model.submit(Job(data=data, ready=ready, top_k=top_k, pin=pin, future=future))
 

@@ -1,16 +1,14 @@
-"""The CPU adapter: ONNX Runtime, or torch for a model that has no ONNX form."""
+"""The CPU adapter: ONNX Runtime, OpenVINO for bf16, or torch for a model that has no ONNX form."""
 
 import gc
-import platform
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Self
 
 from tripod_backends import host
 from tripod_backends.budget import Budget
 from tripod_backends.engines.batches import check_precision
 from tripod_backends.engines.managed import ManagedSession
-from tripod_backends.errors import OutOfMemory
+from tripod_backends.errors import OutOfMemory, UnsupportedModel
 from tripod_backends.model import Model
 from tripod_backends.seam import Adapter, Device, Limits, Memory, Session
 from tripod_backends.selection import select_device
@@ -30,15 +28,17 @@ class CpuAdapter(Adapter):
 
     @classmethod
     def devices(cls) -> Sequence[Device]:
-        name = f"{_processor_name()}, {host.compute_threads()} threads"
-        return [Device(id="cpu", backend="cpu", name=name, kind="cpu", total_bytes=host.total_bytes(), host_memory=True)]
+        name = f"{host.processor_name()}, {host.compute_threads()} threads"
+        return [
+            Device(id="cpu", backend="cpu", name=name, kind="cpu", total_bytes=host.total_bytes(), host_memory=True)
+        ]
 
     @classmethod
     def open(cls, selector: str, limits: Limits) -> Self:
         return cls(select_device(selector, cls.devices()), limits)
 
     def load(self, model: Model) -> Session:
-        check_precision(model, self.device.id)
+        check_precision(model, self)
         bytes_per_image = _ACTIVATION_FACTOR * model.activation_bytes_per_image
         max_batch = self._budget.largest_batch(
             model.name, fixed_bytes=model.weight_bytes, bytes_per_image=bytes_per_image, wanted=model.max_batch
@@ -77,12 +77,23 @@ class CpuAdapter(Adapter):
             covers="weights and activations, estimated at load and checked against the worker's resident size",
         )
 
+    def precisions(self) -> Sequence[str]:
+        return ("bf16", "fp32") if host.has_bf16() else ("fp32",)
+
     def close(self) -> None:
         """The CPU has no context to release."""
 
 
 def _engine(model: Model) -> Callable[[int], Session]:
     """Imports the engine now, so that its libraries are not charged to the model."""
+    if model.onnx_path and model.precision != "fp32":
+        try:
+            from tripod_backends.engines.open_vino import OpenVinoSession
+        except ImportError as error:
+            raise UnsupportedModel(
+                f"{model.precision} on the cpu needs OpenVINO (pip install 'tripod-server[openvino]')"
+            ) from error
+        return lambda max_batch: OpenVinoSession(model, threads=host.compute_threads(), max_batch=max_batch)
     if model.onnx_path:
         from tripod_backends.engines.ort import OrtSession, Provider
 
@@ -99,12 +110,3 @@ def _settled_resident_bytes() -> int:
     gc.collect()
     host.return_freed_memory()
     return host.resident_bytes()
-
-
-def _processor_name() -> str:
-    try:
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-    except OSError:
-        lines = []
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    return names[0] if names else platform.processor() or platform.machine()

@@ -1,11 +1,12 @@
 """The CUDA adapter: torch for torch sources, ONNX Runtime's CUDA provider for ONNX files."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Self
 
 from tripod_backends.budget import Budget, size_text
 from tripod_backends.cuda.advice import installed_torch, problem_with
-from tripod_backends.cuda.cards import Card, cards_on_the_bus, visible_cards
+from tripod_backends.cuda.cards import Card, cards_on_the_bus, sensors, visible_cards
 from tripod_backends.cuda.context import Context
 from tripod_backends.engines.batches import check_precision
 from tripod_backends.engines.managed import ManagedSession
@@ -28,6 +29,7 @@ class CudaAdapter(Adapter):
 
     def __init__(self, device: Device, card: Card, limits: Limits) -> None:
         self.device = device
+        self._card = card
         self._budget = Budget(device.id, limits.resolve(card.free_bytes))
         self._context = Context(card)
         # Another job allocating at this moment would be mistaken for the context, so the figure is bounded.
@@ -63,7 +65,7 @@ class CudaAdapter(Adapter):
         return cls(device, cards[device], limits)
 
     def load(self, model: Model) -> Session:
-        check_precision(model, self.device.id)
+        check_precision(model, self)
         fixed_bytes = model.weight_bytes + _WORKSPACE_BYTES
         bytes_per_image = _ACTIVATION_FACTOR * model.activation_bytes_per_image
         max_batch = self._budget.largest_batch(
@@ -84,7 +86,7 @@ class CudaAdapter(Adapter):
         from tripod_backends.engines.pytorch import TorchSession
 
         before_bytes = self._context.torch_bytes()
-        session = TorchSession(model, self._context.device, max_batch=max_batch)
+        session = TorchSession(model, self._context.device, max_batch=max_batch, streamed=True)
         # The allocator's cap has already held the model within what was free.
         grown_bytes = max(model.weight_bytes, self._context.torch_bytes() - before_bytes)
         size_bytes = min(grown_bytes, self._budget.free_bytes)
@@ -110,31 +112,38 @@ class CudaAdapter(Adapter):
 
     def _load_into_arena(self, model: Model, max_batch: int, arena_bytes: int) -> tuple[Session, Callable[[], None]]:
         try:
-            from tripod_backends.engines.ort import OrtSession, Provider
+            from tripod_backends.engines.ort import Provider
+            from tripod_backends.engines.ort_bound import BoundOrtSession
         except ImportError as error:
             raise UnsupportedModel(
                 f"ONNX files need ONNX Runtime on CUDA ({error}); run: pip install 'tripod-server[cuda]'"
             ) from error
 
+        # Uploading and normalising are torch's, so that part of the model's share stays within torch's cap.
+        own_bytes = arena_bytes - min(
+            arena_bytes // 2, _WORKSPACE_BYTES // 2 + 16 * math.prod(model.input.shape(max_batch))
+        )
+
         def release() -> None:
             self._budget.release(arena_bytes)
-            self._outside_torch_bytes -= arena_bytes
+            self._outside_torch_bytes -= own_bytes
+            self._context.release_cache()
             self._cap_torch()
 
         options = {
             "device_id": str(self._context.index),
-            "gpu_mem_limit": str(arena_bytes),
+            "gpu_mem_limit": str(own_bytes),
             "arena_extend_strategy": "kSameAsRequested",
             "cudnn_conv_algo_search": "HEURISTIC",
             "cudnn_conv_use_max_workspace": "0",
             "use_tf32": "0",
         }
         self._budget.reserve(model.name, arena_bytes)
-        self._outside_torch_bytes += arena_bytes
+        self._outside_torch_bytes += own_bytes
         self._cap_torch()
         try:
             provider = Provider(name="CUDAExecutionProvider", options=options)
-            return OrtSession(model, provider, max_batch=max_batch, pad=True), release
+            return BoundOrtSession(model, provider, self._context.device, max_batch=max_batch), release
         except BackendError:
             release()
             raise
@@ -156,8 +165,22 @@ class CudaAdapter(Adapter):
             limit_bytes=self._budget.limit_bytes,
             used_bytes=self._budget.used_bytes,
             enforced=True,
-            covers="the CUDA context, torch's allocator and ONNX Runtime's arenas; not cuDNN's and cuBLAS's own handles",
+            covers="the CUDA context, torch's allocator and ONNX Runtime's arenas; not cuDNN's and cuBLAS's handles",
         )
+
+    def precisions(self) -> Sequence[str]:
+        """Before tensor cores, fp16 is no faster than fp32 on most cards."""
+        capability = self._card.capability
+        return (
+            ("fp16", "bf16", "fp32")
+            if capability >= (8, 0)
+            else ("fp16", "fp32")
+            if capability >= (7, 0)
+            else ("fp32",)
+        )
+
+    def sensors(self) -> Mapping[str, float]:
+        return sensors(self._card)
 
     def close(self) -> None:
         self._context.release_cache()

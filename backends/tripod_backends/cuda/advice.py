@@ -64,7 +64,9 @@ def problem_with(card: Card, torch: TorchBuild | None) -> str | None:
     if torch.cuda is None:
         cause = f"torch {torch.version} was built without CUDA"
     elif _driver_major(card) < _OLDEST_DRIVER.get(torch.cuda[0], 0):
-        cause = f"driver {card.driver} is too old for torch {torch.version}, which needs {_OLDEST_DRIVER[torch.cuda[0]]}"
+        cause = (
+            f"driver {card.driver} is too old for torch {torch.version}, which needs {_OLDEST_DRIVER[torch.cuda[0]]}"
+        )
     elif card.capability < ((7, 5) if torch.cuda >= (13, 0) else (7, 0) if torch.cuda >= (12, 8) else (5, 0)):
         cause = f"{card.name} (compute capability {capability}) is too old for torch {torch.version}"
     elif card.capability >= (10, 0) and torch.cuda < (12, 8):

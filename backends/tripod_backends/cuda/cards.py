@@ -1,7 +1,7 @@
 """NVIDIA cards as NVML reports them. Starts no CUDA context and needs no torch."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -61,6 +61,32 @@ def visible_cards() -> list[Card]:
     if visible := masked(sorted(cards, key=lambda card: card.pci_address), mask):
         return visible
     raise Unavailable(f"CUDA_VISIBLE_DEVICES={mask!r} hides every card; unset it")
+
+
+def card_at(pci_address: str | None) -> Card | None:
+    with suppress(Unavailable):
+        return (
+            next((card for card in visible_cards() if card.pci_address == pci_address), None) if pci_address else None
+        )
+    return None
+
+
+def sensors(card: Card) -> dict[str, float]:
+    """Whatever NVML will say. Consumer cards have no ECC, and a failing driver has nothing."""
+    readers: dict[str, Callable[[Any], float]] = {
+        "utilisation_percent": lambda handle: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu,
+        "temperature_celsius": lambda handle: pynvml.nvmlDeviceGetTemperature(handle, pynvml.NVML_TEMPERATURE_GPU),
+        "ecc_errors": lambda handle: pynvml.nvmlDeviceGetTotalEccErrors(
+            handle, pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
+        ),
+    }
+    found = {}
+    with suppress(Unavailable), nvml():
+        handle = pynvml.nvmlDeviceGetHandleByUUID(card.uuid)
+        for name, read in readers.items():
+            with suppress(pynvml.NVMLError):
+                found[name] = read(handle)
+    return found
 
 
 def masked(cards: Sequence[Card], mask: str | None) -> list[Card]:

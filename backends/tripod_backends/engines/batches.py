@@ -6,6 +6,7 @@ import numpy as np
 
 from tripod_backends.errors import InferenceFailed, UnsupportedModel
 from tripod_backends.model import Batch, Model, Scores
+from tripod_backends.seam import Adapter
 
 
 def check_batch(model: Model, batch: Batch, max_batch: int) -> None:
@@ -17,9 +18,11 @@ def check_batch(model: Model, batch: Batch, max_batch: int) -> None:
         )
 
 
-def check_precision(model: Model, device_id: str) -> None:
-    if model.precision != "fp32":
-        raise UnsupportedModel(f"{device_id} cannot run {model.name} at {model.precision}; use --precision fp32")
+def check_precision(model: Model, adapter: Adapter) -> None:
+    if model.precision != "fp32" and model.precision not in adapter.precisions():
+        raise UnsupportedModel(
+            f"{adapter.device.id} cannot run {model.name} at {model.precision}; use --precision fp32"
+        )
 
 
 def padded(batch: Batch, size: int) -> Batch:

@@ -99,11 +99,10 @@ def translated(doing: str, otherwise: type[BackendError]) -> Iterator[None]:
 class OrtSession(Session):
     engine = "onnxruntime"
 
-    def __init__(self, model: Model, provider: Provider, *, max_batch: int, pad: bool = False) -> None:
-        """With `pad`, every batch runs at `max_batch`: a CUDA Conv node plans afresh whenever its shape changes."""
+    def __init__(self, model: Model, provider: Provider, *, max_batch: int) -> None:
         self.max_batch = max_batch
         self._model = model
-        self._size = model.fixed_batch or (max_batch if pad else None)
+        self._size = model.fixed_batch
         with translated(f"loading {model.name}", UnsupportedModel):
             self._session = create_session(str(model.onnx_path), provider)
             for images in sorted({max_batch, self._size or 1}, reverse=True):

@@ -1,17 +1,20 @@
 """torch on one device. The code is the same for the CPU and a GPU."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
 import torch
 
-from tripod_backends.engines.batches import check_batch, in_fixed_batches, padded
+from tripod_backends.engines.batches import check_batch, in_fixed_batches
+from tripod_backends.engines.streaming import GATE, IN_FLIGHT, Streamer
 from tripod_backends.engines.torch_modules import Classifier, open_module
 from tripod_backends.errors import BackendError, DeviceLost, InferenceFailed, OutOfMemory, UnsupportedModel, brief
 from tripod_backends.model import Batch, ImageInput, Model, Scores
 from tripod_backends.seam import Session
+from tripod_backends.tolerance import differs, tolerance
 
+_DTYPES = {"fp32": None, "fp16": torch.float16, "bf16": torch.bfloat16}
 _CUDA_OUT_OF_MEMORY = 2
 # The errors after which CUDA's documentation requires a new process, with ECC (214) and unknown (999) errors.
 _CUDA_STICKY = frozenset({214, 226, 700, 702, 710, *range(714, 720), 721, 810, 911, 999})
@@ -37,12 +40,17 @@ def translated(doing: str, otherwise: type[BackendError]) -> Iterator[None]:
 
 
 class Pipeline:
-    """Host pixels to device scores. Pixels are uploaded as uint8 and normalised on the device."""
+    """Pixels to scores, on the device. Pixels are uploaded as uint8 and normalised there."""
 
-    def __init__(self, module: torch.nn.Module, image: ImageInput, device: torch.device) -> None:
-        self._classifier = Classifier(module)
+    def __init__(
+        self, module: torch.nn.Module, image: ImageInput, device: torch.device, dtype: torch.dtype | None = None
+    ) -> None:
+        """`dtype` replaces the type of a float input."""
+        self.module = Classifier(module)
+        self.channels_last = False
         self._image = image
         self._device = device
+        self._dtype = dtype if dtype and image.dtype != "uint8" else getattr(torch, image.dtype)
         self._scale = torch.tensor(image.scale).to(device)
         self._bias = torch.tensor(image.bias).to(device)
 
@@ -51,11 +59,11 @@ class Pipeline:
         if batch.dtype == torch.uint8:
             batch = (batch.flip(3) if self._image.bgr else batch).float() * self._scale + self._bias
             if self._image.layout == "nchw":
-                # Models that call view() assume this memory order.
-                batch = batch.permute(0, 3, 1, 2).contiguous()
+                batch = batch.permute(0, 3, 1, 2)
         if self._image.dtype == "uint8":
             batch = batch.round().clamp(0, 255)
-        return self._classifier.forward(batch.to(getattr(torch, self._image.dtype))).float()
+        order = torch.channels_last if self.channels_last else torch.contiguous_format
+        return self.module.forward(batch.to(self._dtype).contiguous(memory_format=order)).float()
 
 
 def buckets(max_batch: int) -> list[int]:
@@ -66,46 +74,101 @@ def buckets(max_batch: int) -> list[int]:
 class TorchSession(Session):
     engine = "torch"
 
-    def __init__(self, model: Model, device: torch.device, *, max_batch: int) -> None:
-        """Halves `max_batch` until a batch fits in the device's memory."""
-        assert model.torch is not None
-        self._model = model
+    def __init__(self, model: Model, device: torch.device, *, max_batch: int, streamed: bool = False) -> None:
+        """`streamed` takes the GPU's fast path. Halves `max_batch` until a batch fits in the device's memory."""
+        self._model, self._device = model, device
+        self._streamer: Streamer | None = None
+        self.precision = model.precision
+        self.notes = []
         with translated(f"loading {model.name}", UnsupportedModel):
-            self._pipeline = Pipeline(open_module(model.torch, device), model.input, device)
+            self._pipeline = self._open()
+        if streamed:
+            self._try_channels_last()
         while True:
             self.max_batch = max_batch
             # cuDNN plans each new shape when it first meets it, so a GPU sees only warmed sizes.
-            self._buckets = buckets(max_batch) if device.type == "cuda" else []
+            self._sizes = self._warmed_sizes() if streamed else []
             try:
-                self._warm()
+                self._warm(streamed and not self._fixed_batch())
+                break
             except OutOfMemory:
                 if max_batch == 1:
                     raise
-                max_batch //= 2
-            else:
-                return
+                self._streamer, max_batch = None, max_batch // 2
+        self._try_graphs()
 
-    def _warm(self) -> None:
+    def _open(self) -> Pipeline:
+        assert self._model.torch is not None
+        module, dtype = open_module(self._model.torch, self._device), _DTYPES[self._model.precision]
+        return Pipeline(module.to(dtype) if dtype else module, self._model.input, self._device, dtype)
+
+    def _fixed_batch(self) -> int | None:
+        return self._model.torch_fixed_batch
+
+    def _warmed_sizes(self) -> list[int]:
+        return buckets(self.max_batch)
+
+    def _try_channels_last(self) -> None:
+        """Tensor cores want it, and they are used below fp32 only. A model that calls view() may refuse it."""
+        if self._model.precision == "fp32" or self._model.input.layout != "nchw":
+            return
+        pipeline, sample = self._pipeline, self._model.input.sample(self._fixed_batch() or 2)
         with translated(f"warming {self._model.name}", UnsupportedModel):
+            expected = self._infer(sample)
+        try:
+            with translated("with channels last", InferenceFailed):
+                pipeline.channels_last = True
+                pipeline.module.to(memory_format=torch.channels_last)
+                if differs(self._infer(sample), expected, tolerance(self._model.precision)):
+                    raise InferenceFailed("its scores change with channels last")
+        except InferenceFailed as error:
+            self.notes = [*self.notes, f"runs channels first, because {error}"]
+            pipeline.channels_last = False
+            pipeline.module.to(memory_format=torch.contiguous_format)
+
+    def _warm(self, streamed: bool) -> None:
+        with translated(f"warming {self._model.name}", UnsupportedModel):
+            if streamed:
+                self._streamer = Streamer(self._pipeline, self._model, self._device, self._sizes)
+                self.in_flight = IN_FLIGHT
             # TorchScript profiles its first runs and optimises after them.
-            for images in [*reversed(self._buckets or [1, self.max_batch])] * 2:
-                self._run(self._model.input.sample(images))
+            for images in [*reversed(self._sizes or [1, self.max_batch])] * 2:
+                self._start(self._model.input.sample(images))()
+
+    def _try_graphs(self) -> None:
+        try:
+            with translated("capturing them", InferenceFailed):
+                if self._streamer:
+                    self._streamer.capture()
+        except (InferenceFailed, OutOfMemory) as error:
+            self.notes = [*self.notes, f"runs eagerly, without CUDA graphs, because {error}"]
 
     def run(self, batch: Batch) -> Scores:
+        return self.start(batch)()
+
+    def start(self, batch: Batch) -> Callable[[], Scores]:
         check_batch(self._model, batch, self.max_batch)
         with translated(f"running {self._model.name}", InferenceFailed):
-            return self._run(batch)
+            collect = self._start(batch)
 
-    def _run(self, batch: Batch) -> Scores:
-        if self._model.torch_fixed_batch:
-            return in_fixed_batches(self._infer, batch, self._model.torch_fixed_batch)
-        size = next((size for size in self._buckets if size >= len(batch)), len(batch))
-        return self._infer(padded(batch, size))[: len(batch)]
+        def translated_collect() -> Scores:
+            with translated(f"running {self._model.name}", InferenceFailed):
+                return collect()
+
+        return translated_collect
+
+    def _start(self, batch: Batch) -> Callable[[], Scores]:
+        if self._streamer and batch.dtype == np.uint8:
+            return self._streamer.start(batch)
+        size = self._fixed_batch() or next((size for size in self._sizes if size >= len(batch)), None)
+        scores = in_fixed_batches(self._infer, batch, size)
+        return lambda: scores
 
     def _infer(self, batch: Batch) -> Scores:
-        with torch.inference_mode():
-            scores = self._pipeline(torch.from_numpy(np.require(batch, requirements="CW")))
+        with GATE.using(), torch.inference_mode():
+            scores = self._pipeline(torch.from_numpy(np.require(batch, requirements=["C", "W"])))
             return scores.reshape(len(batch), self._model.outputs).cpu().numpy().copy()
 
     def close(self) -> None:
+        self._streamer = None
         del self._pipeline

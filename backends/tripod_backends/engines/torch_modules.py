@@ -30,14 +30,16 @@ def scores_in(output: Any) -> torch.Tensor:
         return scores_in(output["logits"] if "logits" in output else next(iter(output.values())))
     if isinstance(output, tuple | list) and output:
         return scores_in(output[0])
-    raise UnsupportedModel(f"the model returns {type(output).__name__}, not a tensor of scores; export it with its head")
+    raise UnsupportedModel(
+        f"the model returns {type(output).__name__}, not a tensor of scores; export it with its head"
+    )
 
 
 def open_module(source: TorchSource, device: torch.device) -> torch.nn.Module:
     """The model on `device`, in evaluation mode."""
     if source.format == "torchscript":
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", (DeprecationWarning, FutureWarning))  # type: ignore[arg-type]
+            warnings.simplefilter("ignore", (DeprecationWarning, FutureWarning))
             # Loading straight onto the device also moves constants, which Module.to() misses or asserts on.
             script: torch.nn.Module = torch.jit.load(source.path, map_location=device)
         return script.eval()

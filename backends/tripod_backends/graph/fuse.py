@@ -132,5 +132,8 @@ def _absorb_padding(conv: Node, pad: Node, graph: Graph) -> bool:
     if pads[:, :2].any() or pads.min() < 0 or conv.attributes.get("auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
         return False
     conv.inputs[0] = pad.inputs[0]
-    conv.attributes |= {"auto_pad": "NOTSET", "pads": (pads[:, 2:].reshape(-1) + conv.attributes.get("pads", 0)).tolist()}
+    conv.attributes |= {
+        "auto_pad": "NOTSET",
+        "pads": (pads[:, 2:].reshape(-1) + conv.attributes.get("pads", 0)).tolist(),
+    }
     return True

@@ -48,7 +48,9 @@ def keep_only(model: onnx.ModelProto, image: str, scores: str) -> list[str]:
         else:
             unneeded.append(index)
     if extra := [describe(value) for value in graph.input if value.name in needed and value.name != image]:
-        raise UnsupportedModel(f"it needs {', '.join(extra)} besides the image; export it with the image as its only input")
+        raise UnsupportedModel(
+            f"it needs {', '.join(extra)} besides the image; export it with the image as its only input"
+        )
     if image not in needed:
         raise UnsupportedModel(f"its output {scores} does not depend on the image; check `output`, or export it again")
     for index in unneeded:

@@ -64,7 +64,9 @@ class View:
     def sliced(self, axis: int, start: int, count: int, step: int = 1) -> Self:
         shape, strides = list(self.shape), list(self.strides)
         shape[axis], strides[axis] = count, strides[axis] * step
-        return replace(self, shape=tuple(shape), strides=tuple(strides), offset=self.offset + start * self.strides[axis])
+        return replace(
+            self, shape=tuple(shape), strides=tuple(strides), offset=self.offset + start * self.strides[axis]
+        )
 
     def broadcast(self, shape: Shape) -> Self:
         own = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True)]

@@ -1,7 +1,7 @@
 """The OpenCL adapter."""
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Self
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from tripod_backends import host
 from tripod_backends.budget import Budget
+from tripod_backends.cuda import cards
 from tripod_backends.engines.batches import check_batch, check_precision, padded
 from tripod_backends.engines.managed import ManagedSession
 from tripod_backends.model import Batch, Model, Scores
@@ -50,6 +51,7 @@ class OpenClAdapter(Adapter):
     def __init__(self, device: Device, runtime: Runtime) -> None:
         self.device = device
         self.runtime = runtime
+        self._card = cards.card_at(device.pci_address)
         rules = Policy(traits=runtime.traits, family=family_for(runtime.traits))
         self.policy = replace(rules, tuned=read_winners(winners_path(runtime, rules)))
 
@@ -61,12 +63,10 @@ class OpenClAdapter(Adapter):
     def open(cls, selector: str, limits: Limits) -> Self:
         devices = inventory()
         device = select_device(selector, list(devices))
-        # OpenCL cannot tell how much of a card is free.
-        free_bytes = min(device.total_bytes, host.free_bytes()) if device.host_memory else device.total_bytes
-        return cls(device, Runtime(devices[device], Budget(device.id, limits.resolve(free_bytes))))
+        return cls(device, Runtime(devices[device], Budget(device.id, limits.resolve(_free_bytes(device)))))
 
     def load(self, model: Model) -> Session:
-        check_precision(model, self.device.id)
+        check_precision(model, self)
         items = ceil_div(model.max_batch, model.fixed_batch or 1)
         executable = compile_program(
             self.runtime, model.name, lower_model(model), self.policy, max_items=items, image=model.input
@@ -83,8 +83,19 @@ class OpenClAdapter(Adapter):
             covers="every OpenCL buffer; not the driver's context or compiled kernels",
         )
 
+    def sensors(self) -> Mapping[str, float]:
+        return cards.sensors(self._card) if self._card else {}
+
     def close(self) -> None:
         """The context goes with its last reference."""
+
+
+def _free_bytes(device: Device) -> int:
+    """OpenCL cannot tell how much of a card is free; for NVIDIA's, NVML can."""
+    if device.host_memory:
+        return min(device.total_bytes, host.free_bytes())
+    card = cards.card_at(device.pci_address)
+    return card.free_bytes if card else device.total_bytes
 
 
 def _free_host_copies() -> None:

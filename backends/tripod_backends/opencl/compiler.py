@@ -86,8 +86,8 @@ def _items_that_fit(runtime: Runtime, name: str, planned: Schedule, policy: Poli
     for launch in planned.launches:
         if (size_bytes := 4 * max(storage.size for storage in launch.storages)) > most_bytes:
             raise OutOfMemory(
-                f"layer {launch.layer} of {name} (kernel {launch.kernel}) needs a buffer of {size_text(size_bytes)} but "
-                f"the largest on {runtime.budget.device_id} is {size_text(most_bytes)}; use another device"
+                f"layer {launch.layer} of {name} (kernel {launch.kernel}) needs a buffer of {size_text(size_bytes)} "
+                f"but the largest on {runtime.budget.device_id} is {size_text(most_bytes)}; use another device"
             )
     wanted = min(wanted, most_bytes // (4 * max(plan.slot_sizes)))
     return runtime.budget.largest_batch(

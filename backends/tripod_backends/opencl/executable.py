@@ -162,5 +162,7 @@ def _build(runtime: Runtime, launch: Launch) -> cl.Kernel:
     if launch.group_size > work_items:
         raise Refused(launch, f"it needs a work-group of {launch.group_size} but the limit is {work_items}")
     if local_bytes > runtime.traits.local_bytes:
-        raise Refused(launch, f"it needs {local_bytes} bytes of local memory but the limit is {runtime.traits.local_bytes}")
+        raise Refused(
+            launch, f"it needs {local_bytes} bytes of local memory but the limit is {runtime.traits.local_bytes}"
+        )
     return kernel

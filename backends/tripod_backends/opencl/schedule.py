@@ -89,6 +89,6 @@ def schedule(program: Program, policy: Policy, image: ImageInput | None = None) 
         variant = policy.choose(step) if is_product(step) else None
         made = product_launches(step, variant, policy.traits) if variant else [simple_launch(step, policy.traits)]
         launches += made
-        choices += [variant and Choice(signature(step), variant)] * len(made)
+        choices += [Choice(signature(step), variant) if variant else None] * len(made)
     touched = [[entries[0][0]], *(launch.storages for launch in launches), [program.output.storage]]
     return Schedule(launches=launches, choices=choices, entries=entries, plan=plan_memory(touched))

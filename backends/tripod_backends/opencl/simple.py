@@ -61,14 +61,26 @@ def simple_launch(step: Step, traits: Traits) -> Launch:
         case Lrn():
             channels = step.x.shape[1]
             width = traits.width_for(channels)
-            defines = {"SIZE": step.size, "ALPHA": float(step.alpha), "BETA": float(step.beta), "BIAS": float(step.bias)}
+            defines = {
+                "SIZE": step.size,
+                "ALPHA": float(step.alpha),
+                "BETA": float(step.beta),
+                "BIAS": float(step.bias),
+            }
             defines = {**defines, "WIDTH": width, "CHANNELS": channels, "VALUES": step.x.size}
             return _launch(step, traits, "lrn", defines, step.x.size // width)
     raise TypeError(f"no kernel for {type(step).__name__}")
 
 
 def _launch(
-    step: Step, traits: Traits, kernel: str, defines: Defines, count: int, *between: Storage, file: str = "", flops: int = 0
+    step: Step,
+    traits: Traits,
+    kernel: str,
+    defines: Defines,
+    count: int,
+    *between: Storage,
+    file: str = "",
+    flops: int = 0,
 ) -> Launch:
     return Launch(
         layer=step.layer,

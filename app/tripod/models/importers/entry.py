@@ -41,7 +41,8 @@ def _import(source: Source, wishes: Wishes, folder: Path) -> Facts:
     for package in ["torch", "onnxscript", *_NEEDS.get(source.format, [])]:
         if importlib.util.find_spec(package) is None:
             raise UserError(
-                f"{source.path} is a {source.format} model, which needs {package}; run: pip install 'tripod-server[torch]'"
+                f"{source.path} is a {source.format} model, which needs {package}; "
+                "run: pip install 'tripod-server[torch]'"
             )
     from tripod.models.importers.torch_export import import_torch
 

@@ -28,7 +28,9 @@ def hub_hints(config: Mapping[str, Any], preprocessor: Mapping[str, Any]) -> Hin
     if config.get("id2label"):
         with suppress(ValueError):
             values["labels"] = from_structure(config["id2label"])
-    if activation := {"multi_label_classification": "sigmoid", "regression": "none"}.get(config.get("problem_type", "")):
+    if activation := {"multi_label_classification": "sigmoid", "regression": "none"}.get(
+        config.get("problem_type", "")
+    ):
         values["activation"] = activation
     return [("hub file", values)] if values else []
 
@@ -60,7 +62,10 @@ def transformers_recipe(config: Mapping[str, Any]) -> dict[str, Any]:
         **_transformers_geometry(config),
     }
     if config.get("do_normalize", True) and config.get("image_mean") is not None:
-        mean, std = (value if isinstance(value, list | tuple) else [value] for value in (config["image_mean"], config["image_std"]))
+        mean, std = (
+            value if isinstance(value, list | tuple) else [value]
+            for value in (config["image_mean"], config["image_std"])
+        )
         # EfficientNet's processor divides by the deviation a second time.
         values |= {"mean": tuple(mean), "std": tuple(each**2 if config.get("include_top") else each for each in std)}
     return values
@@ -76,7 +81,11 @@ def _transformers_geometry(config: Mapping[str, Any]) -> dict[str, Any]:
     if fraction and edge:
         # ConvNeXt's processor stops cropping from 384 up.
         whole = edge >= 384 and kind.startswith("ConvNext")
-        return {"size": (edge, edge), "resize": "squash" if whole else "crop", "crop_fraction": 1 if whole else fraction}
+        return {
+            "size": (edge, edge),
+            "resize": "squash" if whole else "crop",
+            "crop_fraction": 1 if whole else fraction,
+        }
     if edge and (crop or isinstance(size, Mapping)):
         scaled = int(edge * 256 / 224) if kind.startswith("Levit") else edge
         crop = crop or (edge, edge)
@@ -97,7 +106,13 @@ def metadata_hints(metadata: Mapping[str, str]) -> Hints:
     values: dict[str, Any] = {}
     lower = {key.lower(): value for key, value in metadata.items()}
     if "ultralytics" in f"{lower.get('author')} {lower.get('description')}".lower() or lower.get("task") == "classify":
-        values = {"resize": "crop", "crop_fraction": 1.0, "interpolation": "bilinear", "channel_order": "rgb", "range": (0, 1)}
+        values = {
+            "resize": "crop",
+            "crop_fraction": 1.0,
+            "interpolation": "bilinear",
+            "channel_order": "rgb",
+            "range": (0, 1),
+        }
         with suppress(KeyError, ValueError, TypeError, IndexError):
             values["size"] = _height_and_width(json.loads(lower["imgsz"]))
     if (pixel_format := lower.get("image.bitmappixelformat", "").lower()[:3]) in ("rgb", "bgr"):

@@ -93,7 +93,8 @@ def import_graph(model: onnx.ModelProto, wishes: Wishes, hints: Hints, folder: P
         weight_bytes=sum(value.nbytes for value in graph.constants.values()),
         activation_bytes_per_image=graph.peak_activation_bytes() // (wired or 1),
         origins={**origins, **chosen.origins},
-        final_activation=signature.final_activation(graph) or ("softmax" if looks_like_probabilities(expected) else None),
+        final_activation=signature.final_activation(graph)
+        or ("softmax" if looks_like_probabilities(expected) else None),
         quantised=quantised,
         fixed_batch=fixed_batch,
         repairs=repairs,

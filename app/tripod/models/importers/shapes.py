@@ -32,7 +32,9 @@ def candidates(declared: DeclaredInput, wishes: Wishes, hints: Hints) -> Iterato
     hinted_size, size_origin = (wishes.size, "settings") if wishes.size else hinted(hints, "size")
     for layout in [wishes.layout] if wishes.layout else layouts:
         channels, height, width = declared.dims[1:] if layout == "nchw" else (declared.dims[3], *declared.dims[1:3])
-        if wishes.size and any(fixed not in (None, given) for fixed, given in zip((height, width), wishes.size, strict=True)):
+        if wishes.size and any(
+            fixed not in (None, given) for fixed, given in zip((height, width), wishes.size, strict=True)
+        ):
             raise UnsupportedModel(f"size is {list(wishes.size)} but its input is {shown}; remove the setting")
         for own_channels in [channels] if channels else dict.fromkeys([hinted(hints, "channels")[0] or 3, 3, 1]):
             sizes = [hinted_size] if hinted_size else [(side, side) for side in _USUAL_SIDES]

@@ -62,7 +62,7 @@ def import_torch(source: Source, wishes: Wishes, hints: Hints, folder: Path) -> 
     try:
         together, _ = scores(None), scores(1)
     except (UnsupportedModel, ValueError):
-        fixed_batch = images
+        fixed_batch: int | None = images
     else:
         fixed_batch = None
         if np.isfinite(expected).all() and differs(together, expected, allowed):
@@ -135,7 +135,7 @@ def _export(classifier: Classifier, example: torch.Tensor, *, free: bool) -> onn
         if isinstance(classifier.inner, torch.jit.ScriptModule):
             # Only the older exporter reads TorchScript.
             axes = {_INPUT: {0: "images"}} if free else None
-            traced = torch.jit.trace(classifier, example, check_trace=False)  # type: ignore[no-untyped-call]
+            traced = torch.jit.trace(classifier, example, check_trace=False)
             torch.onnx.export(traced, (example,), path, dynamo=False, opset_version=17, dynamic_axes=axes, **names)
         else:
             shapes = ({0: torch.export.Dim.AUTO},) if free else None

@@ -1,0 +1,78 @@
+"""Classifying from Python, with no server."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Coroutine, Iterable
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from tripod.config import load_settings
+from tripod.errors import UserError
+from tripod.loop import new_loop
+from tripod.serving import reports
+from tripod.serving.service import Service
+from tripod.serving.stream import classify_all
+
+T = TypeVar("T")
+Image = str | os.PathLike[str] | bytes
+
+
+class Classifier:
+    """One model on Tripod's workers and decoders. `settings` mirror the flags. Threads may share it."""
+
+    def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
+        self._service = Service(load_settings({**settings, "model": None if model is None else [os.fspath(model)]}))
+        self._loop = new_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="tripod", daemon=True)
+        self._thread.start()
+        try:
+            self._wait(self._service.start())
+            if len(self._service.models) != 1:
+                raise UserError(f"a Classifier holds one model, not {', '.join(self._service.models)}; name one")
+        except BaseException:
+            self.close()
+            raise
+
+    def classify(
+        self, images: Image | Iterable[Image], top_k: int = 5, device: str | None = None
+    ) -> list[dict[str, Any]]:
+        """Takes paths or the bytes of image files. Returns one result for each, as `POST /v1/classify` gives them."""
+        if top_k < 0:
+            raise UserError("top_k is negative; give a whole number, or 0 for every score")
+        given = [images] if isinstance(images, str | bytes | os.PathLike) else list(images)
+        sources = [image if isinstance(image, bytes) else Path(image) for image in given]
+
+        async def work() -> list[dict[str, Any]]:
+            model = self._service.model(None)
+            results = [each async for each in classify_all(self._service, model, sources, top_k, model.pin(device))]
+            return [
+                reports.result(None if isinstance(source, bytes) else str(source), result, model.prepared.labels)
+                for source, result in zip(sources, results, strict=True)
+            ]
+
+        return self._wait(work())
+
+    def close(self) -> None:
+        """Ends the worker processes."""
+        if not self._loop.is_closed():
+            self._wait(self._service.stop())
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _wait(self, work: Coroutine[Any, Any, T]) -> T:
+        if self._loop.is_closed():
+            work.close()
+            raise UserError("this Classifier is closed; make a new one")
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()

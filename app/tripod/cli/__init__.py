@@ -1,0 +1,49 @@
+"""The `tripod` command. Each command imports what it needs when it runs, so that `--help` is quick."""
+
+import os
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from tripod.cli import bench, classify, devices, doctor, evaluate, inspect, quantize, serve, tune
+from tripod.errors import UserError
+from tripod.text import printable
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"tripod {version('tripod-server')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _tripod(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Serve image classifiers on CUDA, OpenCL or the CPU. To begin, run: tripod serve"""
+
+
+app.command()(serve.serve)
+app.command()(classify.classify)
+app.command()(inspect.inspect)
+app.command()(devices.devices)
+app.command()(doctor.doctor)
+app.command("eval")(evaluate.evaluate)
+app.command()(quantize.quantize)
+app.command()(tune.tune)
+app.command()(bench.bench)
+
+
+def main() -> None:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # This process does no linear algebra.
+    try:
+        app()
+    except UserError as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,148 @@
+"""`tripod eval`."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tripod import loop
+from tripod.cli.options import DEVICE_FLAGS, MODEL_FLAGS, JsonFlag, ModelArgument, settings_from, with_settings
+from tripod.cli.output import print_json, print_table
+from tripod.config import Settings
+from tripod.errors import RequestError, UserError
+from tripod.models.labels import OffsetMissing
+from tripod.progress import progress_bar
+from tripod.serving.served import Placement, ServedModel
+from tripod.serving.service import Service
+from tripod.serving.stream import classify_all
+from tripod.text import shown
+from tripod.tools import recipe_search
+from tripod.tools.labelled import Example, read_examples
+from tripod.tools.trials import only_entry
+
+log = logging.getLogger(__name__)
+
+
+@with_settings(*DEVICE_FLAGS, *MODEL_FLAGS)
+def evaluate(
+    model: ModelArgument,
+    images: Annotated[Path, typer.Argument(help="A folder with a folder for each class, or a CSV of file,label.")],
+    find_recipe: Annotated[
+        bool, typer.Option("--find-recipe", help="Try the usual preprocessing conventions, and save the best.")
+    ] = False,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Where to save it, if not in the model's settings file.")
+    ] = None,
+    as_json: JsonFlag = False,
+    **flags: Any,
+) -> None:
+    """Measure top-1 and top-5 accuracy on labelled images, on each device.
+
+    \b
+    Examples:
+      tripod eval birds.onnx validation/ --device cpu,opencl
+      tripod eval birds.onnx labelled.csv --find-recipe
+    """
+    settings = settings_from(flags, model=[model])
+    if find_recipe:
+        report = loop.run(_find(settings, images, output))
+        headings = ["top_1", "likelihood", *report["recipes"][0]["settings"]]
+        rows = [
+            [f"{r['top_1']:.1%}", f"{r['likelihood']:.3f}", *map(shown, r["settings"].values())]
+            for r in report["recipes"]
+        ]
+    else:
+        report = loop.run(_measure(settings, images))
+        headings = ["device", "images", "failed", "top-1", "top-5", "same top-1 as the first"]
+        rows = [
+            [r["device"], r["images"], r["failed"], *(f"{r[key]:.1%}" for key in ("top_1", "top_5", "agreement"))]
+            for r in report["devices"]
+        ]
+    if as_json:
+        print_json(report)
+    else:
+        print_table(headings, rows)
+    raise typer.Exit(int(any(each["failed"] for each in report.get("devices", ()))))
+
+
+async def _measure(settings: Settings, images: Path) -> dict[str, Any]:
+    entry = only_entry(settings)
+    async with Service(settings, [entry]) as service:
+        model = service.model(entry.name)
+        examples = read_examples(images, model.prepared.labels)
+        placements = [each for each in model.placements if each.ready and each.accepts(None)]
+        answers = [await _best_five(service, placement, examples) for placement in placements]
+    rows = []
+    for placement, found in zip(placements, answers, strict=True):
+        judged = [
+            (best, example.classes, first)
+            for best, example, first in zip(found, examples, answers[0], strict=True)
+            if best
+        ]
+        if not judged:
+            raise UserError(f"none of the images of {images} could be classified; see the reasons above")
+        rows.append(
+            {
+                "device": placement.host.device.id,
+                "images": len(judged),
+                "failed": len(examples) - len(judged),
+                "top_1": sum(best[0] in classes for best, classes, _ in judged) / len(judged),
+                "top_5": sum(not classes.isdisjoint(best) for best, classes, _ in judged) / len(judged),
+                "agreement": sum(best[:1] == first[:1] for best, _, first in judged) / len(judged),
+            }
+        )
+    return {"model": entry.name, "devices": rows}
+
+
+async def _best_five(service: Service, placement: Placement, examples: list[Example]) -> list[list[int]]:
+    device_id = placement.host.device.id
+    found: list[list[int]] = []
+    with progress_bar(device_id, len(examples)) as advance:
+        async for result in classify_all(
+            service, placement.model, (each.path for each in examples), 5, frozenset({device_id})
+        ):
+            if isinstance(result, RequestError):
+                log.warning("%s: %s", examples[len(found)].path, result)
+                found.append([])
+            elif isinstance(result.outcome, tuple):
+                found.append(result.outcome[0])
+            advance(len(found), len(examples))
+    return found
+
+
+async def _find(settings: Settings, images: Path, output: Path | None) -> dict[str, Any]:
+    entry = only_entry(settings)
+    try:
+        await entry.prepare()
+    except OffsetMissing:
+        entry = replace(entry, overrides=(*entry.overrides, {"label_offset": 1}))
+    async with Service(settings, [entry]) as service:
+        model = service.model(entry.name)
+        examples = read_examples(images, model.prepared.labels)
+        with progress_bar("Trying recipes", None) as advance:
+            candidates = await recipe_search.search(service, model, examples, advance)
+    if not candidates[0].top_1:
+        raise UserError("no recipe gets any image right; check that the labels are this model's, and in its order")
+    path = _save(model, candidates[0].settings, output)
+    recipes = [
+        {"top_1": each.top_1, "likelihood": each.likelihood, "settings": each.settings} for each in candidates[:5]
+    ]
+    return {"model": entry.name, "written": str(path), "recipes": recipes}
+
+
+def _save(model: ServedModel, values: dict[str, Any], output: Path | None) -> Path:
+    from tripod.tools.settings_file import write_settings
+
+    source, location = model.prepared.source, Path(model.entry.location).expanduser()
+    if location.exists():
+        own = location / "tripod.toml" if location.is_dir() else location.with_suffix(".toml")
+        path = output or source.settings_path or own
+        write_settings(path, values)
+        log.info("Wrote the best recipe to %s", path)
+    else:  # The hub's cache is not ours to write in.
+        path = output or Path(f"{model.name}.toml")
+        write_settings(path, {"source": model.entry.location, **values}, table=model.name)
+        log.info("Wrote the best recipe to %s; use it with: tripod serve --config %s", path, path)
+    return path

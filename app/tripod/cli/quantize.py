@@ -1,0 +1,154 @@
+"""`tripod quantize`."""
+
+import logging
+import random
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tripod import loop
+from tripod.cli.options import MODEL_FLAGS, JsonFlag, ModelArgument, settings_from, with_settings
+from tripod.cli.output import print_json, print_table
+from tripod.config import Settings
+from tripod.errors import RequestError, UserError
+from tripod.models.prepare import Prepared, prepare
+from tripod.models.recipe import PREPROCESSING
+from tripod.processes.parent import ChildLost, call_once
+from tripod.progress import progress_bar
+from tripod.serving.inventory import discover
+from tripod.serving.service import Service
+from tripod.serving.stream import in_order
+from tripod.tools import trials
+from tripod.tools.files import images_in
+from tripod_backends import Limits, select_device
+from tripod_backends.budget import size_text
+
+log = logging.getLogger(__name__)
+
+_FEWEST_IMAGES = 4
+_MOST_TO_CALIBRATE = 64
+_MOST_TO_CHECK = 1000
+_BATCH = 8
+
+
+@with_settings(*MODEL_FLAGS)
+def quantize(
+    model: ModelArgument,
+    images: Annotated[Path, typer.Option(metavar="DIR", help="Typical images; they need no labels.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The ONNX file to write.")],
+    portable: Annotated[
+        bool, typer.Option("--portable", help="Suit x86 CPUs without VNNI too, even if this one has it.")
+    ] = False,
+    as_json: JsonFlag = False,
+    **flags: Any,
+) -> None:
+    """Write an int8 model for the CPU with its settings. A third of the images calibrate it and the rest check it.
+
+    \b
+    Example:
+      tripod quantize birds.onnx --images samples/ -o birds-int8.onnx
+    """
+    if output.suffix != ".onnx":
+        raise UserError(f"-o is {output}; give a name that ends in .onnx")
+    report = loop.run(_quantise(settings_from(flags, model=[model]), images, output.absolute(), portable))
+    if as_json:
+        print_json(report)
+        return
+    suits = "any CPU" if report["portable"] else "CPUs with VNNI, and Arm; add --portable for older x86"
+    rows = [
+        ("wrote", f"{output} ({size_text(output.stat().st_size)}) and {output.with_suffix('.toml')}"),
+        ("speed", f"{report['speedup']:.2f}x the original's, on the cpu at batch {_BATCH}"),
+        ("same top-1", f"{report['agreement']:.1%} of {report['checked']} images not used for calibration"),
+        ("suits", suits),
+    ]
+    print_table(None, rows)
+
+
+async def _quantise(settings: Settings, folder: Path, output: Path, portable: bool) -> dict[str, Any]:
+    from tripod.tools.settings_file import write_settings
+
+    prepared = await trials.only_entry(settings).prepare()
+    if prepared.facts.quantised or prepared.facts.no_onnx or prepared.facts.dtype == "float16":
+        raise UserError(f"{prepared.model.name} has no float32 ONNX form to quantise; start from the float32 model")
+    own_settings = prepared.source.settings_path
+    if output.resolve() == prepared.source.path.resolve() or output.with_suffix(".toml") == own_settings:
+        raise UserError(f"-o {output.name} would overwrite the model or its settings; choose another name")
+    pixels = await _decoded(settings, prepared, folder)
+    split = min(len(pixels) // 3, _MOST_TO_CALIBRATE)
+    log.info("Calibrating on %d images", split)
+    try:
+        portable = await call_once(
+            "tripod.tools.quantiser:Quantiser", "run", prepared.model, pixels[:split], output, portable
+        )
+    except ChildLost as error:
+        raise UserError(f"quantising failed ({error}); free some memory and try again") from error
+    values = {
+        key: prepared.recipe.values[key] for key in ("layout", "size", *PREPROCESSING, "activation", "label_offset")
+    }
+    labels = {"labels": prepared.labels} if "labels" in prepared.recipe.values else {}
+    write_settings(output.with_suffix(".toml"), values | labels, keep=False)
+    agreement, speedup = await _compare(prepared, await prepare(output.stem, str(output)), pixels[split:])
+    return {
+        "calibrated": split,
+        "checked": len(pixels) - split,
+        "agreement": agreement,
+        "speedup": speedup,
+        "portable": portable,
+    }
+
+
+async def _decoded(settings: Settings, prepared: Prepared, folder: Path) -> list[bytes]:
+    paths = [*map(Path, images_in(folder))]
+    random.Random(0).shuffle(paths)  # Folders are often sorted by class.
+    del paths[_MOST_TO_CALIBRATE + _MOST_TO_CHECK :]
+    decoders = Service(settings).decoders
+
+    async def decode(data: bytes | RequestError) -> bytes | RequestError:
+        try:
+            return data if isinstance(data, RequestError) else await decoders.decode(data, prepared.framing)
+        except RequestError as error:
+            return error
+
+    await decoders.start()
+    try:
+        results = [each async for each in in_order(paths, decode, 2 * decoders.size, settings.max_body)]
+    finally:
+        await decoders.stop()
+    for path, result in zip(paths, results, strict=True):
+        if isinstance(result, RequestError):
+            log.warning("Passing over %s: %s", path, result)
+    pixels = [result for result in results if isinstance(result, bytes)]
+    if len(pixels) < _FEWEST_IMAGES:
+        raise UserError(
+            f"{folder} holds {len(pixels)} usable images; give at least {_FEWEST_IMAGES}, and 200 if you can"
+        )
+    return pixels
+
+
+async def _compare(original: Prepared, quantised: Prepared, pixels: list[bytes]) -> tuple[float, float]:
+    """Top-1 agreement, and the ratio of speeds from turns taken in one process."""
+    models = {"original": original, "int8": quantised}
+    same, times = 0, dict.fromkeys(models, float("inf"))
+    async with trials.laboratory(select_device("cpu", (await discover({"cpu"})).devices), Limits()) as child:
+        sizes = [(await trials.load(child, each, "fp32", _BATCH, key)).loaded.max_batch for key, each in models.items()]
+        size = min(sizes)
+        with progress_bar("Comparing", len(pixels)) as advance:
+            for start in range(0, len(pixels), size):
+                batch = pixels[start : start + size]
+                first, second = [
+                    await child.call("run", key, batch, False, [1] * len(batch), lane=trials.KEY) for key in models
+                ]
+                same += sum(
+                    bool(a and b) and _decision(original, a) == _decision(original, b)
+                    for a, b in zip(first, second, strict=True)
+                )
+                advance(start + len(batch), len(pixels))
+        for key in [*models] * 3:
+            times[key] = min(times[key], await child.call("seconds_per_image", key, size, 0.3, lane=trials.KEY))
+    return same / len(pixels), times["original"] / times["int8"]
+
+
+def _decision(prepared: Prepared, outcome: tuple[list[int], list[float]]) -> int:
+    """With one output the best class is always the same, so the side of one half decides."""
+    return outcome[0][0] if prepared.classes > 1 else outcome[1][0] > 0.5

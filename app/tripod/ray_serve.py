@@ -1,0 +1,76 @@
+"""The same server as Ray Serve replicas. Scheduling, routing and scaling are Ray's."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from tripod.errors import UserError
+
+# Ray's default of 5 would cap every batch at 5.
+_OPTIONS: dict[str, Any] = {
+    "name": "tripod",
+    "max_ongoing_requests": 64,
+    "health_check_period_s": 5,
+    "health_check_timeout_s": 10,
+}
+_SCALING = {"min_replicas": 1, "max_replicas": 4, "target_ongoing_requests": 32}
+# Tripod restarts its own workers. Ray replaces the replica only when that has not helped.
+_GRACE_SECONDS = 60
+
+_services: list[Any] = []
+"""A replica is a process of its own, so this holds the one service that its application built."""
+
+
+def ray_app(args: Mapping[str, Any]) -> Any:
+    """A Serve application builder. `args` are Tripod's settings, with `num_gpus` and `num_cpus` for each replica."""
+    try:
+        from ray import serve
+    except ImportError as error:
+        raise UserError("Ray Serve is not installed; run: pip install 'tripod-server[ray]'") from error
+    given = dict(args)
+    resources = {"num_gpus": float(given.pop("num_gpus", 0)), "num_cpus": float(given.pop("num_cpus", 1))}
+    if given.get("allow_model_control"):
+        raise UserError("model control would reach one replica only; change the Serve config and deploy it again")
+
+    def build() -> Any:  # Ray pickles a ready application badly, and takes only a plain function in its place.
+        return _application(given, bool(resources["num_gpus"]))
+
+    class Replica:
+        def __init__(self) -> None:
+            self._last_ready = time.monotonic()
+
+        async def check_health(self) -> None:
+            if (problem := _problem()) is None:
+                self._last_ready = time.monotonic()
+            elif problem[0] or time.monotonic() - self._last_ready > _GRACE_SECONDS:
+                raise RuntimeError(problem[1])
+
+    deployment = serve.deployment(serve.ingress(build)(Replica))
+    return deployment.options(**_OPTIONS, autoscaling_config=_SCALING, ray_actor_options=resources).bind()
+
+
+def _application(given: Mapping[str, Any], has_gpu: bool) -> Any:
+    from fastapi import FastAPI
+
+    from tripod.api.mounting import attach
+    from tripod.config import load_settings
+    from tripod.serving.service import Service
+
+    # A CPU fallback would hide a dead GPU from Ray.
+    defaults = {"ready": "primary"} if has_gpu else {}
+    _services.append(Service(load_settings({**defaults, **given, "allow_model_control": False})))
+    app = FastAPI(openapi_url=None)
+    attach(app, "", _services[-1])
+    return app
+
+
+def _problem() -> tuple[bool, str] | None:
+    """Whether the replica is past hope, and why it is not ready."""
+    from tripod.serving import reports
+
+    service = _services[-1]
+    if reports.is_ready(service):
+        return None
+    hosts = [host for host in service.fleet.hosts.values() if host.state not in ("ready", "unused")]
+    reasons = "; ".join(f"{host.device.id} is {host.state}: {host.reason}" for host in hosts)
+    return not any(host.state == "recovering" for host in hosts), reasons or "no model can answer"

@@ -1,0 +1,1 @@
+"""The work behind the commands that measure, examine and convert. `cli/` only reads their flags and prints."""

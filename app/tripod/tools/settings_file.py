@@ -1,0 +1,31 @@
+"""Writes model settings, keeping what a file already holds, comments too."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+
+from tripod.errors import UserError
+from tripod.text import read_text
+
+
+def write_settings(path: Path, values: Mapping[str, Any], table: str | None = None, *, keep: bool = True) -> None:
+    """With `table`, the values go under `[models.<table>]`."""
+    try:
+        document = tomlkit.parse(read_text(path) if keep and path.exists() else "")
+    except ValueError as error:
+        raise UserError(f"{path} is not valid TOML ({error}); choose another file with -o") from error
+    section: Any = document
+    if table is not None:
+        section = document.setdefault("models", tomlkit.table(is_super_table=True)).setdefault(table, tomlkit.table())
+    for key, value in values.items():
+        if key.replace("_", "-") in section:
+            key = key.replace("_", "-")
+        if isinstance(value, tuple | list):
+            value = tomlkit.item(list(value)).multiline(len(value) > 8)
+        section[key] = value
+    try:
+        path.write_text(tomlkit.dumps(document), encoding="utf-8")
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}; choose another file with -o") from error

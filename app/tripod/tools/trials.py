@@ -1,0 +1,88 @@
+"""Opens a device outside a server, to try a model on it."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+
+from tripod.config import Settings
+from tripod.errors import UserError
+from tripod.models.prepare import Prepared
+from tripod.processes.frames import Bug
+from tripod.processes.parent import Child, ChildLost
+from tripod.serving import catalogue, plan
+from tripod.serving.inventory import Inventory
+from tripod.serving.messages import Loaded, Order, Status
+from tripod_backends import BackendError, Device, Limits
+
+_SECONDS = 1800
+KEY = "trial"
+
+
+class Failed(UserError):
+    """The device or the model did not work; other trials can go on."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Trial:
+    loaded: Loaded
+    used_bytes: int
+
+
+def only_entry(settings: Settings) -> catalogue.Entry:
+    """The model that the command line names, or the only one that the settings do."""
+    entries = catalogue.entries(settings)
+    named = [entry for name, entry in entries.items() if not (name in settings.tables and settings.tables[name].source)]
+    if len(found := named or list(entries.values())) != 1:
+        raise UserError(f"this command takes one model, but there are {', '.join(entries)}; name one file or folder")
+    return found[0]
+
+
+def chosen_devices(settings: Settings, inventory: Inventory) -> list[Device]:
+    """Those that are named, or under `auto` all that there are."""
+    if settings.device == ("auto",):
+        return list(inventory.devices)
+    return list(plan.route(plan.Wish(devices=settings.device, fallback=()), inventory).primary)
+
+
+def limits_for(device: Device, settings: Settings, inventory: Inventory) -> Limits:
+    route = plan.Route(primary=(device,), fallback=(), auto=False)
+    return plan.limits([route], settings.memory_limit, inventory).get(device.id, Limits())
+
+
+@asynccontextmanager
+async def laboratory(device: Device, limits: Limits) -> AsyncIterator[Child]:
+    if device.problem:
+        raise Failed(device.problem)
+    child = await Child.start("tripod.tools.laboratory:Laboratory")
+    try:
+        await child.call("open", device.id, limits, lane=KEY, seconds=_SECONDS)
+        yield child
+    except BackendError as error:
+        raise Failed(str(error)) from error
+    except (ChildLost, Bug) as error:
+        raise Failed(f"its worker failed ({error}); update the driver, or use another device") from error
+    finally:
+        await child.close()
+
+
+async def load(child: Child, prepared: Prepared, precision: str, max_batch: int, key: str = KEY) -> Trial:
+    order = Order(
+        model=replace(prepared.model, precision=precision, max_batch=max_batch),
+        activation=prepared.activation,
+        label_offset=prepared.label_offset,
+        quantised=prepared.facts.quantised,
+        longest_seconds=_SECONDS,
+        fp32_if_lacking=False,
+    )
+    before: Status = await child.call("status", lane=KEY)
+    loaded: Loaded = await child.call("load", key, order, lane=KEY, seconds=_SECONDS)
+    after: Status = await child.call("status", lane=KEY)
+    return Trial(loaded=loaded, used_bytes=after.memory.used_bytes - before.memory.used_bytes)
+
+
+def opencl_devices(settings: Settings, inventory: Inventory) -> list[Device]:
+    wish = plan.Wish(devices=("opencl",) if settings.device == ("auto",) else settings.device, fallback=())
+    devices = plan.route(wish, inventory).primary
+    if others := [device.id for device in devices if device.backend != "opencl"]:
+        raise UserError(f"this works on Tripod's own OpenCL kernels, and not on {others[0]}; use --device opencl")
+    return list(devices)

@@ -1,0 +1,45 @@
+"""Shared by all tests. `tests/backends` must run without FastAPI or pydantic, so neither is imported here."""
+
+import importlib.util
+import os
+import shutil
+from functools import cache
+
+import pytest
+
+
+@cache
+def _lacking(need):
+    """How to get what a test needs, or None if it is here."""
+    if need == "opencl":
+        if importlib.util.find_spec("pyopencl") is None:
+            return "pyopencl is not installed; run: pip install pyopencl"
+        from tripod_backends import Unavailable
+        from tripod_backends.opencl.adapter import OpenClAdapter
+
+        try:
+            OpenClAdapter.devices()
+        except Unavailable as error:
+            return str(error)
+        return None
+    if need in ("oclgrind", "chromium", "curl", "openssl"):
+        return None if shutil.which(need) else f"{need} is not installed; run: apt-get install {need}"
+    if need in ("helm", "docker-compose", "hadolint", "promtool"):
+        return None if shutil.which(need) else f"{need} is not installed; see .ci/run for one way to get it"
+    return None if importlib.util.find_spec(need) else f"{need} is not installed; run: make test"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    for need in (need for mark in item.iter_markers("needs") for need in mark.args):
+        if reason := _lacking(need):
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_environment(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("TRIPOD_")]:
+            patch.delenv(name)
+        patch.setenv("TRIPOD_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield

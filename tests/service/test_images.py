@@ -1,0 +1,93 @@
+import base64
+import io
+import struct
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+from pytest import approx
+
+from tests.support.pictures import COLOURS, encoded, means, picture
+
+GREYS = np.array([[10] * 3, [90] * 3, [170] * 3, [250] * 3])
+CLEAR = np.column_stack([COLOURS, [255, 0, 255, 255]])
+ON_WHITE = np.where(CLEAR[:, 3:] == 0, 255, COLOURS)
+BLACK_AND_WHITE = np.array([[0] * 3, [255] * 3, [255] * 3, [0] * 3])
+
+
+def turned(orientation, kind):
+    """Stored so that it is upright once the tag is obeyed."""
+    exif = Image.Exif()
+    exif[0x0112] = {6: 8, 8: 6}.get(orientation, orientation)
+    stored = ImageOps.exif_transpose(Image.open(io.BytesIO(encoded(exif=exif))))
+    exif[0x0112] = orientation
+    return encoded(stored, kind, exif=exif)
+
+
+def png(width, height, data, interlaced=False):
+    chunks = [
+        (b"IHDR", struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, interlaced)),
+        (b"IDAT", zlib.compress(data)),
+        (b"IEND", b""),
+    ]
+    framed = (
+        struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body)) for kind, body in chunks
+    )
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
+def interlaced():
+    pixels = np.asarray(picture())
+    passes = [(0, 0, 8, 8), (0, 4, 8, 8), (4, 0, 8, 4), (0, 2, 4, 4), (2, 0, 4, 2), (0, 1, 2, 2), (1, 0, 2, 1)]
+    return png(96, 64, b"".join(b"\0" + row.tobytes() for y, x, dy, dx in passes for row in pixels[y::dy, x::dx]), True)
+
+
+SIXTEEN_BITS = Image.fromarray(np.asarray(picture(GREYS[:, :1])).astype(np.uint16) * 257)
+LATER_FRAMES = {"save_all": True, "append_images": [picture(GREYS)]}
+CASES = {
+    **{kind: (encoded(kind=kind), COLOURS) for kind in ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")},
+    **{f"animated {kind}": (encoded(kind=kind, **LATER_FRAMES), COLOURS) for kind in ("GIF", "WEBP", "PNG", "MPO")},
+    **{f"orientation {n}": (turned(n, "JPEG"), COLOURS) for n in range(2, 9)},
+    **{f"turned {kind}": (turned(6, kind), COLOURS) for kind in ("PNG", "WEBP", "TIFF", "AVIF")},
+    **{f"clear {kind}": (encoded(picture(CLEAR), kind), ON_WHITE) for kind in ("PNG", "WEBP", "GIF", "TIFF")},
+    **{f"16-bit {kind}": (encoded(SIXTEEN_BITS, kind), GREYS) for kind in ("PNG", "TIFF", "PPM")},
+    "HEIC": (Path(__file__).with_name("quadrants.heic").read_bytes(), COLOURS),
+    "progressive": (encoded(kind="JPEG", progressive=True), COLOURS),
+    "large JPEG": (encoded(picture(width=4000, height=3000), "JPEG"), COLOURS),
+    "large PNG": (encoded(picture(width=2400, height=1800)), COLOURS),
+    "CMYK": (encoded(picture().convert("CMYK"), "JPEG"), COLOURS),
+    "grey": (encoded(picture(GREYS[:, :1]), "JPEG"), GREYS),
+    "palette": (encoded(picture().quantize(4)), COLOURS),
+    "1-bit": (encoded(picture(BLACK_AND_WHITE).convert("1")), BLACK_AND_WHITE),
+    "interlaced": (interlaced(), COLOURS),
+    "one pixel": (encoded(Image.new("RGB", (1, 1), (9, 99, 199))), [[9, 99, 199]] * 4),
+    "thin": (encoded(Image.new("RGB", (60_000, 1), (9, 99, 199))), [[9, 99, 199]] * 4),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_model_sees_the_picture_as_a_person_would(server, case):
+    data, colours = CASES[case]
+    forms = [{"content": data}, {"files": {"image": data}}, {"json": {"images": [base64.b64encode(data).decode()]}}]
+    for form in forms:
+        (result,) = server.post("/v1/classify?top_k=0", **form).json()["results"]
+        assert result["scores"] == approx(means(colours), abs=8)
+
+
+@pytest.mark.parametrize("kind", ["ICO", "TGA", "PCX", "EPS", "JPEG2000"])
+def test_other_decoders_are_off(server, kind):
+    assert server.post("/v1/classify", content=encoded(kind=kind)).status_code == 415
+
+
+def test_a_header_that_claims_too_many_pixels_is_enough_to_refuse(server):
+    response = server.post("/v1/classify", content=png(30_000, 30_000, b"\0"))
+    assert response.status_code == 413
+    assert "--max-pixels" in response.text
+
+
+def test_the_preview_is_what_the_model_sees(server):
+    preview = Image.open(io.BytesIO(server.post("/v1/preview", content=CASES["orientation 6"][0]).content))
+    assert preview.size == (16, 16)
+    assert preview.getpixel((2, 2)) == approx(tuple(COLOURS[0].tolist()), abs=8)

@@ -1,0 +1,225 @@
+"""Workers and decoders that die, hang or lie."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tests.support import graphs
+from tests.support.pictures import flat
+from tests.support.plugins import faulty as greys
+from tests.support.processes import busy, plugins, serving, until
+
+
+def back(server, device_id, restarts):
+    return until(
+        lambda: (found := server.device(device_id))["state"] == "ready" and found["restarts"] >= restarts and found
+    )
+
+
+def served_by(answers, device_id):
+    start = len(answers)
+    return until(lambda: next((each for each in answers[start:] if each["device"] == device_id), None))
+
+
+@pytest.mark.needs("opencl")
+def test_killing_and_freezing_a_worker_loses_no_request(probe):
+    with (
+        serving(probe, "--device", "opencl", "--fallback", "cpu", "--batch-timeout", "2") as server,
+        busy(server) as answers,
+    ):
+        assert {(each["device"], each["fallback"]) for each in answers} == {("opencl:0", False)}
+        for restarts, number in enumerate([signal.SIGKILL] * 3 + [signal.SIGSTOP], 1):
+            os.kill(server.device("opencl:0")["pid"], number)
+            until(lambda: server.health() == "degraded")
+            assert served_by(answers, "cpu")["fallback"]
+            back(server, "opencl:0", restarts)
+            served_by(answers, "opencl:0")
+        assert server.health() == "ok"
+        assert server.metric("tripod_fallback_images_total") > 0
+
+
+@pytest.mark.needs("opencl")
+def test_two_devices_with_three_models_survive_losing_a_device_and_the_decoders(probe, tmp_path):
+    places = {"both": '["opencl:0", "opencl:1"]', "first": '"opencl:0"\nfallback = "opencl:1"', "second": '"opencl:1"'}
+    tables = [f"[models.{name}]\nsource = '{probe}'\ndevices = {devices}\n" for name, devices in places.items()]
+    (tmp_path / "config.toml").write_text("".join(tables))
+    env = {"POCL_DEVICES": "pthread pthread"}
+    with serving("--config", tmp_path / "config.toml", env=env) as server, busy(server, models=list(places)) as answers:
+        pairs = {("both", "opencl:0"), ("both", "opencl:1"), ("first", "opencl:0"), ("second", "opencl:1")}
+        until(lambda: {(each["model"], each["device"]) for each in answers} == pairs)
+        standby = server.classify(flat(1), model="first", device="opencl:1")
+        assert (standby["device"], standby["fallback"]) == ("opencl:1", True)
+        assert server.post("/v1/classify", content=flat(1)).status_code == 400
+        for device_id in ("opencl:0", "opencl:1"):
+            os.kill(server.device(device_id)["pid"], signal.SIGKILL)
+            back(server, device_id, 1)
+        for count, decoder in enumerate(server.decoders(), 1):
+            decoder.kill()
+            until(lambda count=count: server.metric("tripod_decoder_restarts_total") == count)
+        served_by(answers, "opencl:0")
+
+
+@pytest.mark.parametrize(("grey", "restarts"), [(greys.CRASHES, True), (greys.FAILS, False), (greys.NOT_FINITE, False)])
+def test_a_harmful_image_fails_alone(probe, faulty, grey, restarts):
+    with serving(probe, "--device", "faulty", env=faulty) as server:
+        files = [("f", flat(each)) for each in (greys.SLOW, 1, 2, grey, 4, 5)]
+        results = server.post("/v1/classify?top_k=0", files=files).json()["results"]
+        assert results.pop(3)["error"]["code"] == "inference_failed"
+        assert [each["scores"][0] for each in results] == [greys.SLOW, 1, 2, 4, 5]
+        assert bool(back(server, "faulty:0", 0)["restarts"]) == restarts
+
+
+def test_a_request_waits_out_a_hang_and_running_out_of_memory_lowers_the_batch(probe, faulty, tmp_path):
+    with serving(probe, "--device", "faulty", "--batch-timeout", "1", env=faulty) as server:
+        (tmp_path / "hang").touch()
+        assert server.classify(flat(3), top_k=0)["scores"] == [3] * 12
+        assert server.device("faulty:0")["restarts"] == 1
+        (tmp_path / "tight").touch()
+        results = server.post("/v1/classify", files=[("f", flat(greys.SLOW))] + [("f", flat(1))] * 15).json()["results"]
+        assert all("predictions" in each for each in results)
+        assert server.get("/v1/models/probe").json()["placements"][0]["max_batch"] <= 2
+
+
+@pytest.mark.parametrize("fault", ["nan", "wrong"])
+def test_an_idle_device_that_goes_bad_is_noticed_and_later_trusted_again(probe, faulty, tmp_path, fault):
+    with serving(probe, "--device", "faulty", env=faulty) as server:
+        (tmp_path / fault).touch()
+        until(lambda: server.device("faulty:0")["state"] == "failed")
+        assert server.get("/health/ready").status_code == server.get("/health").status_code == 503
+        assert server.get("/health/live").status_code == 200
+        assert server.post("/v1/classify", content=flat(1)).json()["code"] == "no_device"
+        (tmp_path / fault).unlink()
+        back(server, "faulty:0", 1)
+        assert server.classify(flat(3), top_k=0)["scores"] == [3] * 12
+
+
+def test_a_model_that_kills_its_worker_fails_there_alone(probe, faulty):
+    with serving(f"a={probe}", f"killer={probe}", f"b={probe}", "--device", "faulty", env=faulty) as server:
+        assert server.device("faulty:0")["models"] == ["a", "b"]
+        assert server.health() == "degraded"
+        assert "while loading" in server.post("/v1/classify?model=killer", content=flat(1)).json()["detail"]
+
+
+def test_a_device_that_disagrees_with_the_cpu_is_left_out(probe, faulty, tmp_path):
+    (tmp_path / "wrong").touch()
+    with serving(probe, "--device", "faulty,cpu", env=faulty) as server:
+        assert server.classify(flat(1))["device"] == "cpu"
+        assert "differ from those on cpu" in server.device("faulty:0")["reason"]
+
+
+def test_a_slow_model_gets_a_smaller_batch_and_starves_no_other(probe, faulty, tmp_path):
+    (tmp_path / "slow").touch()
+    with serving(f"a={probe}", f"b={probe}", "--device", "faulty", "--batch-timeout", "1", env=faulty) as server:
+        assert server.get("/v1/models/a").json()["placements"][0]["max_batch"] <= 6
+        with ThreadPoolExecutor(1) as pool:
+            long = pool.submit(server.post, "/v1/classify?model=a", files=[("f", flat(1))] * 60)
+            until(lambda: server.metric("tripod_queue_depth") > 30)
+            server.classify(flat(1), model="b")
+            assert not long.done()
+
+
+def test_readiness_can_demand_the_primary_and_a_long_fallback_ends_the_server(probe, faulty, tmp_path):
+    flags = ["--device", "faulty", "--fallback", "cpu", "--ready", "primary", "--exit-on-fallback", "3"]
+    with serving(probe, *flags, env=faulty) as server:
+        assert server.get("/health/ready").status_code == 200
+        (tmp_path / "gone").touch()
+        os.kill(server.device("faulty:0")["pid"], signal.SIGKILL)
+        until(lambda: server.get("/health/ready").status_code == 503)
+        assert server.classify(flat(1))["fallback"]
+        assert server.process.wait(60) == 3
+
+
+@pytest.mark.needs("opencl")
+def test_opencl_faults(probe, tmp_path):
+    env = plugins(tmp_path, opencl="faulty_opencl:Adapter")
+    with serving(probe, "--device", "opencl", "--fallback", "cpu", env=env) as server, busy(server) as answers:
+        (tmp_path / "dead").touch()
+        served_by(answers, "cpu")
+        assert "context is dead" in server.log
+        back(server, "opencl:0", 1)
+        while server.get("/v1/models/probe").json()["placements"][0]["max_batch"] == 8:
+            (tmp_path / "resources").touch()
+            until(lambda: not (tmp_path / "resources").exists())
+            served_by(answers, "opencl:0")
+
+
+@pytest.mark.needs("torch")
+def test_cuda_faults(probe, tmp_path):
+    env = plugins(tmp_path, cuda="fake_cuda:Adapter")
+    with serving(probe, "--device", "cuda", "--fallback", "cpu", env=env) as server:
+        assert server.device("cuda:0")["sensors"] == {"utilisation_percent": 12, "temperature_celsius": 55}
+        (tmp_path / "no-sensor").touch()
+        until(lambda: server.device("cuda:0")["sensors"] == {"utilisation_percent": 12})
+        for restarts, fault in enumerate(["sticky", "provider"], 1):
+            with busy(server, clients=4) as answers:
+                (tmp_path / fault).touch()
+                assert served_by(answers, "cpu")["fallback"]
+            back(server, "cuda:0", restarts)
+        with busy(server) as answers:
+            while server.get("/v1/models/probe").json()["placements"][0]["max_batch"] == 16:
+                (tmp_path / "oom").touch()
+                until(lambda: not (tmp_path / "oom").exists())
+                served_by(answers, "cuda:0")
+
+
+def test_the_server_is_live_but_not_ready_while_it_loads(probe, faulty, tmp_path):
+    (tmp_path / "loading").touch()
+    with serving(probe, "--device", "faulty", env=faulty, wait=False) as server:
+        assert [server.get(path).status_code for path in ("/health/live", "/health/ready", "/ping")] == [200, 503, 500]
+        assert "still loading" in server.post("/v1/classify", content=flat(1)).text
+        server.process.terminate()
+        assert server.process.wait(30) == 0
+
+
+def test_sigterm_finishes_accepted_work_and_leaves_no_process(probe, faulty):
+    with serving(probe, "--device", "faulty", "--max-batch", "1", "--drain-delay", "1", env=faulty) as server:
+        family = server.family()
+        with ThreadPoolExecutor(8) as pool:
+            accepted = [pool.submit(server.classify, flat(greys.SLOW)) for _ in range(8)]
+            until(lambda: server.metric("tripod_admitted_requests") + server.metric("tripod_images_total") >= 8)
+            for process in family:  # As systemd and a terminal do.
+                process.terminate()
+            until(lambda: server.get("/health/ready").status_code == 503)
+        assert [each.result()["device"] for each in accepted] == ["faulty:0"] * 8
+        assert server.process.wait(30) == 0
+        assert not any(process.is_running() for process in family)
+
+
+def test_children_die_with_a_killed_server_even_when_frozen(probe):
+    def gone(process):
+        try:
+            return process.status() == "zombie"
+        except psutil.NoSuchProcess:
+            return True
+
+    with serving(probe, "--device", "cpu") as server:
+        family = server.family()
+        os.kill(server.device("cpu")["pid"], signal.SIGSTOP)
+        server.process.kill()
+        assert until(lambda: all(map(gone, family)))
+
+
+def test_models_are_loaded_replaced_and_unloaded_under_load(tmp_path):
+    graphs.save(tmp_path, "one")
+    with serving(tmp_path, "--device", "cpu", "--allow-model-control") as server:
+        with busy(server, clients=4, models=["one"], gains=(1, 2)):
+            graphs.save(tmp_path, "one", graphs.quadrants(gain=2))
+            assert server.post("/v1/models/one/load").json()["ready"]
+            (tmp_path / "one.onnx").write_bytes(b"")
+            assert "old model is still serving" in server.post("/v1/models/one/load").json()["detail"]
+        assert server.classify(flat(3), top_k=0)["scores"] == [6] * 12
+        used = server.device("cpu")["memory"]["used_bytes"]
+        graphs.save(tmp_path, "two")
+        index = server.post("/v2/repository/index").json()
+        assert [(each["name"], each["state"]) for each in index] == [("one", "READY"), ("two", "UNAVAILABLE")]
+        assert server.post("/v2/repository/models/two/load", json={"parameters": {"config": "{}"}}).status_code == 400
+        assert server.post("/v2/repository/models/two/load").status_code == 200
+        assert server.classify(flat(3), model="two", top_k=0)["scores"] == [3] * 12
+        assert server.post("/v1/models/two/unload", headers={"Sec-Fetch-Site": "cross-site"}).status_code == 403
+        assert server.post("/v1/models/two/unload").status_code == 200
+        assert server.device("cpu")["memory"]["used_bytes"] == used
+        for name in ("..%2Fone", "two.onnx", "microsoft%2Fresnet-50"):
+            assert server.post(f"/v1/models/{name}/load").status_code == 404

@@ -1,0 +1,152 @@
+"""Real `tripod` processes."""
+
+import itertools
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import psutil
+
+from tests.support.pictures import flat
+
+ROOT = Path(__file__).parents[2]
+COMMAND = [sys.executable, "-m", "tripod"]
+
+
+def tripod(*arguments, env=None, **options):
+    done = subprocess.run(
+        [*COMMAND, *map(str, arguments)], capture_output=True, timeout=600, env={**os.environ, **(env or {})}, **options
+    )
+    done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return found
+
+
+def plugins(folder, **entry_points):
+    """The environment in which these adapters are installed, and look for their faults in `folder`."""
+    info = folder / "test_plugins-1.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: test-plugins\nVersion: 1\n")
+    lines = [f"{name} = tests.support.plugins.{target}" for name, target in entry_points.items()]
+    (info / "entry_points.txt").write_text("\n".join(["[tripod.backends]", *lines]))
+    return {"PYTHONPATH": os.pathsep.join([str(folder), str(ROOT)]), "FAULTS": str(folder)}
+
+
+class Server:
+    def __init__(self, process, log_path, **client_options):
+        self.process, self._log_path = process, log_path
+        self.url = until(lambda: self._running() and re.search(r"Listening on (\S+)", self.log))[1]
+        self.port = int(self.url.rpartition(":")[2])
+        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False, **client_options)
+        self.get, self.post = self.http.get, self.http.post
+
+    def _running(self):
+        assert self.process.poll() is None, self.log
+        return True
+
+    def wait_until_started(self):
+        until(lambda: self._running() and "Ready." in self.log, 900)
+
+    @property
+    def log(self):
+        return self._log_path.read_text()
+
+    def classify(self, image, **query):
+        response = self.post("/v1/classify", content=image, params=query)
+        assert response.status_code == 200, response.text
+        return response.json()["results"][0]
+
+    def device(self, device_id):
+        return next(each for each in self.get("/v1/devices").json()["devices"] if each["id"] == device_id)
+
+    def health(self):
+        return self.get("/health").json()["status"]
+
+    def metric(self, name):
+        """The sum of the samples whose line starts so."""
+        return sum(
+            float(line.rpartition(" ")[2]) for line in self.get("/metrics").text.splitlines() if line.startswith(name)
+        )
+
+    def family(self):
+        own = psutil.Process(self.process.pid)
+        return [own, *own.children(recursive=True)]
+
+    def decoders(self):
+        return [each for each in self.family() if each.status() != "zombie" and "Decoder" in each.cmdline()[-1]]
+
+    def resident_bytes(self):
+        return sum(each.memory_info().rss for each in self.family())
+
+
+@contextmanager
+def serving(*arguments, env=None, wait=True, command=COMMAND, cwd=None, **client_options):
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
+        process = subprocess.Popen(
+            [*command, "serve", "--port", "0", *map(str, arguments)],
+            stderr=log,
+            env={**os.environ, **(env or {})},
+            cwd=cwd,
+        )
+        try:
+            server = Server(process, Path(log.name), **client_options)
+            if wait:
+                server.wait_until_started()
+            with server.http:
+                yield server
+            assert "Traceback" not in server.log, server.log
+        finally:
+            process.terminate()
+            try:
+                process.wait(30)
+            finally:
+                process.kill()
+                print(Path(log.name).read_text()[-4000:])
+
+
+@contextmanager
+def busy(server, clients=8, models=(None,), gains=(1,)):
+    """Clients that each send their own greys to `graphs.quadrants`. Fails on any refusal or wrong answer."""
+    answers, wrong, stop = [], [], threading.Event()
+
+    def client(number):
+        with httpx.Client(base_url=server.url, timeout=120, trust_env=False) as http:
+            for step in itertools.takewhile(lambda _: not stop.is_set(), itertools.count()):
+                grey, model = 1 + (number * 31 + step) % 200, models[step % len(models)]
+                try:
+                    response = http.post(
+                        "/v1/classify", content=flat(grey), params={"top_k": 0, **({"model": model} if model else {})}
+                    )
+                    result = response.json()["results"][0]
+                    assert any(all(abs(score - grey * gain) < 0.01 for score in result["scores"]) for gain in gains)
+                    answers.append(result | {"model": model})
+                except Exception as error:
+                    wrong.append(repr(error) + (response.text if isinstance(error, KeyError | AssertionError) else ""))
+                    return
+
+    threads = [threading.Thread(target=client, args=(number,)) for number in range(clients)]
+    for thread in threads:
+        thread.start()
+    try:
+        until(lambda: answers or wrong)
+        yield answers
+    finally:
+        stop.set()
+        for thread in threads:
+            thread.join()
+    assert not wrong
