@@ -61,6 +61,8 @@ class Runtime:
                 warnings.simplefilter("ignore", cl.CompilerWarning)  # Some drivers write a log for every good build.
                 # Arithmetic on denormals is a hundred times slower on CPUs, and dead channels are full of them.
                 options += ["-cl-std=CL1.2", "-cl-denorms-are-zero", "-w"]
+                if self.device.platform.name == "Oclgrind":  # It cannot run its own optimiser's `freeze` instruction.
+                    options.append("-cl-opt-disable")
                 self._programs[key] = cl.Program(self.context, kernel_source(file)).build(options)
         return cl.Kernel(self._programs[key], name)
 

@@ -76,7 +76,7 @@ def fake_runtimes(patch):
             self._steps = []
 
         def __torch_dispatch__(self, operation, types, arguments=(), options=None):
-            if operation in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.item.default):
+            if operation.__name__.startswith(("_local_scalar_dense", "item", "is_nonzero")):
                 raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
             result = operation(*arguments, **(options or {}))
             self._steps.append((operation, arguments, options or {}, result))

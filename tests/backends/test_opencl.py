@@ -1,0 +1,148 @@
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support import graphs
+from tests.support.graphs import graph, node
+from tripod_backends import ImageInput, Limits, Model, OutOfMemory, UnsupportedModel
+from tripod_backends.tolerance import relative_difference
+
+pytestmark = pytest.mark.needs("opencl")
+
+
+@pytest.fixture(scope="module")
+def runtime():
+    from tests.support.opencl import Guarded
+
+    return Guarded()
+
+
+def open_adapter(memory_bytes=None):
+    from tripod_backends.opencl.adapter import OpenClAdapter
+
+    return OpenClAdapter.open("opencl", Limits(memory_bytes=memory_bytes))
+
+
+def assert_matches(runtime, nodes, shape, constants, rng, **options):
+    from tests.support.opencl import reference, run
+
+    proto = graph(nodes, {"x": list(shape)}, {"y": None}, constants)
+    items = rng.standard_normal((3, *shape), np.float32)
+    found, kernels = run(runtime, proto, items, **options)
+    assert relative_difference(found, reference(proto, items)) < 1e-4
+    return kernels
+
+
+@pytest.mark.parametrize("family", ["vector", "tiled"])
+@pytest.mark.parametrize("seed", range(12))
+def test_random_convolutions(runtime, family, seed):
+    rng = np.random.default_rng(seed)
+    groups = int(rng.choice([1, 1, 2, 3, 13]))
+    inputs, outputs = (1, 1) if groups == 13 else rng.integers(1, 40, 2).tolist()
+    kernel, stride, dilation = (rng.integers(1, most, 2).tolist() for most in (6, 4, 3))
+    weights = {"w": (groups * outputs, inputs, *kernel), "b": (groups * outputs,)}
+    nodes = [
+        node("Conv", "x w b", "c", group=groups, strides=stride, dilations=dilation, pads=rng.integers(0, 3, 4).tolist()),
+        node(str(rng.choice(["Relu", "HardSwish", "Identity"])), "c", "y"),
+    ]
+    shape = (1, groups * inputs, *rng.integers(9, 24, 2).tolist())
+    constants = {name: rng.standard_normal(size, np.float32) for name, size in weights.items()}
+    assert_matches(runtime, nodes, shape, constants, rng, family=family, channels_last=True)
+
+
+@pytest.mark.parametrize(("family", "size", "seed"), [("vector", 2, 0), ("vector", 4, 1), ("tiled", 2, 2), ("tiled", 4, 3)])
+def test_random_winograd_with_a_residual(runtime, family, size, seed):
+    rng = np.random.default_rng(seed)
+    channels = int(rng.integers(16, 50))
+    nodes = [node("Conv", "x w", "c", pads=[1] * 4), node("Add", "c x", "d"), node("Relu", "d", "y")]
+    constants = {"w": rng.standard_normal((channels, channels, 3, 3), np.float32)}
+    shape = (1, channels, *rng.integers(3, 18, 2).tolist())
+    kernels = assert_matches(runtime, nodes, shape, constants, rng, family=family, winograd=size, channels_last=True)
+    assert any("winograd" in name for name in kernels)
+
+
+@pytest.mark.parametrize("family", ["vector", "tiled"])
+@pytest.mark.parametrize("seed", range(3))
+def test_random_attention(runtime, family, seed):
+    rng = np.random.default_rng(seed)
+    heads, tokens, width = (int(rng.integers(1, most)) for most in (4, 70, 40))
+    nodes = [
+        node("MatMul", "x w", "q"),
+        node("Transpose", "x", "k", perm=[0, 1, 3, 2]),
+        node("MatMul", "q k", "a"),
+        node("Softmax", "a", "p"),
+        node("MatMul", "p x", "y"),
+    ]
+    constants = {"w": rng.standard_normal((width, width), np.float32) / width}
+    kernels = assert_matches(runtime, nodes, (1, heads, tokens, width), constants, rng, family=family)
+    assert any(family in name for name in kernels)
+
+
+def test_every_unsupported_node_is_named(tmp_path):
+    nodes = [node("Hardmax", "x", "a"), node("Relu", "a", "b"), node("Cosh", "b", "c"), node("Flatten", "c", "y")]
+    path = graphs.save(tmp_path, proto=graph(nodes, {"x": ["n", 3, 2, 2]}, {"y": ["n", 12]}))
+    with pytest.raises(UnsupportedModel, match=r"Hardmax_a.*Cosh_c.*--fallback cpu"):
+        open_adapter().load(Model(name="m", input=ImageInput(name="x", height=2, width=2), outputs=12, onnx_path=path))
+
+
+def test_a_refused_launch_steps_down_to_a_smaller_tile(tmp_path, monkeypatch):
+    import pyopencl as cl
+
+    from tests.support.plugins.faulty_opencl import driver_error
+
+    enqueue, refusals, most = cl.enqueue_nd_range_kernel, [], 4
+
+    def limited(queue, kernel, size, group):
+        if group[0] > most and kernel.function_name != "probe":
+            refusals.append(group[0])
+            raise driver_error(cl.status_code.OUT_OF_RESOURCES)
+        return enqueue(queue, kernel, size, group)
+
+    monkeypatch.setenv("TRIPOD_OPENCL_KERNELS", "tiled")
+    monkeypatch.setattr(cl, "enqueue_nd_range_kernel", limited)
+    model = graphs.network_model(tmp_path, max_batch=1)
+    pixels, adapter = model.input.sample(1), open_adapter()
+    assert relative_difference(adapter.load(model).run(pixels), graphs.network_scores(model.input.tensor(pixels))) < 1e-3
+    assert refusals
+    most = 0
+    with pytest.raises(UnsupportedModel, match=r"layer .*, kernel .*OUT_OF_RESOURCES with a work-group of 1"):
+        adapter.load(model)
+
+
+def test_memory_pressure_costs_batch_then_winograd_then_the_model(tmp_path):
+    path = graphs.save(tmp_path, "wide", graphs.network(width=64))
+    model = replace(graphs.network_model(tmp_path), onnx_path=path)
+    pixels, used = model.input.sample(1), [None]
+    expected = graphs.network_scores(model.input.tensor(pixels), width=64)
+    sizes = []
+    with pytest.raises(OutOfMemory, match="raise --memory-limit"):
+        while True:
+            adapter = open_adapter(used[-1] and used[-1] - 1)
+            session = adapter.load(replace(model, max_batch=2))
+            assert relative_difference(session.run(pixels), expected) < 1e-3
+            used.append(adapter.memory().used_bytes)
+            sizes.append(session.max_batch)
+    if adapter.runtime.traits.is_cpu:  # Only there do the rules choose Winograd.
+        assert sizes[:2] == [2, 1] and len(sizes) > 2
+
+
+def every_kernel(tmp_path, *prefix, **environment):
+    command = [*prefix, sys.executable, "-m", "tests.support.every_kernel", tmp_path / "graph.onnx"]
+    root = Path(__file__).parents[2]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, [root, root / "backends"])), **environment}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+@pytest.mark.needs("oclgrind")
+def test_oclgrind_finds_no_race_and_no_bad_access(tmp_path):
+    log = tmp_path / "log"
+    checks = ["--data-races", "--uninitialized", "--local-mem-size", "16384", "--log", log]
+    assert every_kernel(tmp_path, "oclgrind", *checks).split() == ["Oclgrind", "Simulator", "16384"]
+    assert log.read_text()[:3000] == ""

@@ -1,0 +1,82 @@
+"""Whole architectures, from their files through every engine. `make test-slow` runs the large ones."""
+
+import asyncio
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+from tests.support import architectures, graphs
+from tripod.models.prepare import prepare
+from tripod_backends import Limits
+from tripod_backends.registry import adapter_class
+from tripod_backends.tolerance import relative_difference
+
+slow, needs = pytest.mark.slow, pytest.mark.needs
+TIMM = ["mobilenetv2_100", "mobilenetv3_large_100", "efficientnet_b0", "regnety_004", "convnext_tiny"]
+TRAINED = ["microsoft/resnet-50", "timm/resnet18.a1_in1k", "google/vit-base-patch16-224"]
+CASES = [
+    "keras_like",
+    "ultralytics_like",
+    *(pytest.param(name, marks=[] if name == "shufflenet" else slow) for name in architectures.ZOO),
+    *(pytest.param(name, marks=[slow, needs("timm")]) for name in TIMM + TRAINED),
+]
+
+
+def source(name, folder):
+    if name in TRAINED:
+        return name
+    if name in TIMM:
+        return architectures.scripted(architectures.timm_network(name), folder / f"{name}.pt")
+    proto = architectures.zoo(name) if name in architectures.ZOO else getattr(architectures, name)()
+    return graphs.save(folder, name, proto, None)
+
+
+@pytest.fixture(scope="module", params=CASES)
+def case(request, tmp_path_factory):
+    """The model as Tripod prepared it, nine images, and nine single runs of the original on ONNX Runtime."""
+    location = source(request.param, tmp_path_factory.mktemp("model"))
+    model = replace(asyncio.run(prepare("model", str(location))).model, max_batch=9)
+    original = location if str(location).endswith(".onnx") else model.onnx_path
+    session = onnxruntime.InferenceSession(original, providers=["CPUExecutionProvider"])
+    pixels = model.input.sample(9, seed=3)
+    expected = np.stack([session.run(None, {model.input.name: each[None]})[0].ravel() for each in model.input.tensor(pixels)])
+    gaps = [np.abs(expected[i] - expected[j]).max() for i in range(9) for j in range(i)]
+    assert min(gaps) > 1e-2 * np.abs(expected).max(), "the images must matter, or matching proves nothing"
+    yield model, pixels, expected
+    if str(location).endswith(".onnx"):
+        location.unlink()
+
+
+def test_nine_images_run_as_one_real_batch(case):
+    model, pixels, expected = case
+    assert model.fixed_batch is None
+    assert not onnx.load(model.onnx_path).graph.input[0].type.tensor_type.shape.dim[0].dim_value
+    assert relative_difference(adapter_class("cpu").open("cpu", Limits()).load(model).run(pixels), expected) < 1e-3
+
+
+@needs("opencl")
+@pytest.mark.parametrize("family", ["vector", pytest.param("tiled", marks=slow)])
+def test_opencl_matches_onnx_runtime(case, family, monkeypatch):
+    model, pixels, expected = case
+    monkeypatch.setenv("TRIPOD_OPENCL_KERNELS", family)
+    session = adapter_class("opencl").open("opencl", Limits()).load(replace(model, max_batch=8))
+    for images in (1, 3, 8):
+        assert relative_difference(session.run(pixels[-images:]), expected[-images:]) < 1e-3
+    session.close()
+
+
+@slow
+@needs("opencl")
+@pytest.mark.parametrize("work_items", ["64", "8", "1"])
+def test_resnet_50_within_small_work_groups(work_items):
+    """PoCL reads the limit once, so it takes a process of its own."""
+    test = f"{__file__}::test_opencl_matches_onnx_runtime"
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "slow", "-k", "microsoft", test]
+    done = subprocess.run(command, env={**os.environ, "POCL_MAX_WORK_GROUP_SIZE": work_items}, capture_output=True, text=True)
+    assert "2 passed" in done.stdout, done.stdout[-3000:]

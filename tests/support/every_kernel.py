@@ -1,0 +1,88 @@
+"""Small graphs that between them launch every kernel. Run as a module, it checks them on the first OpenCL device."""
+
+import re
+import sys
+from importlib.resources import files
+
+import numpy as np
+import pyopencl as cl
+
+from tests.support import opencl
+from tests.support.graphs import graph, node
+from tripod_backends import ImageInput, Limits, Model
+from tripod_backends.opencl.adapter import OpenClAdapter
+from tripod_backends.tolerance import relative_difference
+
+SHAPE = (1, 3, 7, 6)
+
+
+def network():
+    rng = np.random.default_rng(0)
+    shapes = {"w1": (18, 3, 3, 3), "w2": (18, 18, 3, 3), "w3": (18, 1, 3, 3), "w4": (10, 9, 1, 1), "w5": (10, 5), "gain": (10,)}
+    constants = {name: rng.standard_normal(shape, np.float32) / 3 for name, shape in shapes.items()}
+    constants |= {"tokens": np.array([1, 10, -1]), "pads": np.array([0, 0, 1, 0, 0, 0, 0, 1])}
+    nodes = [
+        node("Conv", "x w1", "a", pads=[1] * 4),
+        node("Conv", "a w2", "b", pads=[1] * 4),
+        node("Add", "a b", "c"),
+        node("Tanh", "c", "d"),
+        node("Conv", "d w3", "e", group=18, pads=[1] * 4),
+        node("LRN", "e", "f", size=3),
+        node("GlobalAveragePool", "f", "g"),
+        node("Mul", "f g", "h"),
+        node("MaxPool", "h", "i", kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4),
+        node("AveragePool", "i", "j", kernel_shape=[2, 2]),
+        node("Conv", "j w4", "k", group=2),
+        node("Pad", "k pads", "l"),
+        node("Reshape", "l tokens", "m"),
+        node("Transpose", "m", "n", perm=[0, 2, 1]),
+        node("LayerNormalization", "n gain", "o"),
+        node("MatMul", "o m", "p"),
+        node("Softmax", "p", "q"),
+        node("MatMul", "q o", "r"),
+        node("Concat", "r o", "s", axis=1),
+        node("MatMul", "s w5", "y"),
+    ]
+    return graph(nodes, {"x": list(SHAPE)}, {"y": [1, 24, 5]}, constants)
+
+
+def all_kernels():
+    sources = (files("tripod_backends.opencl") / "kernels").iterdir()
+    return {name for path in sources for name in re.findall(r"kernel[^;{]*?void\s+(\w+)", path.read_text())}
+
+
+def keep_shadows_true(runtime):
+    """Oclgrind sizes its record of what is initialised by a buffer's first use, and keeps it after a release."""
+    allocate, kept, queue = runtime.allocate, [], cl.CommandQueue(runtime.context)
+    touch = cl.Kernel(cl.Program(runtime.context, "kernel void touch(global float *x) {}").build(), "touch")
+
+    def allocate_whole(size_bytes):
+        buffer = allocate(size_bytes)
+        kept.append(cl.Buffer.from_int_ptr(buffer.int_ptr))
+        touch(queue, (1,), None, buffer).wait()
+        return buffer
+
+    runtime.allocate = allocate_whole
+
+
+def main(path):
+    adapter, proto = OpenClAdapter.open("opencl", Limits()), network()
+    print(adapter.device.name, adapter.runtime.traits.local_bytes)
+    keep_shadows_true(adapter.runtime)
+    items = np.random.default_rng(1).standard_normal((2, *SHAPE), np.float32)
+    expected, launched = opencl.reference(proto, items), {"probe"}
+    for family, winograd in [("vector", 0), ("tiled", 0), ("vector", 4), ("tiled", 2)]:
+        found, kernels = opencl.run(adapter.runtime, proto, items, family, winograd, channels_last=True)
+        assert relative_difference(found, expected) < 1e-3, (family, winograd)
+        launched |= kernels
+    with open(path, "wb") as file:
+        file.write(proto.SerializeToString())
+    image = ImageInput(name="x", height=7, width=6, scale=(0.01,), bias=(-1,), bgr=True)
+    session = adapter.load(Model(name="pixels", input=image, outputs=120, onnx_path=path, fixed_batch=1, max_batch=2))
+    pixels = image.sample(2)
+    assert relative_difference(session.run(pixels), opencl.reference(proto, image.tensor(pixels)[:, None])) < 1e-3
+    assert all_kernels() - launched == {"normalise"}, all_kernels() - launched
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
