@@ -22,9 +22,9 @@ def _lacking(need):
         except Unavailable as error:
             return str(error)
         return None
-    if need in ("oclgrind", "chromium", "curl", "openssl"):
+    if need in ("oclgrind", "chromium", "curl", "openssl", "buildah", "debootstrap"):
         return None if shutil.which(need) else f"{need} is not installed; run: apt-get install {need}"
-    if need in ("helm", "docker-compose", "hadolint", "promtool"):
+    if need in ("helm", "docker-compose"):
         return None if shutil.which(need) else f"{need} is not installed; see .ci/run for one way to get it"
     return None if importlib.util.find_spec(need) else f"{need} is not installed; run: make test"
 

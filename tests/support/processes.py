@@ -95,7 +95,7 @@ class Server:
 
 
 @contextmanager
-def serving(*arguments, env=None, wait=True, command=COMMAND, cwd=None, **client_options):
+def serving(*arguments, env=None, wait=True, command=COMMAND, cwd=None, quiet=False, **client_options):
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
         process = subprocess.Popen(
             [*command, "serve", "--port", "0", *map(str, arguments)],
@@ -116,7 +116,8 @@ def serving(*arguments, env=None, wait=True, command=COMMAND, cwd=None, **client
                 process.wait(30)
             finally:
                 process.kill()
-                print(Path(log.name).read_text()[-4000:])
+                if not quiet:
+                    print(Path(log.name).read_text()[-4000:])
 
 
 @contextmanager

@@ -1,0 +1,100 @@
+# docker build --target cpu|opencl|cuda -t tripod:TARGET .
+# BASE is any Debian or Ubuntu image whose python3 is 3.11 or newer.
+ARG BASE=debian:bookworm-slim
+
+FROM ${BASE} AS runtime
+SHELL ["/bin/bash", "-o", "pipefail", "-c"]
+ARG DEBIAN_FRONTEND=noninteractive
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends ca-certificates python3 \
+    && rm -rf /var/lib/apt/lists/* \
+    && install -d -m 1777 /cache
+# Every library's idea of a home, a cache or a temporary folder is the one writable place, and needs no passwd entry.
+ENV PATH=/opt/tripod/bin:$PATH \
+    HOME=/cache \
+    USER=tripod \
+    TMPDIR=/cache \
+    XDG_CACHE_HOME=/cache \
+    TRIPOD_CACHE_DIR=/cache/tripod \
+    TRIPOD_HOST=0.0.0.0 \
+    TRIPOD_LOG_FORMAT=json
+
+FROM runtime AS build
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends python3-venv \
+    && rm -rf /var/lib/apt/lists/* \
+    && python3 -m venv /opt/pip \
+    && python3 -m venv --without-pip /opt/tripod
+ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_PYTHON=/opt/tripod/bin/python PATH=$PATH:/opt/pip/bin
+WORKDIR /source
+COPY pyproject.toml constraints.txt ./
+RUN python3 -c "import tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
+open('base.txt', 'w').write('\n'.join(p['dependencies'])); \
+open('cuda.txt', 'w').write('\n'.join(p['optional-dependencies']['torch'] + p['optional-dependencies']['cuda'][1:]))"
+
+# The dependencies are layers of their own, which a change to Tripod's code leaves alone.
+FROM build AS small-dependencies
+RUN sed -i 's/^onnxruntime-gpu/onnxruntime/' base.txt constraints.txt \
+    && pip install -c constraints.txt -r base.txt \
+    && rm -rf /opt/tripod/lib/python*/site-packages/onnx/backend/test
+
+# CUDA=12 takes older wheels, for drivers before 580 and cards before Turing.
+FROM build AS cuda-dependencies
+ARG CUDA=13
+RUN if [ "$CUDA" = 12 ]; then \
+        sed -i -E '/^(torch|torchvision|triton|onnxruntime-gpu|cuda-.*|nvidia-.*)==/d' constraints.txt \
+        && printf '%s\n' 'torch==2.7.1' 'torchvision==0.22.1' 'onnxruntime-gpu==1.26.*' >> constraints.txt; \
+    fi \
+    && pip install -c constraints.txt -r base.txt -r cuda.txt
+
+FROM build AS package
+COPY README.md ./
+COPY app app
+COPY backends backends
+RUN pip install --no-deps . && mkdir /package && cp -a /opt/tripod/lib /opt/tripod/bin /package
+
+# MODEL=<hub id> bakes that model in, for hosts with no network.
+FROM small-dependencies AS model
+COPY --from=package /package /opt/tripod
+ARG MODEL=""
+RUN mkdir /baked && if [ -n "$MODEL" ]; then \
+        python -c "import shutil, sys; from tripod.models import hub, sources; \
+shutil.copytree(hub.fetch(sys.argv[1]), '/baked/' + sources.default_name(sys.argv[1]))" "$MODEL" \
+        && chmod -R a+rX /baked; \
+    fi
+
+FROM runtime AS server
+ARG MODEL=""
+ENV TRIPOD_MODEL=${MODEL:+/baked}
+VOLUME /cache
+WORKDIR /cache
+EXPOSE 8000
+HEALTHCHECK --interval=10s --timeout=5s --start-period=10m CMD ["python", "-m", "tripod.healthcheck"]
+ENTRYPOINT ["tripod"]
+CMD ["serve"]
+
+FROM server AS cuda
+RUN mkdir -p /etc/OpenCL/vendors && echo libnvidia-opencl.so.1 > /etc/OpenCL/vendors/nvidia.icd
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+COPY --from=cuda-dependencies /opt/tripod /opt/tripod
+COPY --from=model /baked /baked
+COPY --from=package /package /opt/tripod
+USER 10001:10001
+
+FROM server AS opencl
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends pocl-opencl-icd mesa-opencl-icd \
+    && if [ "$(dpkg --print-architecture)" = amd64 ]; then apt-get install -y --no-install-recommends intel-opencl-icd; fi \
+    && rm -rf /var/lib/apt/lists/* \
+    && echo libnvidia-opencl.so.1 > /etc/OpenCL/vendors/nvidia.icd
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility RUSTICL_ENABLE=radeonsi
+COPY --from=small-dependencies /opt/tripod /opt/tripod
+COPY --from=model /baked /baked
+COPY --from=package /package /opt/tripod
+USER 10001:10001
+
+FROM server AS cpu
+COPY --from=small-dependencies /opt/tripod /opt/tripod
+COPY --from=model /baked /baked
+COPY --from=package /package /opt/tripod
+USER 10001:10001

@@ -1,0 +1,69 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --disable-pip-version-check
+PINNED := $(PIP) --quiet -c constraints.txt
+PYTEST := $(BIN)/python -m pytest
+
+.PHONY: run test lint test-slow test-gpu test-deploy bench bench-opencl bench-endurance bench-gpu constraints
+
+# Pass flags with ARGS, as in: make run ARGS="--device opencl"
+run: $(VENV)/.run
+	$(BIN)/tripod serve $(ARGS)
+
+test: $(VENV)/.dev
+	$(PYTEST) -n 2 --dist loadfile $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-slow: $(VENV)/.dev
+	$(PYTEST) -m slow $(ARGS)
+
+test-gpu: $(VENV)/.dev $(VENV)/.run
+	$(PYTEST) -m gpu tests/backends $(ARGS)
+
+test-deploy: $(VENV)/.dev
+	$(PINNED) -e '.[ray]'
+	$(PYTEST) -m deploy $(ARGS)
+
+bench: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.servers $(ARGS)
+
+bench-opencl: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.opencl $(ARGS)
+
+bench-endurance: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.endurance $(ARGS)
+
+bench-gpu: $(VENV)/.dev $(VENV)/.run
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+constraints: $(VENV)/.dev
+	$(BIN)/python -m pip freeze --exclude-editable | grep -E '^[A-Za-z0-9_.-]+==' | sed 's/+.*//' > constraints.txt
+
+$(VENV)/.base: pyproject.toml
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Tripod needs Python 3.11 or newer; run: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) --quiet 'pip>=25.1'
+	@echo "Installing Tripod into $(VENV)"
+	$(PINNED) -e .
+	touch $@
+
+# The advice is empty without an NVIDIA card, and names older wheels for a card or driver that needs them.
+$(VENV)/.run: $(VENV)/.base
+	$(BIN)/python -m tripod_backends.cuda.advice > $(VENV)/gpu-requirements.txt
+	if [ -s $(VENV)/gpu-requirements.txt ]; then $(PIP) -r $(VENV)/gpu-requirements.txt; fi
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.base constraints.txt
+	@echo "Installing torch and the test tools, which takes a few minutes"
+	$(PINNED) -e '.[torch,openvino]' --group dev
+	touch $@
+
+$(VENV)/.bench: $(VENV)/.dev
+	$(PINNED) --group bench
+	touch $@

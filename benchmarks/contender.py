@@ -1,0 +1,83 @@
+"""One server under test. All are started once, and all but the one being measured are frozen."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import psutil
+
+from tests.support.processes import until
+
+_FORM = b'--edge\r\nContent-Disposition: form-data; name="image"; filename="a.jpg"\r\n\r\n%b\r\n--edge--\r\n'
+
+
+class Contender:
+    def __init__(self, server, model, cases, folder, *flags, **setting):
+        """`cases` are pairs of a JPEG and its right class."""
+        self.server, self.rounds = server, []
+        self.setting = " ".join([*flags, *(f"{key}={value}" for key, value in setting.items())])
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        self._url = f"http://127.0.0.1:{port}/{'v1/classify' if server == 'tripod' else 'inference'}"
+        takes_forms = server in ("litserve", "fastapi")
+        self._content_type = "multipart/form-data; boundary=edge" if takes_forms else "image/jpeg"
+        self._cases = [(folder / f"{port}-{number}", index) for number, (_, index) in enumerate(cases)]
+        for (path, _), (data, _) in zip(self._cases, cases, strict=True):
+            path.write_bytes(_FORM % data if takes_forms else data)
+        command = {
+            "tripod": f"tripod serve {model} --device cpu --port {port} {' '.join(flags)}",
+            "mosec": f"benchmarks.peers --address 127.0.0.1 --port {port} --timeout 60000 --log-level error",
+        }.get(server, "benchmarks.peers")
+        peer = json.dumps({"server": server, "model": str(model), "port": port, **setting})
+        with (folder / f"{port}.log").open("w") as log:
+            self._process = psutil.Popen([sys.executable, "-m", *command.split()], env={**os.environ, "PEER": peer}, stdout=log, stderr=log)
+        self._log = Path(log.name)
+
+    def warm(self):
+        until(self._answers, 300)
+        self.load(8, 2)
+        self._each("suspend")
+
+    def _answers(self):
+        assert self._process.poll() is None, self._log.read_text()
+        with suppress(httpx.TransportError):
+            body, headers = self._cases[0][0].read_bytes(), {"Content-Type": self._content_type}
+            return httpx.post(self._url, content=body, headers=headers, timeout=120, trust_env=False).status_code == 200
+
+    def _family(self):
+        return [self._process, *self._process.children(recursive=True)]
+
+    def _each(self, action):
+        for process in self._family():
+            with suppress(psutil.NoSuchProcess):
+                getattr(process, action)()
+
+    @contextmanager
+    def running(self):
+        self._each("resume")
+        try:
+            self._answers()
+            yield
+        finally:
+            self._each("suspend")
+
+    def load(self, clients, seconds):
+        before = sum(self._process.cpu_times()[:2])
+        options = [f"-t{clients}", f"-c{clients}", f"-d{seconds}s", "--timeout", "60s", "-s", Path(__file__).with_name("load.lua")]
+        cases = [str(part) for case in self._cases for part in case]
+        text = subprocess.check_output(["wrk", *options, self._url, "--", self._content_type, *cases], text=True)
+        found = json.loads(text.splitlines()[-1])
+        found["rate"] = found["right"] / found["seconds"]
+        found["own_cpu_ms"] = 1000 * (sum(self._process.cpu_times()[:2]) - before) / max(1, found["right"])
+        found["memory_mib"] = sum(process.memory_info().rss for process in self._family()) >> 20
+        self._answers()  # Queues behind what wrk left unanswered.
+        return found
+
+    def stop(self):
+        self._each("kill")
+        self._process.wait()

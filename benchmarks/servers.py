@@ -1,0 +1,156 @@
+"""Tripod beside LitServe, mosec and plain FastAPI, on the CPU. Needs wrk."""
+
+import argparse
+import asyncio
+import io
+import json
+import shutil
+import statistics
+import tempfile
+from contextlib import ExitStack
+from importlib.resources import files
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from benchmarks import peers
+from benchmarks.chart import chart
+from benchmarks.contender import Contender
+from benchmarks.timing import in_turns, ratio
+from tests.support import graphs
+from tests.support.graphs import node
+from tests.support.pictures import encoded
+from tests.support.processes import tripod
+from tripod.models.prepare import prepare
+from tripod.models.sources import DEFAULT_MODEL
+from tripod_backends import host
+
+SCENES = {
+    "fp32": "ResNet-50, fp32",
+    "int8": "ResNet-50, quantised by tripod quantize",
+    "free": "A model that costs nothing",
+    "large": "The same, on 12-megapixel JPEGs",
+}
+CLIENTS, MOST_PHOTOS = 16, 16
+
+
+def sample_photos(folder):
+    folder.mkdir()
+    for name in ("chelsea.png", "coffee.png", "astronaut.png", "rocket.jpg", "motorcycle_left.png", "motorcycle_right.png"):
+        Image.open(files("skimage") / "data" / name).convert("RGB").save(folder / f"{name}.jpg", quality=92)
+    return folder
+
+
+def enlarged(data):
+    """With grain, since a smooth enlargement would decode faster than a camera's file."""
+    pixels = np.asarray(Image.open(io.BytesIO(data)).convert("RGB").resize((4000, 3000)), np.int16)
+    grain = np.random.default_rng(0).integers(-6, 7, (3000, 4000, 1), np.int16)
+    return encoded(Image.fromarray((pixels + grain).clip(0, 255).astype(np.uint8)), "JPEG", quality=88)
+
+
+def free_model(folder):
+    """Names the strongest colour, among 1000 classes."""
+    nodes = [node("GlobalAveragePool", "x", "a"), node("Flatten", "a", "b"), node("Gemm", "b w bias", "y")]
+    constants = {"w": 30 * np.eye(3, 1000, dtype=np.float32), "bias": np.float32(-100) * (np.arange(1000) > 2)}
+    return graphs.save(folder, "free", graphs.graph(nodes, {"x": ["n", 3, 224, 224]}, {"y": ["n", 1000]}, constants), None)
+
+
+def clear_cases(model, photos, count):
+    """Photos on which the model is sure, so that a different answer is an error and not rounding."""
+    run, cases = peers.engine(str(model), host.compute_threads()), []
+    for data in photos:
+        first, second = peers.best_five(run([peers.preprocess(data)])[0])["predictions"][:2]
+        if first["score"] - second["score"] > 0.8:
+            cases.append((data, first["index"]))
+        if len(cases) == count:
+            break
+    return cases
+
+
+def entrants(scene, model, source):
+    cores = host.compute_threads()
+    yield ("tripod", DEFAULT_MODEL if scene == "fp32" else model), {}
+    if scene == "fp32":
+        yield ("fastapi", source), {"threads": cores}
+        if host.has_bf16():
+            yield ("tripod", DEFAULT_MODEL, "--precision=fast"), {}
+    shapes = [(1, cores, 1), (cores, 1, 1), (cores, 1, 4)] if scene in ("fp32", "int8") else [(cores, 1, 1), (cores + 1, 1, 1), (cores, 1, 4)]
+    for server in ("litserve", "mosec"):
+        for workers, threads, batch in shapes:
+            yield (server, model), {"workers": workers, "threads": threads, "batch": batch}
+
+
+def measure(scene, model, source, cases, folder, arguments):
+    run, tensor = peers.engine(str(model), host.compute_threads()), peers.preprocess(cases[0][0])
+    ceilings = []
+    with ExitStack() as stack:
+        contenders = []
+        for (server, served, *flags), setting in entrants(scene, model, source):
+            if server in arguments.servers:
+                contenders.append(Contender(server, served, cases, folder, *flags, **setting))
+                stack.callback(contenders[-1].stop)
+                contenders[-1].warm()
+        for _ in range(arguments.rounds):
+            for each in contenders:
+                with each.running():
+                    each.rounds.append(each.load(CLIENTS, arguments.seconds) | {"alone": each.load(1, 2)["p50"]})
+            times = in_turns({1: lambda: run([tensor]), 8: lambda: run([tensor] * 8)}, rounds=1, seconds=1.5)
+            ceilings.append(max(size / seconds for size, (seconds,) in times.items()))
+    return report(scene, contenders, ceilings)
+
+
+def report(scene, contenders, ceilings):
+    def column(each, key):
+        return [found[key] for found in each.rounds]
+
+    keys = ("rate", "p50", "p99", "alone", "memory_mib", "own_cpu_ms", "wrong")
+    rows = [{"server": c.server, "setting": c.setting} | {k: round(statistics.median(column(c, k)), 2) for k in keys} for c in contenders]
+    print(f"\n{SCENES[scene]}: the engine alone does {statistics.median(ceilings):.1f} images a second")
+    for row in rows:
+        print(" ", *(f"{key} {value}," for key, value in row.items()))
+    others = [each for each in contenders if each.server != "tripod"]
+    for own in (each for each in contenders if each.server == "tripod"):
+        print(f"  tripod {own.setting}: {ratio(column(own, 'rate'), ceilings):.2f}x the engine alone")
+        if others:
+            fastest = max(others, key=lambda each: statistics.median(column(each, "rate")))
+            quickest = min(others, key=lambda each: statistics.median(column(each, "alone")))
+            print(f"    {ratio(column(own, 'rate'), column(fastest, 'rate')):.2f}x the best peer's throughput")
+            print(f"    {ratio(column(own, 'alone'), column(quickest, 'alone')):.2f}x the best peer's one-client p50")
+    return rows
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("scenes", nargs="*", default=list(SCENES), help=", ".join(SCENES))
+    parser.add_argument("--photos", type=Path, help="a folder of JPEGs; without it, scikit-image's photos")
+    parser.add_argument("--servers", default="tripod,litserve,mosec,fastapi")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=int, default=6)
+    parser.add_argument("--chart", type=Path, help="an SVG file to write")
+    arguments = parser.parse_args()
+    if not shutil.which("wrk"):
+        raise SystemExit("The load generator is missing; run: apt-get install wrk")
+    print(host.processor_name(), f"with {host.cpu_count()} cores")
+    resnet = asyncio.run(prepare("resnet", DEFAULT_MODEL))
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        source = arguments.photos or sample_photos(folder / "photos")
+        photos = [path.read_bytes() for path in sorted(source.glob("*.jp*g"))]
+        models = {"fp32": resnet.model.onnx_path, "int8": folder / "int8.onnx"} | dict.fromkeys(("free", "large"), free_model(folder))
+        results = {}
+        for scene in arguments.scenes:
+            if scene == "int8":
+                done = tripod("quantize", DEFAULT_MODEL, "--images", source, "-o", models[scene], "--json")
+                print("\nQuantised:", json.loads(done.stdout))
+            cases = clear_cases(models[scene], photos, 3 if scene == "large" else MOST_PHOTOS)
+            if scene == "large":
+                cases = clear_cases(models[scene], [enlarged(data) for data, _ in cases], 3)
+            print(f"\n{len(cases)} JPEGs of {statistics.mean(len(data) for data, _ in cases) / 1000:.0f} kB on average")
+            results[SCENES[scene]] = measure(scene, models[scene], resnet.source.path, cases, folder, arguments)
+    if arguments.chart:
+        arguments.chart.write_text(chart(results))
+
+
+if __name__ == "__main__":
+    main()

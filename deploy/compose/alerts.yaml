@@ -1,0 +1,45 @@
+groups:
+  - name: tripod
+    rules:
+      - alert: TripodDown
+        expr: up{job="tripod"} == 0 or tripod_ready == 0
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "Tripod cannot answer. Read /health and its log."
+      - alert: TripodDeviceDown
+        expr: tripod_device_up == 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.device }} is not ready. /v1/devices gives the reason."
+      - alert: TripodOnFallback
+        expr: tripod_on_fallback == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.model }} runs on its fallback. Run tripod doctor on the host."
+      - alert: TripodWorkerRestarting
+        expr: increase(tripod_worker_restarts_total[15m]) > 3
+        for: 0m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.device }} keeps losing its worker. Check the driver's log."
+      - alert: TripodOverloaded
+        expr: rate(tripod_errors_total{code=~"queue_full|deadline_exceeded"}[5m]) > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Requests are being refused. Add replicas, devices or cores."
+      - alert: TripodEccErrors
+        expr: tripod_device_sensor{sensor="ecc_errors"} > 0
+        for: 0m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.device }} has uncorrected memory errors. Take the card out of service."

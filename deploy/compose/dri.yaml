@@ -1,0 +1,9 @@
+services:
+  tripod:
+    image: tripod:opencl
+    build:
+      target: opencl
+    devices:
+      - /dev/dri:/dev/dri
+    group_add:
+      - ${RENDER_GID:?set it to the number that `stat -c %g /dev/dri/renderD128` prints}

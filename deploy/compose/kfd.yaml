@@ -1,0 +1,5 @@
+# After dri.yaml, for AMD cards on ROCm's OpenCL driver.
+services:
+  tripod:
+    devices:
+      - /dev/kfd:/dev/kfd
