@@ -52,17 +52,27 @@ def all_kernels():
 
 
 def keep_shadows_true(runtime):
-    """Oclgrind sizes its record of what is initialised by a buffer's first use, and keeps it after a release."""
-    allocate, kept, queue = runtime.allocate, [], cl.CommandQueue(runtime.context)
-    touch = cl.Kernel(cl.Program(runtime.context, "kernel void touch(global float *x) {}").build(), "touch")
+    """Oclgrind cuts its record of what is initialised to the length of a host's write, and keeps it after a release.
 
-    def allocate_whole(size_bytes):
+    So buffers are kept, and uploads go through a kernel.
+    """
+    allocate, copy, kept = runtime.allocate, cl.enqueue_copy, []
+    source = "kernel void fill(global uchar *to, global uchar *from, int n) { while (n--) to[n] = from[n]; }"
+    fill = cl.Kernel(cl.Program(runtime.context, source).build(), "fill")
+
+    def allocate_for_good(size_bytes):
         buffer = allocate(size_bytes)
         kept.append(cl.Buffer.from_int_ptr(buffer.int_ptr))
-        touch(queue, (1,), None, buffer).wait()
         return buffer
 
-    runtime.allocate = allocate_whole
+    def copy_by_kernel(queue, to, values, **options):
+        if not isinstance(to, cl.Buffer) or values.nbytes == to.size:
+            return copy(queue, to, values, **options)
+        kept.append(allocate(values.nbytes))
+        copy(queue, kept[-1], values)
+        return fill(queue, (1,), None, to, kept[-1], np.int32(values.nbytes))
+
+    runtime.allocate, cl.enqueue_copy = allocate_for_good, copy_by_kernel
 
 
 def main(path):

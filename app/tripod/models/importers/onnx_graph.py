@@ -25,8 +25,9 @@ _QUANTISED = frozenset({"QuantizeLinear", "DynamicQuantizeLinear", "QLinearConv"
 def import_graph(model: onnx.ModelProto, wishes: Wishes, hints: Hints, folder: Path) -> Facts:
     hints = [*metadata_hints({entry.key: entry.value for entry in model.metadata_props}), *hints]
     model, repairs = repair.modernise(model)
+    image_name = signature.image_input(model, wishes.input).name
     scores = signature.score_output(model, wishes.output)
-    repairs += repair.keep_only(model, signature.image_input(model, wishes.input).name, scores)
+    repairs += repair.keep_only(model, image_name, scores)
     if len(signature.image_input(model, None).dims) == 3:
         repairs += repair.add_batch_axis(model)
     declared = signature.image_input(model, None)

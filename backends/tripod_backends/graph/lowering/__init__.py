@@ -62,7 +62,7 @@ def _lower_node(builder: Builder, node: Node) -> None:
     shape = graph.shapes.get(node.outputs[0])
     if shape is None:
         raise Unsupported("its shape is not known at load")
-    if 0 in shape or 0 in graph.shapes[node.inputs[0]]:
+    if 0 in shape or (node.op in products.RULES and any(0 in graph.shapes[name] for name in node.inputs if name)):
         raise Unsupported("empty tensor")
     dtype = graph.dtypes[node.outputs[0]]
     # Every tensor is held as float32, which is exact for moved bytes but not for integer arithmetic.

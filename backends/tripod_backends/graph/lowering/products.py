@@ -78,18 +78,27 @@ def _product(builder: Builder, x: View, b: View) -> View:
 
 def _matmul(builder: Builder, node: Node, shape: Shape) -> View:
     x, b = map(builder.view, node.inputs)
+    return _any_ranks(builder, x, b, shape)
+
+
+def _any_ranks(builder: Builder, x: View, b: View, shape: Shape) -> View:
     x = x if len(x.shape) > 1 else builder.reshape(x, (1, *x.shape))
     b = b if len(b.shape) > 1 else builder.reshape(b, (*b.shape, 1))
     return builder.reshape(_product(builder, x, b), shape)
 
 
+def _swapped(view: View) -> View:
+    axes = range(len(view.shape))
+    return view.transposed((*axes[:-2], *reversed(axes[-2:])))
+
+
 def _gemm(builder: Builder, node: Node, shape: Shape) -> View:
     """The rare Gemm that is not a linear layer."""
     x, b = (
-        builder.view(name).transposed((1, 0) if node.attributes.get(flag) else (0, 1))
+        _swapped(builder.view(name)) if node.attributes.get(flag) else builder.view(name)
         for name, flag in zip(node.inputs, ("transA", "transB"), strict=False)
     )
-    operands = [builder.reshape(_product(builder, x, b), shape), View.of(node.attributes.get("alpha", 1.0))]
+    operands = [_any_ranks(builder, x, b, shape), View.of(node.attributes.get("alpha", 1.0))]
     if node.input(2):
         beta = View.of(node.attributes.get("beta", 1.0))
         operands.append(builder.map("mul", builder.view(node.inputs[2]), beta, into=View.new(shape)))
