@@ -42,8 +42,10 @@ bench-endurance: $(VENV)/.dev
 bench-gpu: $(VENV)/.dev $(VENV)/.run
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
-constraints: $(VENV)/.dev
-	$(BIN)/python -m pip freeze --exclude-editable | grep -E '^[A-Za-z0-9_.-]+==' | sed 's/+.*//' > constraints.txt
+# Pins what is installed. KServe's client holds psutil at a release that has no wheel for Arm.
+constraints:
+	$(BIN)/python -m pip freeze --exclude-editable | grep -E '^[A-Za-z0-9_.-]+==' \
+		| sed -e 's/+.*//' -e '/^psutil/s/$$/; platform_machine == "x86_64"/' > constraints.txt
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Tripod needs Python 3.11 or newer; run: make PYTHON=python3.12")'

@@ -35,7 +35,9 @@ class Contender:
         }.get(server, "benchmarks.peers")
         peer = json.dumps({"server": server, "model": str(model), "port": port, **setting})
         with (folder / f"{port}.log").open("w") as log:
-            self._process = psutil.Popen([sys.executable, "-m", *command.split()], env={**os.environ, "PEER": peer}, stdout=log, stderr=log)
+            self._process = psutil.Popen(
+                [sys.executable, "-m", *command.split()], env={**os.environ, "PEER": peer}, stdout=log, stderr=log
+            )
         self._log = Path(log.name)
 
     def warm(self):
@@ -68,7 +70,15 @@ class Contender:
 
     def load(self, clients, seconds):
         before = sum(self._process.cpu_times()[:2])
-        options = [f"-t{clients}", f"-c{clients}", f"-d{seconds}s", "--timeout", "60s", "-s", Path(__file__).with_name("load.lua")]
+        options = [
+            f"-t{clients}",
+            f"-c{clients}",
+            f"-d{seconds}s",
+            "--timeout",
+            "60s",
+            "-s",
+            Path(__file__).with_name("load.lua"),
+        ]
         cases = [str(part) for case in self._cases for part in case]
         text = subprocess.check_output(["wrk", *options, self._url, "--", self._content_type, *cases], text=True)
         found = json.loads(text.splitlines()[-1])

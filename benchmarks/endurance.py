@@ -90,7 +90,9 @@ def start_up(_):
             times = [timed(lambda: server.classify(JPEG))[0] for _ in range(21)]
             if run:  # The first fills the cache.
                 first = times[0] / statistics.median(times)
-                print(f"ready after {ready:.2f} s, holding {server.resident_bytes() >> 20} MiB; first request {first:.2f}x the median")
+                print(
+                    f"ready after {ready:.2f} s, holding {server.resident_bytes() >> 20} MiB; first request {first:.2f}x the median"
+                )
 
 
 def kills(folder):
@@ -101,7 +103,9 @@ def kills(folder):
             os.kill(server.device("opencl:0")["pid"], number)
             delays.append(timed(lambda: until(lambda: server.health() == "degraded"))[0])
             until(lambda: server.health() == "ok" and answers[-1]["device"] == "opencl:0")
-    print(f"10 kills and a freeze: {len(answers)} right answers and no other; degraded within {max(delays[:10]):.2f} s of a kill")
+    print(
+        f"10 kills and a freeze: {len(answers)} right answers and no other; degraded within {max(delays[:10]):.2f} s of a kill"
+    )
 
 
 def overload(_):
@@ -110,7 +114,9 @@ def overload(_):
             peak = rate(clients(server, 32, 12)[1])
             with watching(lambda: timed(lambda: server.get("/health/live"))[0], 0.2) as waits:
                 statuses, successes = clients(server, 500, 12)
-            print(f"500 clients: {statuses}; {rate(successes) / peak:.2f}x the rate with 32; /health/live within {max(waits):.2f} s")
+            print(
+                f"500 clients: {statuses}; {rate(successes) / peak:.2f}x the rate with 32; /health/live within {max(waits):.2f} s"
+            )
 
 
 def long_run(folder):
@@ -130,7 +136,9 @@ def reloads(_):
             device = server.device("opencl:0")
             sizes.append((device["memory"]["used_bytes"], psutil.Process(device["pid"]).memory_info().rss))
             server.post("/v1/models/resnet-50/load").raise_for_status()
-        print(f"50 cycles: {sizes[-1][0]} bytes left on the device; the worker changed by {sizes[-1][1] / sizes[0][1] - 1:+.1%}")
+        print(
+            f"50 cycles: {sizes[-1][0]} bytes left on the device; the worker changed by {sizes[-1][1] / sizes[0][1] - 1:+.1%}"
+        )
 
 
 def largest(_):
@@ -146,8 +154,12 @@ def largest(_):
         for name, body in bodies.items():
             with watching(server.resident_bytes) as sizes:
                 answers = list(pool.map(lambda data: server.post("/v1/classify", content=data), [body] * 32))
-            print(f"32 x {name}: {dict(collections.Counter(a.status_code for a in answers))}, at most {max(sizes) >> 20} MiB")
-        requests = {name: {"content": body} for name, body in over.items()} | {"--max-images": {"files": [("f", JPEG)] * 257}}
+            print(
+                f"32 x {name}: {dict(collections.Counter(a.status_code for a in answers))}, at most {max(sizes) >> 20} MiB"
+            )
+        requests = {name: {"content": body} for name, body in over.items()} | {
+            "--max-images": {"files": [("f", JPEG)] * 257}
+        }
         for setting, request in requests.items():
             seconds, answer = timed(lambda request=request: server.post("/v1/classify", **request))
             assert answer.status_code == 413 and setting in answer.text
@@ -159,9 +171,22 @@ def command_line(folder):
     (folder / "a.jpg").write_bytes(JPEG)
     for count in (1000, 10_000):
         (folder / "list").write_text(f"{folder / 'a.jpg'}\n" * count)
-        command = [*COMMAND, "classify", "--model", model, "--device", "cpu", "--from-list", folder / "list", "--format", "jsonl"]
+        command = [
+            *COMMAND,
+            "classify",
+            "--model",
+            model,
+            "--device",
+            "cpu",
+            "--from-list",
+            folder / "list",
+            "--format",
+            "jsonl",
+        ]
         process = psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
-        with watching(lambda own=process: sum(each.memory_info().rss for each in [own, *own.children()]), 0.25) as sizes:
+        with watching(
+            lambda own=process: sum(each.memory_info().rss for each in [own, *own.children()]), 0.25
+        ) as sizes:
             lines = [time.monotonic() for _ in process.stdout]
         assert (process.wait(), len(lines)) == (0, count)
         with serving(model, "--device", "cpu", quiet=True) as server:

@@ -63,7 +63,12 @@ def main():
         source = TorchSource(format="torchscript", path=architectures.scripted(module, Path(folder, "resnet50.pt")))
         for precision in (each for each in ("fp32", "fp16") if each in adapter.precisions()):
             for images in (1, 16, 64):
-                compare(adapter, Model(name="resnet50", input=IMAGE, outputs=1000, torch=source, precision=precision), module, images)
+                compare(
+                    adapter,
+                    Model(name="resnet50", input=IMAGE, outputs=1000, torch=source, precision=precision),
+                    module,
+                    images,
+                )
 
 
 if __name__ == "__main__":

@@ -56,7 +56,9 @@ def compare(name, folder, with_tinygrad):
         f"memory {adapter.memory().used_bytes / model.weight_bytes:.2f}x its weights"
     )
     if "tinygrad" in times:
-        print(f"  tinygrad: {milliseconds(times['tinygrad'])}, {ratio(times['tinygrad'], times['opencl']):.1f}x Tripod's time")
+        print(
+            f"  tinygrad: {milliseconds(times['tinygrad'])}, {ratio(times['tinygrad'], times['opencl']):.1f}x Tripod's time"
+        )
     session.close()
 
 

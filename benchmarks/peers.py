@@ -58,7 +58,9 @@ if PEER.get("server") == "litserve":
     def serve():
         api = Api(max_batch_size=PEER["batch"], batch_timeout=0.002 * (PEER["batch"] > 1), api_path="/inference")
         server = litserve.LitServer(api, accelerator="cpu", workers_per_device=PEER["workers"], timeout=False)
-        server.run(host="127.0.0.1", port=PEER["port"], num_api_servers=1, log_level="error", generate_client_file=False)
+        server.run(
+            host="127.0.0.1", port=PEER["port"], num_api_servers=1, log_level="error", generate_client_file=False
+        )
 
 elif PEER.get("server") == "mosec":
     import mosec

@@ -32,12 +32,19 @@ SCENES = {
     "free": "A model that costs nothing",
     "large": "The same, on 12-megapixel JPEGs",
 }
-CLIENTS, MOST_PHOTOS = 16, 16
+CLIENTS, MOST_PHOTOS = 16, 64
 
 
 def sample_photos(folder):
     folder.mkdir()
-    for name in ("chelsea.png", "coffee.png", "astronaut.png", "rocket.jpg", "motorcycle_left.png", "motorcycle_right.png"):
+    for name in (
+        "chelsea.png",
+        "coffee.png",
+        "astronaut.png",
+        "rocket.jpg",
+        "motorcycle_left.png",
+        "motorcycle_right.png",
+    ):
         Image.open(files("skimage") / "data" / name).convert("RGB").save(folder / f"{name}.jpg", quality=92)
     return folder
 
@@ -53,7 +60,9 @@ def free_model(folder):
     """Names the strongest colour, among 1000 classes."""
     nodes = [node("GlobalAveragePool", "x", "a"), node("Flatten", "a", "b"), node("Gemm", "b w bias", "y")]
     constants = {"w": 30 * np.eye(3, 1000, dtype=np.float32), "bias": np.float32(-100) * (np.arange(1000) > 2)}
-    return graphs.save(folder, "free", graphs.graph(nodes, {"x": ["n", 3, 224, 224]}, {"y": ["n", 1000]}, constants), None)
+    return graphs.save(
+        folder, "free", graphs.graph(nodes, {"x": ["n", 3, 224, 224]}, {"y": ["n", 1000]}, constants), None
+    )
 
 
 def clear_cases(model, photos, count):
@@ -75,7 +84,11 @@ def entrants(scene, model, source):
         yield ("fastapi", source), {"threads": cores}
         if host.has_bf16():
             yield ("tripod", DEFAULT_MODEL, "--precision=fast"), {}
-    shapes = [(1, cores, 1), (cores, 1, 1), (cores, 1, 4)] if scene in ("fp32", "int8") else [(cores, 1, 1), (cores + 1, 1, 1), (cores, 1, 4)]
+    shapes = (
+        [(1, cores, 1), (cores, 1, 1), (cores, 1, 4)]
+        if scene in ("fp32", "int8")
+        else [(cores, 1, 1), (cores + 1, 1, 1), (cores, 1, 4)]
+    )
     for server in ("litserve", "mosec"):
         for workers, threads, batch in shapes:
             yield (server, model), {"workers": workers, "threads": threads, "batch": batch}
@@ -105,7 +118,10 @@ def report(scene, contenders, ceilings):
         return [found[key] for found in each.rounds]
 
     keys = ("rate", "p50", "p99", "alone", "memory_mib", "own_cpu_ms", "wrong")
-    rows = [{"server": c.server, "setting": c.setting} | {k: round(statistics.median(column(c, k)), 2) for k in keys} for c in contenders]
+    rows = [
+        {"server": c.server, "setting": c.setting} | {k: round(statistics.median(column(c, k)), 2) for k in keys}
+        for c in contenders
+    ]
     print(f"\n{SCENES[scene]}: the engine alone does {statistics.median(ceilings):.1f} images a second")
     for row in rows:
         print(" ", *(f"{key} {value}," for key, value in row.items()))
@@ -137,7 +153,9 @@ def main():
         folder = Path(name)
         source = arguments.photos or sample_photos(folder / "photos")
         photos = [path.read_bytes() for path in sorted(source.glob("*.jp*g"))]
-        models = {"fp32": resnet.model.onnx_path, "int8": folder / "int8.onnx"} | dict.fromkeys(("free", "large"), free_model(folder))
+        models = {"fp32": resnet.model.onnx_path, "int8": folder / "int8.onnx"} | dict.fromkeys(
+            ("free", "large"), free_model(folder)
+        )
         results = {}
         for scene in arguments.scenes:
             if scene == "int8":

@@ -11,7 +11,10 @@ def is_ready(port: int) -> bool:
     # The certificate is for the server's public name, and this connection never leaves the container.
     unchecked = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     unchecked.check_hostname, unchecked.verify_mode = False, ssl.CERT_NONE
-    for connection in (HTTPConnection("127.0.0.1", port, 2), HTTPSConnection("127.0.0.1", port, timeout=2, context=unchecked)):
+    for connection in (
+        HTTPConnection("127.0.0.1", port, 2),
+        HTTPSConnection("127.0.0.1", port, timeout=2, context=unchecked),
+    ):
         with suppress(OSError, HTTPException):
             connection.request("GET", "/health/ready")
             return connection.getresponse().status == 200

@@ -13,6 +13,7 @@ _OPTIONS: dict[str, Any] = {
     "health_check_period_s": 5,
     "health_check_timeout_s": 10,
 }
+_RESOURCES = {"num_gpus": 0, "num_cpus": 1}
 _SCALING = {"min_replicas": 1, "max_replicas": 4, "target_ongoing_requests": 32}
 # Tripod restarts its own workers. Ray replaces the replica only when that has not helped.
 _GRACE_SECONDS = 60
@@ -22,13 +23,14 @@ _services: list[Any] = []
 
 
 def ray_app(args: Mapping[str, Any]) -> Any:
-    """A Serve application builder. `args` are Tripod's settings, with `num_gpus` and `num_cpus` for each replica."""
+    """A Serve application builder. `args` are Tripod's settings, and those named in `_RESOURCES` and `_SCALING`."""
     try:
         from ray import serve
     except ImportError as error:
         raise UserError("Ray Serve is not installed; run: pip install 'tripod-server[ray]'") from error
     given = dict(args)
-    resources = {"num_gpus": float(given.pop("num_gpus", 0)), "num_cpus": float(given.pop("num_cpus", 1))}
+    resources = {key: float(given.pop(key, default)) for key, default in _RESOURCES.items()}
+    scaling = {key: int(given.pop(key, default)) for key, default in _SCALING.items()}
     if given.get("allow_model_control"):
         raise UserError("model control would reach one replica only; change the Serve config and deploy it again")
 
@@ -46,7 +48,7 @@ def ray_app(args: Mapping[str, Any]) -> Any:
                 raise RuntimeError(problem[1])
 
     deployment = serve.deployment(serve.ingress(build)(Replica))
-    return deployment.options(**_OPTIONS, autoscaling_config=_SCALING, ray_actor_options=resources).bind()
+    return deployment.options(**_OPTIONS, autoscaling_config=scaling, ray_actor_options=resources).bind()
 
 
 def _application(given: Mapping[str, Any], has_gpu: bool) -> Any:

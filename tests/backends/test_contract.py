@@ -36,7 +36,11 @@ def case(request, monkeypatch):
     if backend == "opencl":
         monkeypatch.setenv("TRIPOD_OPENCL_KERNELS", more[0] if more else "auto")
     # Built-in adapters are imported by name, so that the suite also runs from a checkout that is not installed.
-    kind = getattr(import_module(f"tripod_backends.{backend}.adapter"), BUILT_IN[backend]) if backend in BUILT_IN else adapter_class(backend)
+    kind = (
+        getattr(import_module(f"tripod_backends.{backend}.adapter"), BUILT_IN[backend])
+        if backend in BUILT_IN
+        else adapter_class(backend)
+    )
     if "card" in more:
         assert kind.devices()[0].kind == "gpu", "OpenCL sees no GPU"
     return kind, selector, source

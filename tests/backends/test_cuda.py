@@ -68,7 +68,9 @@ def test_the_budget_is_a_share_of_free_memory_and_both_runtimes_are_capped_withi
 
 
 @with_torch
-@pytest.mark.parametrize(("fault", "error", "mention"), [("no-cudnn", Unavailable, "cuDNN"), ("on-cpu", UnsupportedModel, "Conv")])
+@pytest.mark.parametrize(
+    ("fault", "error", "mention"), [("no-cudnn", Unavailable, "cuDNN"), ("on-cpu", UnsupportedModel, "Conv")]
+)
 def test_onnx_runtime_may_not_move_to_the_cpu(fake_gpu, tmp_path, fault, error, mention):
     adapter = CudaAdapter.open("cuda", Limits())
     (tmp_path / fault).touch()

@@ -13,7 +13,15 @@ from tripod_backends.tolerance import relative_difference
     ("own", "files", "cores"),
     [
         ("0::/pod/app", {"pod/cpu.max": "250000 100000", "pod/app/cpu.max": "max 100000", "pod/memory.max": "1000"}, 3),
-        ("2:cpu,memory:/", {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000", "memory/memory.limit_in_bytes": "1000"}, 1),
+        (
+            "2:cpu,memory:/",
+            {
+                "cpu/cpu.cfs_quota_us": "50000",
+                "cpu/cpu.cfs_period_us": "100000",
+                "memory/memory.limit_in_bytes": "1000",
+            },
+            1,
+        ),
         ("0::/", {"cpu.max": "max 100000", "memory.max": "1000"}, 8),
     ],
 )

@@ -47,7 +47,9 @@ def test_random_convolutions(runtime, family, seed):
     kernel, stride, dilation = (rng.integers(1, most, 2).tolist() for most in (6, 4, 3))
     weights = {"w": (groups * outputs, inputs, *kernel), "b": (groups * outputs,)}
     nodes = [
-        node("Conv", "x w b", "c", group=groups, strides=stride, dilations=dilation, pads=rng.integers(0, 3, 4).tolist()),
+        node(
+            "Conv", "x w b", "c", group=groups, strides=stride, dilations=dilation, pads=rng.integers(0, 3, 4).tolist()
+        ),
         node(str(rng.choice(["Relu", "HardSwish", "Identity"])), "c", "y"),
     ]
     shape = (1, groups * inputs, *rng.integers(9, 24, 2).tolist())
@@ -55,7 +57,9 @@ def test_random_convolutions(runtime, family, seed):
     assert_matches(runtime, nodes, shape, constants, rng, family=family, channels_last=True)
 
 
-@pytest.mark.parametrize(("family", "size", "seed"), [("vector", 2, 0), ("vector", 4, 1), ("tiled", 2, 2), ("tiled", 4, 3)])
+@pytest.mark.parametrize(
+    ("family", "size", "seed"), [("vector", 2, 0), ("vector", 4, 1), ("tiled", 2, 2), ("tiled", 4, 3)]
+)
 def test_random_winograd_with_a_residual(runtime, family, size, seed):
     rng = np.random.default_rng(seed)
     channels = int(rng.integers(16, 50))
@@ -107,7 +111,9 @@ def test_a_refused_launch_steps_down_to_a_smaller_tile(tmp_path, monkeypatch):
     monkeypatch.setattr(cl, "enqueue_nd_range_kernel", limited)
     model = graphs.network_model(tmp_path, max_batch=1)
     pixels, adapter = model.input.sample(1), open_adapter()
-    assert relative_difference(adapter.load(model).run(pixels), graphs.network_scores(model.input.tensor(pixels))) < 1e-3
+    assert (
+        relative_difference(adapter.load(model).run(pixels), graphs.network_scores(model.input.tensor(pixels))) < 1e-3
+    )
     assert refusals
     most = 0
     with pytest.raises(UnsupportedModel, match=r"layer .*, kernel .*OUT_OF_RESOURCES with a work-group of 1"):

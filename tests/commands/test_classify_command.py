@@ -41,7 +41,18 @@ def test_bad_files_are_reported_and_the_rest_go_on(folder):
 
 
 def test_no_csv_cell_is_a_formula(folder):
-    done = tripod("classify", "--model", "../probe.onnx", "--device", "cpu", "--format", "csv", "--", "-1+1.png", cwd=folder / "photos")
+    done = tripod(
+        "classify",
+        "--model",
+        "../probe.onnx",
+        "--device",
+        "cpu",
+        "--format",
+        "csv",
+        "--",
+        "-1+1.png",
+        cwd=folder / "photos",
+    )
     rows = list(csv.DictReader(io.StringIO(done.stdout)))
     assert [(row["name"], row["label"]) for row in rows[:3:2]] == [("'-1+1.png", "'=cmd()"), ("'-1+1.png", "a;'@b")]
 

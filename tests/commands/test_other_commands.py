@@ -63,7 +63,11 @@ def test_doctor_notices_both_wheels():
 def test_inspect(tmp_path):
     path = graphs.save(tmp_path, proto=graphs.quadrants(batch=1))
     report = json.loads(tripod("inspect", path, "--json", env={"CUDA_VISIBLE_DEVICES": ""}).stdout)
-    assert {each["backend"]: each["runs"] for each in report["backends"]} == {"cpu": True, "opencl": True, "cuda": False}
+    assert {each["backend"]: each["runs"] for each in report["backends"]} == {
+        "cpu": True,
+        "opencl": True,
+        "cuda": False,
+    }
     text = tripod("inspect", path, "--device", "cpu").stdout
     assert all(word in text for word in ("gpu_0/data_0", "repair", "guess", "settings", "at batch 1"))
 
@@ -111,9 +115,13 @@ def test_quantize_writes_a_model_that_serves_with_its_settings(tmp_path):
     done = tripod("quantize", path, "--images", tmp_path / "images", "-o", tmp_path / "int8.onnx", "--json")
     assert (json.loads(done.stdout)["calibrated"], json.loads(done.stdout)["checked"]) == (2, 6)
     original, quantised = (
-        json.loads(tripod("classify", tmp_path / "images", "--model", each, "--device", "cpu", "--json").stdout)["results"]
+        json.loads(tripod("classify", tmp_path / "images", "--model", each, "--device", "cpu", "--json").stdout)[
+            "results"
+        ]
         for each in (path, tmp_path / "int8.onnx")
     )
     assert original != quantised
-    assert [each["predictions"][0]["label"] for each in original] == [each["predictions"][0]["label"] for each in quantised]
+    assert [each["predictions"][0]["label"] for each in original] == [
+        each["predictions"][0]["label"] for each in quantised
+    ]
     assert "overwrite" in tripod("quantize", path, "--images", tmp_path, "-o", path).stderr

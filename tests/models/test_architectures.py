@@ -45,7 +45,9 @@ def case(request, tmp_path_factory):
     original = location if str(location).endswith(".onnx") else model.onnx_path
     session = onnxruntime.InferenceSession(original, providers=["CPUExecutionProvider"])
     pixels = model.input.sample(9, seed=3)
-    expected = np.stack([session.run(None, {model.input.name: each[None]})[0].ravel() for each in model.input.tensor(pixels)])
+    expected = np.stack(
+        [session.run(None, {model.input.name: each[None]})[0].ravel() for each in model.input.tensor(pixels)]
+    )
     gaps = [np.abs(expected[i] - expected[j]).max() for i in range(9) for j in range(i)]
     assert min(gaps) > 1e-2 * np.abs(expected).max(), "the images must matter, or matching proves nothing"
     yield model, pixels, expected
@@ -78,5 +80,7 @@ def test_resnet_50_within_small_work_groups(work_items):
     """PoCL reads the limit once, so it takes a process of its own."""
     test = f"{__file__}::test_opencl_matches_onnx_runtime"
     command = [sys.executable, "-m", "pytest", "-q", "-m", "slow", "-k", "microsoft", test]
-    done = subprocess.run(command, env={**os.environ, "POCL_MAX_WORK_GROUP_SIZE": work_items}, capture_output=True, text=True)
+    done = subprocess.run(
+        command, env={**os.environ, "POCL_MAX_WORK_GROUP_SIZE": work_items}, capture_output=True, text=True
+    )
     assert "2 passed" in done.stdout, done.stdout[-3000:]

@@ -88,7 +88,9 @@ def test_a_batch_is_freed_only_where_that_is_proved(tmp_path):
 
 
 WHOLE = graphs.network().SerializeToString()
-TEXT_MODEL = graph([node("Identity", "ids", "y")], {"ids": (["n", 128], TensorProto.INT64)}, {"y": (["n", 128], TensorProto.INT64)})
+TEXT_MODEL = graph(
+    [node("Identity", "ids", "y")], {"ids": (["n", 128], TensorProto.INT64)}, {"y": (["n", 128], TensorProto.INT64)}
+)
 SEGMENTER = graph([node("Relu", "x", "y")], {"x": ["n", 3, 8, 8]}, {"y": ["n", 3, 8, 8]})
 
 
@@ -138,9 +140,18 @@ def test_external_data_is_read_only_inside_the_folder(tmp_path):
 
 def test_other_frameworks_describe_their_own_preprocessing(tmp_path):
     yolo = prepared(graphs.save(tmp_path, "yolo", architectures.ultralytics_like(softmax=True), None))
-    assert (yolo.labels, yolo.activation, yolo.model.input.bias, yolo.notes) == (["ant", "bee", "cat"], "none", (0,) * 3, [])
+    assert (yolo.labels, yolo.activation, yolo.model.input.bias, yolo.notes) == (
+        ["ant", "bee", "cat"],
+        "none",
+        (0,) * 3,
+        [],
+    )
     keras = prepared(graphs.save(tmp_path, "keras", architectures.keras_like(), None))
-    assert (keras.model.input.layout, keras.model.input.scale, keras.recipe.origins["range"]) == ("nhwc", (1,) * 3, "graph")
+    assert (keras.model.input.layout, keras.model.input.scale, keras.recipe.origins["range"]) == (
+        "nhwc",
+        (1,) * 3,
+        "graph",
+    )
 
 
 def test_guesses_are_announced(tmp_path):

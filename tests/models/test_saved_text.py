@@ -51,7 +51,9 @@ def test_model_settings(save):
 
 
 def test_flags_beat_variables_and_variables_the_file(save, monkeypatch):
-    path = save("a.toml", 'port = 1\nmax-batch = 2\ndevice = "cuda, cpu"\nmax_body = "1MB"\n[models."café"]\nsource = "a.toml"')
+    path = save(
+        "a.toml", 'port = 1\nmax-batch = 2\ndevice = "cuda, cpu"\nmax_body = "1MB"\n[models."café"]\nsource = "a.toml"'
+    )
     monkeypatch.setenv("TRIPOD_CONFIG", str(path))
     monkeypatch.setenv("TRIPOD_PORT", "3")
     monkeypatch.setenv("TRIPOD_MAX_BATCH", "4")

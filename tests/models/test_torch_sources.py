@@ -86,7 +86,9 @@ def test_checkpoints_in_their_usual_wrappings(tmp_path, form, architecture):
     from tripod_backends.engines.checkpoints import module_from_checkpoint
 
     library, name = architecture.split(":")
-    weights = (timm.create_model if library == "timm" else torchvision.models.get_model)(name, num_classes=7).state_dict()
+    weights = (timm.create_model if library == "timm" else torchvision.models.get_model)(
+        name, num_classes=7
+    ).state_dict()
     wrapped = {
         "nested": {"epoch": 3, "model_state_dict": weights, "optimizer": {"state": {}}},
         "lightning": {"state_dict": {f"model.{key}": value for key, value in weights.items()}, "epoch": 3},

@@ -13,7 +13,11 @@ from tests.support.processes import serving
 pytestmark = pytest.mark.needs("playwright", "chromium")
 
 MARKUP = "<img src=x onerror=alert(1)>"
-QUIET = ["--disable-background-networking", "--disable-component-update", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+QUIET = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
 
 
 @pytest.fixture
@@ -59,13 +63,18 @@ def test_the_key_is_asked_for_and_names_stay_text(page, tmp_path):
     path = graphs.save(tmp_path, settings=f"{graphs.PLAIN_SETTINGS}labels = {[MARKUP] * 12}")
     with serving(path, "--device", "cpu", "--api-key", "clé") as server:
         page.goto(server.url)
-        for key, outcome in [("wrong", page.get_by_text("That key was refused")), ("clé", page.locator(".device").first)]:
+        for key, outcome in [
+            ("wrong", page.get_by_text("That key was refused")),
+            ("clé", page.locator(".device").first),
+        ]:
             expect(page.locator("#key")).to_be_focused()
             page.keyboard.type(key)
             page.keyboard.press("Enter")
             expect(outcome).to_be_visible()
         files = [(f"it's {MARKUP}.png", encoded()), ("notes.png", b"notes")]
-        page.set_input_files("#files", [{"name": name, "mimeType": "image/png", "buffer": data} for name, data in files])
+        page.set_input_files(
+            "#files", [{"name": name, "mimeType": "image/png", "buffer": data} for name, data in files]
+        )
         expect(page.locator(".label").first).to_have_text(MARKUP)
         expect(page.locator(".result h3").first).to_have_text(files[0][0])
         expect(page.locator(".result .problem")).to_contain_text("not JPEG")

@@ -28,10 +28,12 @@ def zoo(name):
         shape, use = tuple(shapes[each.input[0]]), uses.get(each.output[0], ("", 0))
         if use in (("BatchNormalization", 1), ("BatchNormalization", 4), ("Mul", 1)):
             value = rng.uniform(0.6, 1.0, shape)
-        elif len(shape) == 1:
+        elif len(shape) == 1 or use == ("Add", 1):
             value = rng.normal(0, 0.01, shape)
         else:
-            fan_in = np.prod(shape) // max(size for size in shape[:3] if size > 1) if shape[0] == 1 else np.prod(shape[1:])
+            fan_in = (
+                np.prod(shape) // max(size for size in shape[:3] if size > 1) if shape[0] == 1 else np.prod(shape[1:])
+            )
             value = rng.standard_normal(shape, np.float32) * np.float32((2 / fan_in) ** 0.5)
         body.initializer.append(numpy_helper.from_array(value.astype(np.float32), each.output[0]))
         body.input.append(onnx.helper.make_tensor_value_info(each.output[0], onnx.TensorProto.FLOAT, map(int, shape)))
@@ -119,8 +121,15 @@ def ultralytics_like(softmax=False):
         node("Gemm", "k w4", "l", transB=1),
         node("Softmax" if softmax else "Identity", "l", "output0"),
     ]
-    constants = _weights(w1=(32, 3, 3, 3), w2=(16, 16, 3, 3), w3=(40, 48, 1, 1), w4=(3, 40)) | {"halves": np.array([16, 16])}
+    constants = _weights(w1=(32, 3, 3, 3), w2=(16, 16, 3, 3), w3=(40, 48, 1, 1), w4=(3, 40)) | {
+        "halves": np.array([16, 16])
+    }
     proto = graph(nodes, {"images": [1, 3, 32, 32]}, {"output0": [1, 3]}, constants)
-    described = {"author": "Ultralytics", "task": "classify", "imgsz": "[32, 32]", "names": "{0: 'ant', 1: 'bee', 2: 'cat'}"}
+    described = {
+        "author": "Ultralytics",
+        "task": "classify",
+        "imgsz": "[32, 32]",
+        "names": "{0: 'ant', 1: 'bee', 2: 'cat'}",
+    }
     onnx.helper.set_model_props(proto, described)
     return proto

@@ -18,7 +18,14 @@ SHAPE = (1, 3, 7, 6)
 
 def network():
     rng = np.random.default_rng(0)
-    shapes = {"w1": (18, 3, 3, 3), "w2": (18, 18, 3, 3), "w3": (18, 1, 3, 3), "w4": (10, 9, 1, 1), "w5": (10, 5), "gain": (10,)}
+    shapes = {
+        "w1": (18, 3, 3, 3),
+        "w2": (18, 18, 3, 3),
+        "w3": (18, 1, 3, 3),
+        "w4": (10, 9, 1, 1),
+        "w5": (10, 5),
+        "gain": (10,),
+    }
     constants = {name: rng.standard_normal(shape, np.float32) / 3 for name, shape in shapes.items()}
     constants |= {"tokens": np.array([1, 10, -1]), "pads": np.array([0, 0, 1, 0, 0, 0, 0, 1])}
     nodes = [

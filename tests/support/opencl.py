@@ -1,6 +1,5 @@
 """Runs any graph on OpenCL, with guard regions round every buffer."""
 
-
 import numpy as np
 import pyopencl as cl
 
@@ -26,7 +25,9 @@ class Guarded(Runtime):
 
     def allocate(self, size_bytes):
         filling = np.full(size_bytes // 4 + 2 * len(GUARD), np.nan, np.float32)
-        self.wholes.append(cl.Buffer(self.context, cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, hostbuf=filling))
+        self.wholes.append(
+            cl.Buffer(self.context, cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, hostbuf=filling)
+        )
         return self.wholes[-1].get_sub_region(GUARD.nbytes, size_bytes)
 
     def check_guards(self):
@@ -42,7 +43,6 @@ def run(runtime, proto, items, family="vector", winograd=0, channels_last=False)
 
     class Forced(Policy):
         def choose(self, step):
-
 
             wanted = [each for each in variants_for(step, self.traits, self.family) if each.winograd == winograd]
             return next((each for each in wanted if each.tile not in self.refused), None) or super().choose(step)

@@ -26,6 +26,8 @@ def model(folder, kind="torchscript", module=None, **changes):
         path = scripted(module, folder / "network.pt", 32)
     else:
         path = folder / "network.pt2"
-        exported = torch.export.export(module, (torch.zeros(2, 3, 32, 32),), dynamic_shapes=[{0: torch.export.Dim.AUTO}])
+        exported = torch.export.export(
+            module, (torch.zeros(2, 3, 32, 32),), dynamic_shapes=[{0: torch.export.Dim.AUTO}]
+        )
         torch.export.save(exported, path)
     return replace(graphs.network_model(folder, **changes), onnx_path=None, torch=TorchSource(format=kind, path=path))

@@ -1,8 +1,11 @@
 """Tripod's own routes for images."""
 
 import difflib
+from collections.abc import Callable, Coroutine
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
+from fastapi.routing import APIRoute
 
 from tripod.api import schemas
 from tripod.api.body import while_client_waits
@@ -13,7 +16,15 @@ from tripod.errors import RequestError
 from tripod.serving import reports
 from tripod.serving.admission import Ticket
 
-router = APIRouter(tags=["Images"])
+
+class _Direct(APIRoute):
+    """For handlers that take only the request, and so need none of FastAPI's work on parameters."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        return self.endpoint
+
+
+router = APIRouter(tags=["Images"], route_class=_Direct)
 
 _PARAMETERS = ("model", "top_k", "device")
 _TOP_K = parameter("top_k", "How many classes to give; 0 gives every score.", type="integer", minimum=0, default=5)

@@ -9,6 +9,7 @@ import typer
 
 from tripod.cli import bench, classify, devices, doctor, evaluate, inspect, quantize, serve, tune
 from tripod.errors import UserError
+from tripod.processes.system import reuse_buffers
 from tripod.text import printable
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -42,6 +43,7 @@ app.command()(bench.bench)
 
 def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # This process does no linear algebra.
+    reuse_buffers()
     try:
         app()
     except UserError as error:

@@ -13,6 +13,7 @@ from tripod.images.formats import open_image
 from tripod.images.geometry import Framing
 from tripod.images.limits import DecodeLimits, NeedsMemory
 from tripod.images.resize import resize
+from tripod.processes.system import wait_your_turn
 
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -31,6 +32,7 @@ _USUAL_BYTES_PER_PIXEL = 12
 class Decoder:
     def __init__(self) -> None:
         warnings.simplefilter("ignore")  # Pillow warns about odd metadata, which is the sender's business.
+        wait_your_turn()
 
     def decode(self, data: bytes, framing: Framing, limits: DecodeLimits, granted_bytes: int) -> bytes | NeedsMemory:
         """[height, width, channels] uint8 pixels, unless decoding needs more memory than was granted."""

@@ -1,6 +1,5 @@
 """The child's side. Run as `python -m tripod.processes.child MODULE:CLASS`."""
 
-import ctypes
 import importlib
 import os
 import pickle
@@ -13,9 +12,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
+from tripod.processes import system
 from tripod.processes.frames import HEADER, Bug, pack
-
-_PR_SET_PDEATHSIG = 1
 
 
 class _Server:
@@ -77,8 +75,8 @@ def main() -> None:
     # A terminal or systemd signals the whole group, but accepted work must finish: only the parent ends a child.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    if sys.platform == "linux" and (prctl := getattr(ctypes.CDLL(None), "prctl", None)):
-        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # Reaches a child that hangs too hard to see its input close.
+    system.die_with_parent()
+    system.reuse_buffers()
     _Server(sys.argv[1]).run()
     os._exit(0)
 

@@ -1,6 +1,7 @@
 """The CPU adapter: ONNX Runtime, OpenVINO for bf16, or torch for a model that has no ONNX form."""
 
 import gc
+import timeit
 from collections.abc import Callable, Sequence
 from typing import Self
 
@@ -17,6 +18,9 @@ from tripod_backends.selection import select_device
 _ACTIVATION_FACTOR = 2
 # The resident size also moves with thread stacks and the interpreter's heap, which no model is charged for.
 _RESIDENT_SLACK_BYTES = 32 << 20
+# A model this quick waits for the decoders anyway, and waking threads for it would only take their cores.
+_SMALL_MODEL_BYTES = 1 << 20
+_WORTH_THREADS_SECONDS = 0.001
 
 
 class CpuAdapter(Adapter):
@@ -97,7 +101,16 @@ def _engine(model: Model) -> Callable[[int], Session]:
     if model.onnx_path:
         from tripod_backends.engines.ort import OrtSession, Provider
 
-        return lambda max_batch: OrtSession(model, Provider(threads=host.compute_threads()), max_batch=max_batch)
+        def create(max_batch: int) -> Session:
+            if model.weight_bytes < _SMALL_MODEL_BYTES:
+                alone = OrtSession(model, Provider(threads=1), max_batch=max_batch)
+                sample = model.input.sample(1)
+                if min(timeit.repeat(lambda: alone.run(sample), number=1, repeat=3)) < _WORTH_THREADS_SECONDS:
+                    return alone
+                alone.close()
+            return OrtSession(model, Provider(threads=host.compute_threads()), max_batch=max_batch)
+
+        return create
     import torch
 
     from tripod_backends.engines.pytorch import TorchSession

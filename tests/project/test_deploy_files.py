@@ -1,0 +1,103 @@
+"""The files under deploy/ are valid, and name only what the product has."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.support.processes import ROOT
+from tripod.api.app import create_app
+from tripod.config import KEYS, Settings, load_settings
+from tripod.serving.service import Service
+
+DEPLOY = ROOT / "deploy"
+EVERYTHING = (
+    "autoscaling.enabled=true,serviceMonitor.enabled=true,apiKey.secretName=key,gpu.renderGroup=109,surge=false"
+)
+VOLUMES = "modelVolume.persistentVolumeClaim.claimName=models,cacheVolume.persistentVolumeClaim.claimName=cache"
+OTHER_PROGRAMS_FLAGS = {"--config.file", "--profile"}
+
+
+def rendered(*values):
+    sets = [part for value in values for part in ("--set", value)]
+    text = subprocess.check_output(["helm", "template", "tripod", DEPLOY / "helm/tripod", *sets], text=True)
+    return {each["kind"]: each for each in yaml.safe_load_all(text) if each}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="hadolint's wheel is for Linux")
+def test_the_dockerfile_passes_hadolint():
+    done = subprocess.run(
+        [Path(sys.executable).with_name("hadolint"), "Dockerfile"], cwd=ROOT, capture_output=True, text=True
+    )
+    assert (done.returncode, done.stdout) == (0, "")
+
+
+@pytest.mark.needs("docker-compose")
+@pytest.mark.parametrize(
+    ("overrides", "target"), [([], "cpu"), (["nvidia"], "cuda"), (["dri"], "opencl"), (["dri", "kfd"], "opencl")]
+)
+def test_compose(overrides, target):
+    files = [part for name in ["compose", *overrides] for part in ("-f", f"{name}.yaml")]
+    command = ["docker-compose", *files, "--profile", "monitoring", "config", "--format", "json"]
+    services = json.loads(
+        subprocess.check_output(command, cwd=DEPLOY / "compose", env={**os.environ, "RENDER_GID": "109"})
+    )["services"]
+    assert services["tripod"]["build"]["target"] == target
+    assert all(
+        Path(volume["source"]).is_file() for name in ("prometheus", "grafana") for volume in services[name]["volumes"]
+    )
+
+
+@pytest.mark.needs("helm", "kubernetes_validate")
+@pytest.mark.parametrize(
+    ("vendor", "resource"),
+    [("nvidia", "nvidia.com/gpu"), ("amd", "amd.com/gpu"), ("intel", "gpu.intel.com/i915"), ("none", None)],
+)
+def test_the_chart_fits_the_kubernetes_schemas(vendor, resource):
+    import kubernetes_validate
+
+    for more in ([], [EVERYTHING, VOLUMES]):
+        objects = rendered(f"gpu.vendor={vendor}", *more)
+        for kind in objects.keys() - {"ServiceMonitor"}:  # A custom resource, for which there is no schema here.
+            kubernetes_validate.validate(objects[kind], "1.31", strict=True)
+        pod = objects["Deployment"]["spec"]["template"]["spec"]
+        assert set(pod["containers"][0]["resources"]["limits"]) == {"memory", resource} - {None}
+        assert pod["enableServiceLinks"] is False
+        assert all(len(volume) == 2 for volume in pod["volumes"])
+    assert pod["containers"][0]["args"][1] == "/models"
+    assert objects["Deployment"]["spec"]["strategy"]["rollingUpdate"] == {"maxSurge": 0, "maxUnavailable": 1}
+    assert objects["ServiceMonitor"]["spec"]["endpoints"][0]["authorization"]["credentials"]["name"] == "key"
+
+
+def test_every_flag_variable_route_and_metric_exists():
+    text = "\n".join(path.read_text() for path in DEPLOY.rglob("*") if path.is_file())
+    service = Service(Settings())
+    routes = create_app(service).openapi()["paths"]
+    suffixes = {"counter": ["_total"], "histogram": ["_bucket", "_sum", "_count"], "gauge": [""]}
+    metrics = {each.name + suffix for each in service.metrics.registry.collect() for suffix in suffixes[each.type]}
+    variables = re.findall(r"\bTRIPOD_\w+", text + (ROOT / "Dockerfile").read_text())
+    for named, known in [
+        (
+            set(re.findall(r"(?<![\w-])--[a-z][\w.-]+", text)) - OTHER_PROGRAMS_FLAGS,
+            {f"--{key.replace('_', '-')}" for key in KEYS},
+        ),
+        (set(variables), {f"TRIPOD_{key.upper()}" for key in (*KEYS, "cache_dir")}),
+        (set(re.findall(r"(?<![\w./])/(?:v\d|health|metrics|ping)(?:/\w+)*", text)), set(routes)),
+        (set(re.findall(r"\btripod_\w+", text)), metrics),
+    ]:
+        assert len(named) > 3
+        assert named - known == set()
+
+
+def test_rays_arguments_are_settings():
+    kuberay = yaml.safe_load((DEPLOY / "ray/kuberay.yaml").read_text())["spec"]["serveConfigV2"]
+    for text in (kuberay, (DEPLOY / "ray/serve.yaml").read_text()):
+        arguments = yaml.safe_load(text)["applications"][0]["args"]
+        assert (
+            load_settings({key: value for key, value in arguments.items() if not key.startswith("num_")}).decoders == 4
+        )
