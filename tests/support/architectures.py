@@ -38,6 +38,10 @@ def zoo(name):
         body.initializer.append(numpy_helper.from_array(value.astype(np.float32), each.output[0]))
         body.input.append(onnx.helper.make_tensor_value_info(each.output[0], onnx.TensorProto.FLOAT, map(int, shape)))
         body.node.remove(each)
+    # A few layers keep their trained variances, in the thousands, which would silence random weights.
+    for each in body.initializer:
+        if uses.get(each.name) == ("BatchNormalization", 4) and numpy_helper.to_array(each).max() > 1:
+            each.CopyFrom(numpy_helper.from_array(np.ones(each.dims, np.float32), each.name))
     if body.node[-1].op_type == "Softmax":
         body.node[-1].op_type = "Identity"
     return proto

@@ -1,0 +1,79 @@
+"""The README's and the manual's examples work as written."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import graphs
+from tests.support.pictures import flat, photo
+from tests.support.processes import ROOT, serving
+from tripod.config import KEYS, Settings, load_settings
+from tripod.models.settings import ModelSettings, read_settings
+from tripod.text import shown
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(language, *names):
+    pages = [page for page in PAGES if not names or page.name in names]
+    return [text for page in pages for text in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)]
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("manual")
+    (folder / "photo.jpg").write_bytes(photo("chelsea.png").read_bytes())
+    with serving() as server:
+        yield lambda *command: subprocess.check_output(
+            [part.replace(":8000", f":{server.port}") for part in command], cwd=folder, text=True, env={**os.environ, "no_proxy": "*"}
+        )
+
+
+@pytest.mark.needs("curl")
+def test_requests(run):
+    lines = [line for text in blocks("sh") for line in text.splitlines() if "curl " in line]
+    assert len(lines) >= 5
+    for line in lines:
+        assert "Egyptian cat" in run("sh", "-c", line), line
+
+
+@pytest.mark.needs("tritonclient")
+@pytest.mark.parametrize("code", blocks("python", "README.md", "using.md", "http-api.md"), ids=lambda code: code[:24])
+def test_python_examples(run, code):
+    assert "Egyptian cat" in run(sys.executable, "-c", code)
+
+
+def test_the_example_adapter_installs_as_a_package_and_serves(tmp_path):
+    (tmp_path / "my_package.py").write_text(blocks("python", "adapters.md")[0])
+    (tmp_path / "pyproject.toml").write_text('[project]\nname = "my-package"\nversion = "1"\n' + blocks("toml", "adapters.md")[0])
+    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--target", tmp_path / "site", tmp_path], check=True)
+    with serving(graphs.save(tmp_path), "--device", "reference", env={"PYTHONPATH": str(tmp_path / "site")}) as server:
+        answer = server.classify(flat(3), top_k=0)
+    assert (answer["device"], answer["scores"]) == ("reference:0", [3] * 12)
+
+
+def test_the_configuration_reference_is_the_real_settings():
+    rows = re.findall(r"^\| `(\w+)` \| (.*?) \| (.*) \|$", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE)
+    fields = Settings.model_fields
+    assert rows == [(key, shown(fields[key].default), fields[key].description) for key in KEYS]
+    text = (ROOT / "docs/models.md").read_text()
+    assert [key for key in ModelSettings.model_fields if f"`{key}`" not in text and f"\n{key} = " not in text] == []
+
+
+def test_the_example_files_load(tmp_path):
+    (tmp_path / "config.toml").write_text(blocks("toml", "configuration.md")[0])
+    assert list(load_settings({"config": tmp_path / "config.toml"}).tables) == ["general", "birds"]
+    (tmp_path / "model.toml").write_text(blocks("toml", "models.md")[0])
+    assert read_settings(tmp_path / "model.toml").crop_fraction == 0.875
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([^)#:]+)(?:#([\w-]+))?\)", page.read_text()):
+        assert (page.parent / path).exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", (page.parent / path).read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
