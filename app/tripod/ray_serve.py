@@ -1,5 +1,6 @@
 """The same server as Ray Serve replicas. Scheduling, routing and scaling are Ray's."""
 
+import os
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -24,6 +25,7 @@ _services: list[Any] = []
 
 def ray_app(args: Mapping[str, Any]) -> Any:
     """A Serve application builder. `args` are Tripod's settings, and those named in `_RESOURCES` and `_SCALING`."""
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")  # Takes effect if this process starts the cluster.
     try:
         from ray import serve
     except ImportError as error:

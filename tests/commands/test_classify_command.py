@@ -40,6 +40,10 @@ def test_bad_files_are_reported_and_the_rest_go_on(folder):
     assert json.loads(classify(folder, "photos/notes.txt", "--json").stdout)["code"] == "not_an_image"
 
 
+def test_a_name_that_the_locale_cannot_write_is_escaped(folder):
+    assert "caf\\xe9" in classify(folder, "photos", env={"PYTHONIOENCODING": "ascii"}).stdout
+
+
 def test_no_csv_cell_is_a_formula(folder):
     done = tripod(
         "classify",

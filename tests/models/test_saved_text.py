@@ -24,6 +24,8 @@ FORMS = [
     ("a.txt", str(dict(enumerate(NAMES)))),
     ("a.csv", "id;name\n" + "\n".join(f"{i};{name}" for i, name in enumerate(NAMES))),
     ("a.csv", "\n".join(f'"{name}"' for name in NAMES)),
+    ("a.csv", "# Exported today\nid,name\n" + "\n".join(f'{i}.0,"{name}"' for i, name in enumerate(NAMES))),
+    ("a.txt", "\n".join(NAMES).replace(" ", "\u00a0")),
     ("a.json", json.dumps(NAMES, ensure_ascii=False, indent=1)),
     ("a.json", json.dumps({"id2label": dict(reversed(list(enumerate(NAMES))))})),
     ("a.json", json.dumps({name: i for i, name in enumerate(NAMES)})),

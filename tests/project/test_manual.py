@@ -28,7 +28,10 @@ def run(tmp_path_factory):
     (folder / "photo.jpg").write_bytes(photo("chelsea.png").read_bytes())
     with serving() as server:
         yield lambda *command: subprocess.check_output(
-            [part.replace(":8000", f":{server.port}") for part in command], cwd=folder, text=True, env={**os.environ, "no_proxy": "*"}
+            [part.replace(":8000", f":{server.port}") for part in command],
+            cwd=folder,
+            text=True,
+            env={**os.environ, "no_proxy": "*"},
         )
 
 
@@ -48,7 +51,9 @@ def test_python_examples(run, code):
 
 def test_the_example_adapter_installs_as_a_package_and_serves(tmp_path):
     (tmp_path / "my_package.py").write_text(blocks("python", "adapters.md")[0])
-    (tmp_path / "pyproject.toml").write_text('[project]\nname = "my-package"\nversion = "1"\n' + blocks("toml", "adapters.md")[0])
+    (tmp_path / "pyproject.toml").write_text(
+        '[project]\nname = "my-package"\nversion = "1"\n' + blocks("toml", "adapters.md")[0]
+    )
     subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--target", tmp_path / "site", tmp_path], check=True)
     with serving(graphs.save(tmp_path), "--device", "reference", env={"PYTHONPATH": str(tmp_path / "site")}) as server:
         answer = server.classify(flat(3), top_k=0)

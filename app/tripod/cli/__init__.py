@@ -1,5 +1,6 @@
 """The `tripod` command. Each command imports what it needs when it runs, so that `--help` is quick."""
 
+import io
 import os
 import sys
 from importlib.metadata import version
@@ -44,6 +45,8 @@ app.command()(bench.bench)
 def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # This process does no linear algebra.
     reuse_buffers()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A label may not fit the locale's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except UserError as error:

@@ -81,6 +81,6 @@ async function showComparison(place, file, model) {
     }
   }
   const note = rows.length > 1 ? "Times are the best of three round trips." : "To compare, serve on more: --device cpu,opencl";
-  const headings = ["Device", "Best label", "Time", "Largest score difference"];
+  const headings = ["Device", "Label", "Time", "Largest difference"];
   place.replaceChildren(element("div", "comparison", table(headings, rows), element("p", "quiet", note)));
 }

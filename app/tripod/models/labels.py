@@ -46,10 +46,10 @@ def load_labels(setting: str | Sequence[str], classes: int) -> list[str]:
 
 
 def parse_labels(text: str, classes: int, *, table: bool = False) -> list[str]:
-    text = unicodedata.normalize("NFC", text).strip()
+    text = unicodedata.normalize("NFC", text).replace("\u00a0", " ").strip()
     if text.startswith("{") or re.match(r"\[\s*[\[\"'{]", text):
         return from_structure(_literal(text))
-    lines = [line.strip() for line in text.split("\n") if line.strip(" \t\u00a0,;")]
+    lines = [line.strip() for line in text.split("\n") if line.strip(" \t,;")]
     labels = _from_table(lines, classes, required=table) or _from_lines(lines)
     if len(labels) == classes + 1 and labels[0].lower() in _HEADINGS:
         del labels[0]
@@ -100,11 +100,16 @@ def _in_order(numbered: Sequence[tuple[int, str]]) -> list[str]:
     return [name for _, name in sorted(numbered)]
 
 
+def whole(cell: str) -> str:
+    """pandas and spreadsheets write the class number 3 as 3.0."""
+    return re.sub(r"^(\d+)\.0$", r"\1", cell.strip())
+
+
 def _from_table(lines: list[str], classes: int, *, required: bool) -> list[str] | None:
     """Rows of a class number and a name, in either order. Names hold commas too, so only numbers make it a table."""
-    lines = [line for line in lines if not line.lower().startswith("sep=")]
+    lines = [line for line in lines if not line.lower().startswith(("sep=", "# "))]
     for delimiter in ",;\t":
-        rows = [[cell.strip() for cell in row if cell.strip()] for row in csv.reader(lines, delimiter=delimiter)]
+        rows = [[whole(cell) for cell in row if cell.strip()] for row in csv.reader(lines, delimiter=delimiter)]
         for column in (0, -1):
             numbered = [len(row) > 1 and row[column].isdecimal() for row in rows]
             first = numbered.index(True) if True in numbered else len(rows)

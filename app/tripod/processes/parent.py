@@ -21,6 +21,7 @@ from tripod.processes.frames import HEADER, pack
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1"}
 # A process stuck inside a driver can outlive SIGKILL, and must not hold up its replacement.
 _EXIT_SECONDS = 5
+_LOWEST_PRIORITY = 19
 # A closed pipe nearly always means an exit, whose status is the better reason.
 _LAST_WORDS_SECONDS = 0.5
 
@@ -146,10 +147,15 @@ class Child(asyncio.SubprocessProtocol):
             await asyncio.wait_for(self._exited.wait(), _EXIT_SECONDS)
 
 
-async def call_once(target: str, method: str, *arguments: object, seconds: float | None = None) -> Any:
+async def call_once(
+    target: str, method: str, *arguments: object, seconds: float | None = None, idly: bool = False
+) -> Any:
     """One call in a process of its own."""
     child = await Child.start(target)
     try:
+        if idly:
+            with suppress(AttributeError, OSError):
+                os.setpriority(os.PRIO_PROCESS, child.pid, _LOWEST_PRIORITY)
         return await child.call(method, *arguments, lane="main", seconds=seconds)
     finally:
         await child.close()

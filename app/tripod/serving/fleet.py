@@ -5,12 +5,14 @@ import logging
 from collections.abc import Collection, Sequence
 
 from tripod.config import Settings
+from tripod.errors import UserError
 from tripod.serving import plan
 from tripod.serving.inventory import Inventory, discover
 from tripod.serving.metrics import Metrics
 from tripod.serving.served import Placement, ServedModel
 from tripod.serving.supervisor import Supervisor
 from tripod_backends import Device, Limits, Unavailable
+from tripod_backends.registry import backend_names
 
 log = logging.getLogger(__name__)
 
@@ -28,14 +30,24 @@ class Fleet:
         self._metrics = metrics
         self._routes: dict[plan.Wish, plan.Route] = {}
         self.inventory = Inventory(devices=(), absent={})
+        self._listing: asyncio.Task[None] | None = None
         self.hosts: dict[str, Supervisor] = {}
 
     async def open(self, wishes: Collection[plan.Wish]) -> None:
         """A device that is listed may still fail to open. It then has a problem, and the plan is made again."""
-        self.inventory = await discover({backend for wish in wishes for backend in wish.backends()})
+        wanted = {backend for wish in wishes for backend in wish.backends()}
+        self.inventory = await discover(wanted)
+        # The other backends are only listed, so neither their time nor a hung driver may hold up the start.
+        self._listing = asyncio.create_task(self._list(set(backend_names()) - wanted))
         while True:
-            self._routes = {wish: plan.route(wish, self.inventory) for wish in wishes}
-            limits = plan.limits(self._routes.values(), self._settings.memory_limit, self.inventory)
+            try:
+                self._routes = {wish: plan.route(wish, self.inventory) for wish in wishes}
+                limits = plan.limits(self._routes.values(), self._settings.memory_limit, self.inventory)
+            except UserError:
+                if self._listing.done():
+                    raise
+                await self._listing  # The error names the devices that there are.
+                continue
             fresh = [
                 Supervisor(device, limits.get(device.id, Limits()), self._settings.batch_timeout, self._metrics)
                 for device in {d.id: d for route in self._routes.values() for d in route.devices}.values()
@@ -47,6 +59,10 @@ class Fleet:
         for host in self.hosts.values():
             if host.state == "unavailable":
                 log.warning("%s is unavailable: %s", host.device.id, host.reason)
+
+    async def _list(self, backends: Collection[str]) -> None:
+        others = await discover(backends, idly=True)
+        self.inventory |= others
 
     async def _opened(self, host: Supervisor) -> bool:
         try:
@@ -121,6 +137,9 @@ class Fleet:
             _announce(placement, any_working=model.ready)
 
     async def stop(self) -> None:
+        if self._listing:
+            self._listing.cancel()
+            await asyncio.wait([self._listing])
         await asyncio.gather(*(host.stop() for host in self.hosts.values()))
 
 

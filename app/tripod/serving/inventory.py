@@ -11,7 +11,6 @@ from tripod_backends import BackendError, Device
 from tripod_backends.registry import backend_names
 
 _SECONDS = 60
-_UNWANTED_SECONDS = 10
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -26,23 +25,27 @@ class Inventory:
             self, devices=tuple(replace(d, problem=problem) if d.id == device_id else d for d in self.devices)
         )
 
+    def __or__(self, other: "Inventory") -> "Inventory":
+        devices = sorted((*self.devices, *other.devices), key=lambda device: device.backend)
+        return Inventory(devices=tuple(devices), absent={**self.absent, **other.absent})
+
     def listing(self) -> str:
         return ", ".join(f"{device.id} ({device.name})" for device in self.devices if not device.problem) or "none"
 
 
-async def discover(wanted: Collection[str] | None = None) -> Inventory:
-    """A backend that is not `wanted` is given little time, so that its hung driver cannot hold the others up."""
+async def discover(backends: Collection[str] | None = None, *, idly: bool = False) -> Inventory:
+    """All backends, unless some are named. `idly` uses only processor time that nothing else wants."""
 
     async def ask(backend: str) -> list[Device] | str:
-        seconds = _SECONDS if wanted is None or backend in wanted else _UNWANTED_SECONDS
         try:
-            return await call_once(TARGET, "devices", backend, seconds=seconds) or f"{backend} sees no device"
+            found: list[Device] = await call_once(TARGET, "devices", backend, seconds=_SECONDS, idly=idly)
+            return found or f"{backend} sees no device"
         except BackendError as error:
             return str(error)
         except (ChildLost, Bug) as error:
             return f"listing {backend} devices failed ({error}); reinstall its driver"
 
-    names = backend_names()
+    names = [name for name in backend_names() if backends is None or name in backends]
     answers = dict(zip(names, await asyncio.gather(*map(ask, names)), strict=True))
     return Inventory(
         devices=tuple(device for found in answers.values() if isinstance(found, list) for device in found),

@@ -68,7 +68,7 @@ class Supervisor:
         assert self.child is not None
         child = self.child
         try:
-            while not await self._fill(child):
+            while child.lost.done() or not await self._fill(child):
                 self.restarts += 1
                 child = await self.open()
         except Unavailable as error:
@@ -80,13 +80,11 @@ class Supervisor:
     async def add(self, placement: Placement) -> None:
         """Loads one more model, while the others go on answering."""
         async with self._lock:
-            self.placements.append(placement)
+            self.placements.append(placement)  # A device that is down loads it when it comes back.
             if self.state == "ready" and self.child:
                 with suppress(ChildLost):
                     await Loader(self, self.child).load(placement, placement.max_batch)
                     await self._read_status(self.child)
-            elif self.state != "unavailable":
-                placement.state, placement.reason = "failed", f"the device is {self.state}; load the model again later"
 
     async def remove(self, placement: Placement) -> None:
         async with self._lock:

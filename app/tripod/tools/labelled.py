@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tripod.errors import UserError
-from tripod.models.labels import imagenet
+from tripod.models.labels import imagenet, whole
 from tripod.text import nearest, read_text
 from tripod.tools.files import images_in, near
 
@@ -47,7 +47,9 @@ def read_examples(source: Path, labels: Sequence[str]) -> list[Example]:
 
 def _rows(path: Path) -> list[tuple[str, str]]:
     lines = [
-        line for line in read_text(path).split("\n") if line.strip(" \t,;") and not line.lower().startswith("sep=")
+        line
+        for line in read_text(path).split("\n")
+        if line.strip(" \t,;") and not line.lower().startswith(("sep=", "# "))
     ]
     if not lines:
         return []
@@ -64,11 +66,11 @@ def _rows(path: Path) -> list[tuple[str, str]]:
     rows = rows[columns[0] is not None :]
     if short := [row for row in rows if len(row) <= max(file, label)]:
         raise UserError(f"{path}: the row {short[0]} has no label; give rows of file,label")
-    return [(near(row[file], [path.parent, path.with_suffix(""), Path()]), row[label]) for row in rows]
+    return [(near(row[file], [path.parent, path.with_suffix(""), Path()]), whole(row[label])) for row in rows]
 
 
 def _plain(name: str) -> str:
-    name = unicodedata.normalize("NFC", name).replace("_", " ").strip().casefold()
+    name = unicodedata.normalize("NFC", name).replace("_", " ").replace("\u00a0", " ").strip().casefold()
     return name.lstrip("0") or "0" if name.isdecimal() else name
 
 
