@@ -9,7 +9,6 @@ from typing import Any, Self, TypeVar
 
 from tripod.config import load_settings
 from tripod.errors import UserError
-from tripod.loop import new_loop
 from tripod.serving import reports
 from tripod.serving.service import Service
 from tripod.serving.stream import classify_all
@@ -23,7 +22,7 @@ class Classifier:
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
         self._service = Service(load_settings({**settings, "model": None if model is None else [os.fspath(model)]}))
-        self._loop = new_loop()
+        self._loop = asyncio.new_event_loop()  # Two of uvloop's cannot start processes at the same time.
         self._thread = threading.Thread(target=self._loop.run_forever, name="tripod", daemon=True)
         self._thread.start()
         try:

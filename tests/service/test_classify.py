@@ -114,6 +114,7 @@ def test_routes_describe_the_server(server):
     (model,) = schemas.Models.model_validate(server.get("/v1/models").json()).models
     assert (model.input.name, model.input.shape, model.classes) == ("gpu_0/data_0", [-1, 3, 16, 16], 12)
     assert (model.recipe["range"].origin, model.recipe["channel_order"].origin) == ("settings", "guess")
+    assert server.http.head("/health/ready").status_code == 200
     assert server.get("/nowhere").json()["code"] == "not_found"
     assert server.get("/v1/classify").headers["allow"] == "POST"
     assert server.post("/v1/models/probe/unload").json()["code"] == "forbidden"

@@ -96,6 +96,13 @@ def test_an_idle_device_that_goes_bad_is_noticed_and_later_trusted_again(probe, 
         assert server.classify(flat(3), top_k=0)["scores"] == [3] * 12
 
 
+def test_an_image_is_not_blamed_for_decoders_that_hang(probe):
+    with serving(probe, "--device", "cpu", "--decoders", "3", "--batch-timeout", "0.5") as server:
+        for decoder in server.decoders():
+            decoder.suspend()
+        assert server.classify(flat(3), top_k=0)["scores"] == [3] * 12
+
+
 def test_a_model_that_kills_its_worker_fails_there_alone(probe, faulty):
     with serving(f"a={probe}", f"killer={probe}", f"b={probe}", "--device", "faulty", env=faulty) as server:
         assert server.device("faulty:0")["models"] == ["a", "b"]

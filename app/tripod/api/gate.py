@@ -36,6 +36,8 @@ class Gate:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
+        if scope["method"] == "HEAD":  # As some load balancers' probes send. The HTTP server leaves the body out.
+            scope = {**scope, "method": "GET"}
         started, status, path = time.monotonic(), _CLIENT_LEFT, own_path(scope)
         headers = dict(scope["headers"])
         request_id = headers.get(b"x-request-id", b"")

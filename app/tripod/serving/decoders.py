@@ -13,7 +13,7 @@ from tripod.processes.frames import Bug
 from tripod.processes.parent import Child, ChildLost
 
 _TARGET = "tripod.images.decode:Decoder"
-# What any decoder may use without asking: enough for a baseline JPEG of any allowed size up to 50 megapixels.
+# What any decoder may use without asking: enough for ordinary JPEGs, which are decoded at reduced scale.
 _OWN_BYTES = 32 << 20
 _START_SECONDS = 60
 _LARGE_IMAGE_TIME_FACTOR = 4
@@ -101,10 +101,23 @@ class DecoderPool:
                 self._give(waiter.result())
             raise
 
+    async def _take_proven(self) -> Child:
+        """An image is blamed only for a decoder that was seen to work just before."""
+        while True:
+            child = await self._take()
+            try:
+                await child.send("warm", seconds=self._seconds)
+            except ChildLost:
+                continue
+            except asyncio.CancelledError:
+                self._give(child)
+                raise
+            return child
+
     async def _call(self, method: str, *arguments: object, large: bool = False) -> Any:
         reason = None
         for _ in range(2):
-            child = await self._take()
+            child = await (self._take_proven() if reason else self._take())
             seconds = self._seconds * (_LARGE_IMAGE_TIME_FACTOR if large else 1)
             answer = child.send(method, *arguments, seconds=seconds, then=self._give)
             try:

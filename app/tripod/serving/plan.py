@@ -1,6 +1,5 @@
 """Which devices serve a model, and with how much memory. Pure decisions."""
 
-from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -92,11 +91,13 @@ def _distinct(devices: Iterable[Device]) -> list[Device]:
 
 
 def _pool(device: Device) -> str:
+    if device.uuid and device.uuid.startswith("MIG-"):  # Slices share their card's address, and not its memory.
+        return device.uuid
     return "host" if device.host_memory else device.pci_address or device.id
 
 
 def limits(routes: Collection[Route], texts: Sequence[str], inventory: Inventory) -> dict[str, Limits]:
-    """By device id. Devices that draw on the same memory divide one default share between them."""
+    """By device id. Devices that draw on the same memory divide it, and one default share of it."""
     devices = _distinct(device for each in routes for device in each.devices if not device.problem)
     primary = {device.id for each in routes for device in each.primary}
     sizes: dict[str, int] = {}
@@ -111,7 +112,11 @@ def limits(routes: Collection[Route], texts: Sequence[str], inventory: Inventory
                     f"--memory-limit names {limit.selector}, but the devices here are: {inventory.listing()}"
                 )
         sizes |= {device.id: limit.of(device.total_bytes) for device in chosen}
-    # MIG slices have one address and memory of their own, and differ from two drivers' views by their UUIDs.
-    pools = {d.id: d.uuid if (d.uuid or "").startswith("MIG-") else _pool(d) for d in devices}
-    sharing = Counter(pools.values())
-    return {d.id: Limits(memory_bytes=sizes.get(d.id), share=Limits().share / sharing[pools[d.id]]) for d in devices}
+    found = {}
+    for device in devices:
+        sharing = [other for other in devices if _pool(other) == _pool(device)]
+        size_bytes, asked_bytes = sizes.get(device.id), sum(sizes.get(other.id, 0) for other in sharing)
+        if size_bytes and 0 < (total_bytes := max(other.total_bytes for other in sharing)) < asked_bytes:
+            size_bytes = size_bytes * total_bytes // asked_bytes
+        found[device.id] = Limits(memory_bytes=size_bytes, share=Limits().share / len(sharing))
+    return found
