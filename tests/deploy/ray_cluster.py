@@ -14,6 +14,8 @@ from tests.support.processes import until
 
 def main(model):
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    # A proxy would otherwise keep to its own node until that one is full.
+    os.environ["RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING"] = "0"
     import ray
     from ray import serve
     from ray.cluster_utils import Cluster

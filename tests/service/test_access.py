@@ -68,7 +68,7 @@ def test_tls(probe, tmp_path):
     with serving(probe, "--device", "cpu", "--tls-cert", cert, "--tls-key", key, verify=trust) as server:
         assert server.url.startswith("https://")
         assert server.classify(flat(3), top_k=0)["scores"] == [3] * 12
-    assert "--tls-cert" in tripod("serve", probe, "--tls-cert", key).stderr
+    assert "--tls-cert" in tripod("serve", probe, "--port", 0, "--tls-cert", key).stderr
 
 
 @pytest.mark.parametrize(

@@ -10,13 +10,12 @@ import socket
 import ssl
 import time
 from collections.abc import Generator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from urllib.parse import quote
 
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from tripod.api.app import create_app
 from tripod.config import Settings
 from tripod.errors import UserError
 from tripod.serving.service import Service
@@ -81,9 +80,10 @@ def warn_if_open(address: str, settings: Settings) -> None:
         log.warning("Listening beyond loopback with no key: anyone who can reach this host may use it; set --api-key")
 
 
-async def serve(settings: Settings) -> int:
-    """The exit status."""
-    service = Service(settings)
+def _build(service: Service) -> _Server:
+    from tripod.api.app import create_app
+
+    settings = service.settings
     config = uvicorn.Config(
         create_app(service),
         http=_protocol(settings),
@@ -102,6 +102,12 @@ async def serve(settings: Settings) -> int:
         config.load()
     except (OSError, ssl.SSLError) as error:
         raise UserError(f"cannot use --tls-cert and --tls-key: {error}; give a PEM certificate and its key") from error
+    return _Server(config)
+
+
+async def serve(settings: Settings) -> int:
+    """The exit status."""
+    settings.key()  # A key file that cannot be read is refused before anything starts.
     listener = _listen(settings)
     address, port = listener.getsockname()[:2]
     warn_if_open(address, settings)
@@ -109,18 +115,22 @@ async def serve(settings: Settings) -> int:
     url = f"{'https' if settings.tls_cert else 'http'}://{host}:{port}"
     log.info("Listening on %s (process %d)", url, os.getpid())
 
-    server, stopping, loop = _Server(config), asyncio.Event(), asyncio.get_running_loop()
+    service, stopping, loop = Service(settings), asyncio.Event(), asyncio.get_running_loop()
+    server: _Server | None = None
 
     def on_signal(*_: object) -> None:
-        server.force_exit = server.should_exit = stopping.is_set()  # A second signal does not wait.
+        if server and stopping.is_set():  # A second signal does not wait.
+            server.force_exit = server.should_exit = True
         loop.call_soon_threadsafe(stopping.set)
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, on_signal)
-    serving = asyncio.create_task(server.serve([listener]))
-    running = asyncio.create_task(_run(service, url))
-    signalled = asyncio.create_task(stopping.wait())
+    running, signalled = asyncio.create_task(_run(service, url)), asyncio.create_task(stopping.wait())
+    serving = None
     try:
+        # FastAPI takes half a second to load, which the workers can put to use.
+        server = await asyncio.to_thread(_build, service)
+        serving = asyncio.create_task(server.serve([listener]))
         await asyncio.wait([serving, running, signalled], return_when=asyncio.FIRST_COMPLETED)
         status = running.result() if running.done() else 0
         service.draining = True
@@ -131,11 +141,13 @@ async def serve(settings: Settings) -> int:
     finally:
         running.cancel()
         signalled.cancel()
-        server.should_exit = True
-        await asyncio.wait([serving, running])
-        await service.stop()
-        with suppress(asyncio.CancelledError):
-            serving.result()
+        await asyncio.wait([running])
+        try:
+            if server and serving:
+                server.should_exit = True
+                await serving
+        finally:
+            await service.stop()
 
 
 async def _run(service: Service, url: str) -> int:

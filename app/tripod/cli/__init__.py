@@ -1,4 +1,4 @@
-"""The `tripod` command. Each command imports what it needs when it runs, so that `--help` is quick."""
+"""The `tripod` command."""
 
 import io
 import os

@@ -27,6 +27,8 @@ _TURNS = {
 # What a decoder holds for each pixel, with the copies made on the way to RGB. Pillow stores RGB in four bytes.
 _BYTES_PER_PIXEL = {"WEBP": 20, "AVIF": 24, "HEIF": 20}
 _USUAL_BYTES_PER_PIXEL = 12
+# Reduced-scale decoding averages blocks. With this much left for the real filter to do, the model sees no difference.
+_HEADROOM = 1.4
 
 
 class Decoder:
@@ -77,7 +79,11 @@ def _decode(data: bytes, framing: Framing, limits: DecodeLimits, granted_bytes: 
         wanted = framing.scaled_size(height, width)[::-1] if sideways else framing.scaled_size(width, height)
         held_bytes = _coefficient_bytes(image, data)
         # Nearest-neighbour sampling picks single source pixels, which reduced-scale decoding would average.
-        drafted = image.draft(None, wanted) if framing.interpolation != "nearest" else None
+        drafted = (
+            image.draft(None, (int(wanted[0] * _HEADROOM), int(wanted[1] * _HEADROOM)))
+            if framing.interpolation != "nearest"
+            else None
+        )
         extent = drafted[1][2:] if drafted else None
     needed_bytes = held_bytes + image.width * image.height * _BYTES_PER_PIXEL.get(
         image.format or "", _USUAL_BYTES_PER_PIXEL

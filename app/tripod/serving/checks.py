@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from tripod.serving.messages import Loaded, Order
-from tripod_backends import Adapter, Model, Scores, Session, UnsupportedModel
+from tripod_backends import Adapter, Device, Model, Scores, Session, UnsupportedModel
 from tripod_backends.tolerance import relative_difference, tolerance
 
-_SAMPLES = 3
+_SAMPLES = 2
 
 
 def load_checked(adapter: Adapter, order: Order) -> tuple[Session, Loaded]:
@@ -54,19 +54,19 @@ def _load_reduced(adapter: Adapter, order: Order, plain: Order) -> tuple[Session
 def _load(adapter: Adapter, order: Order) -> tuple[Session, Loaded]:
     session = adapter.load(order.model)
     try:
-        return session, _check(session, order, adapter.device.id)
+        return session, _check(session, order, adapter.device)
     except BaseException:
         session.close()
         raise
 
 
-def _check(session: Session, order: Order, device_id: str) -> Loaded:
+def _check(session: Session, order: Order, device: Device) -> Loaded:
     model = order.model
     allowed = tolerance(session.precision, model.input.dtype, quantised=order.quantised)
     images = model.input.sample(_SAMPLES)
     singles, single_seconds = zip(*(_timed(session, images[i : i + 1]) for i in range(_SAMPLES)), strict=True)
     sample = np.concatenate(singles)
-    where = f"{model.name} on {device_id}"
+    where = f"{model.name} on {device.id}"
     if sample.shape != (_SAMPLES, model.outputs) or not np.isfinite(sample).all():
         raise UnsupportedModel(f"{where} gives no finite scores; check its weights, and its range, mean and std")
     if relative_difference(session.run(images[:1]), sample[:1]) > allowed:
@@ -77,6 +77,8 @@ def _check(session: Session, order: Order, device_id: str) -> Loaded:
     seconds_per_image = min(single_seconds)
     size = _within(order.longest_seconds, seconds_per_image, max_batch)
     if size > 1:
+        if device.kind == "cpu":  # Its time grows in step with the batch, so a small one tells as much.
+            size = min(size, _SAMPLES + 1)
         picks = np.arange(size) % _SAMPLES
         together, seconds = _timed(session, images[picks])
         if relative_difference(together, sample[picks]) > allowed:

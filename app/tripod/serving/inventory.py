@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from tripod.processes.frames import Bug
 from tripod.processes.parent import ChildLost, call_once
-from tripod.serving.worker import TARGET
+from tripod.serving.worker import TARGET, Worker
 from tripod_backends import BackendError, Device
 from tripod_backends.registry import backend_names
 
@@ -37,6 +37,8 @@ async def discover(backends: Collection[str] | None = None, *, idly: bool = Fals
     """All backends, unless some are named. `idly` uses only processor time that nothing else wants."""
 
     async def ask(backend: str) -> list[Device] | str:
+        if backend == "cpu":  # It has no driver, so it needs no process.
+            return Worker().devices(backend)
         try:
             found: list[Device] = await call_once(TARGET, "devices", backend, seconds=_SECONDS, idly=idly)
             return found or f"{backend} sees no device"

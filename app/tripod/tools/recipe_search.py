@@ -60,7 +60,7 @@ async def search(
         for framing, order in itertools.product(_FRAMINGS, ("rgb", "bgr")[: 1 + (facts.channels == 3)])
         for scaling in _scalings(order, facts.channels, facts.dtype)
     ]
-    in_use = {key: current[key] for key in trials[0]}
+    in_use = {key: tuple(current[key]) if isinstance(current[key], list) else current[key] for key in trials[0]}
     trials = [in_use, *(trial for trial in trials if trial != in_use)]
     # A label file's length has already settled the offset.
     shifts = (0, 1) if current.get("labels", "imagenet") == "imagenet" and not prepared.label_offset else (0,)

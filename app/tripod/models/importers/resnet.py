@@ -49,7 +49,7 @@ class _Network:
         x = self._node("Flatten", "flatten", [self._node("GlobalAveragePool", "resnet.pooler", [x])])
         self._node("Gemm", "logits", [x], "classifier.1.weight", "classifier.1.bias", transB=1)
         image_shape: list[str | int] = ["images", config.get("num_channels", 3), "height", "width"]
-        score_shape = ["images", len(self._weights["classifier.1.bias"])]
+        score_shape: list[str | int] = ["images", len(self._weights["classifier.1.bias"])]
         graph = helper.make_graph(
             self._nodes,
             "resnet",
