@@ -9,11 +9,24 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
+import numpy as np
 import psutil
 
 from tests.support.processes import until
 
 _FORM = b'--edge\r\nContent-Disposition: form-data; name="image"; filename="a.jpg"\r\n\r\n%b\r\n--edge--\r\n'
+
+
+def _summary(lines):
+    """Each client's rate runs from its first answer to its last, so work cut off at either end biases nothing."""
+    assert all(lines), "a client got no answer; raise --seconds"
+    clients = [np.array([record.split(",") for record in line], float) for line in lines]
+    everyone = np.concatenate(clients)
+    all_started = max(records[0, 0] for records in clients)
+    steady = [kept for records in clients if len(kept := records[records[:, 1] > all_started]) > 1]
+    p50, p99 = 1000 * np.percentile(np.concatenate([each[1:, 1] - each[1:, 0] for each in steady] or [[np.nan]]), [50, 99])
+    rate = sum(each[1:, 2].sum() / (each[-1, 1] - each[0, 1]) for each in steady)
+    return {"rate": rate, "p50": p50, "p99": p99, "right": everyone[:, 2].sum(), "wrong": (1 - everyone[:, 2]).sum()}
 
 
 class Contender:
@@ -42,7 +55,7 @@ class Contender:
 
     def warm(self):
         until(self._answers, 300)
-        self.load(8, 2)
+        self.load(8, 3)
         self._each("suspend")
 
     def _answers(self):
@@ -81,8 +94,7 @@ class Contender:
         ]
         cases = [str(part) for case in self._cases for part in case]
         text = subprocess.check_output(["wrk", *options, self._url, "--", self._content_type, *cases], text=True)
-        found = json.loads(text.splitlines()[-1])
-        found["rate"] = found["right"] / found["seconds"]
+        found = _summary([line.split()[1:] for line in text.splitlines() if line.startswith("client ")])
         found["own_cpu_ms"] = 1000 * (sum(self._process.cpu_times()[:2]) - before) / max(1, found["right"])
         found["memory_mib"] = sum(process.memory_info().rss for process in self._family()) >> 20
         self._answers()  # Queues behind what wrk left unanswered.

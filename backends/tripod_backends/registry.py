@@ -1,6 +1,7 @@
 """Finds adapters, built-in and third-party alike, through their entry points."""
 
-from importlib.metadata import entry_points
+from functools import cache
+from importlib.metadata import EntryPoints, entry_points
 
 from tripod_backends.errors import Unavailable, brief
 from tripod_backends.seam import API_VERSION, Adapter
@@ -8,13 +9,18 @@ from tripod_backends.seam import API_VERSION, Adapter
 GROUP = "tripod.backends"
 
 
+@cache
+def _entries() -> EntryPoints:
+    return entry_points(group=GROUP)
+
+
 def backend_names() -> list[str]:
     """Installed backends. Imports none of them."""
-    return sorted(entry_points(group=GROUP).names)
+    return sorted(_entries().names)
 
 
 def adapter_class(backend: str) -> type[Adapter]:
-    entries = entry_points(group=GROUP)
+    entries = _entries()
     if backend not in entries.names:
         raise Unavailable(f"there is no backend called {backend}; installed: {', '.join(backend_names())}")
     entry = entries[backend]

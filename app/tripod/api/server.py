@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 EXIT_ON_FALLBACK = 3
 # Longer than the 60 s after which common load balancers drop an idle connection, so that they close it first.
 _KEEP_ALIVE_SECONDS = 75
+_HEAD_START_SECONDS = 0.6
 
 
 class _Server(uvicorn.Server):
@@ -128,7 +129,8 @@ async def serve(settings: Settings) -> int:
     running, signalled = asyncio.create_task(_run(service, url)), asyncio.create_task(stopping.wait())
     serving = None
     try:
-        # FastAPI takes half a second to load, which the workers can put to use.
+        # Importing FastAPI holds the interpreter for a while, so the workers are set going first.
+        await asyncio.wait([running], timeout=_HEAD_START_SECONDS)
         server = await asyncio.to_thread(_build, service)
         serving = asyncio.create_task(server.serve([listener]))
         await asyncio.wait([serving, running, signalled], return_when=asyncio.FIRST_COMPLETED)
