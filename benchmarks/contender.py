@@ -24,7 +24,9 @@ def _summary(lines):
     everyone = np.concatenate(clients)
     all_started = max(records[0, 0] for records in clients)
     steady = [kept for records in clients if len(kept := records[records[:, 1] > all_started]) > 1]
-    p50, p99 = 1000 * np.percentile(np.concatenate([each[1:, 1] - each[1:, 0] for each in steady] or [[np.nan]]), [50, 99])
+    p50, p99 = 1000 * np.percentile(
+        np.concatenate([each[1:, 1] - each[1:, 0] for each in steady] or [[np.nan]]), [50, 99]
+    )
     rate = sum(each[1:, 2].sum() / (each[-1, 1] - each[0, 1]) for each in steady)
     return {"rate": rate, "p50": p50, "p99": p99, "right": everyone[:, 2].sum(), "wrong": (1 - everyone[:, 2]).sum()}
 

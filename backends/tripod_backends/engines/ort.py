@@ -52,6 +52,8 @@ def create_session(source: str | bytes, provider: Provider) -> Any:
     options.intra_op_num_threads = provider.threads
     # Threads that spin between runs would take the cores from the decoders.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Smaller shares of work, so that a thread whose core a decoder has taken holds the others up less.
+    options.add_session_config_entry("session.dynamic_block_base", "4")
     if provider.name != CPU:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     session = onnxruntime.InferenceSession(
