@@ -142,6 +142,7 @@ def reloads(_):
 
 
 def largest(_):
+    Image.MAX_IMAGE_PIXELS = None
     huge = Image.new("RGB", (16320, 12240), "teal")
     bodies = {
         "baseline JPEG": encoded(huge, "JPEG"),

@@ -10,6 +10,7 @@ from typing import Any, Self, TypeVar
 from tripod.config import load_settings
 from tripod.errors import UserError
 from tripod.serving import reports
+from tripod.serving.catalogue import only_entry
 from tripod.serving.service import Service
 from tripod.serving.stream import classify_all
 
@@ -21,14 +22,13 @@ class Classifier:
     """One model on Tripod's workers and decoders. `settings` mirror the flags. Threads may share it."""
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
-        self._service = Service(load_settings({**settings, "model": None if model is None else [os.fspath(model)]}))
+        checked = load_settings({**settings, "model": None if model is None else [os.fspath(model)]})
+        self._service = Service(checked, [only_entry(checked)])
         self._loop = asyncio.new_event_loop()  # Two of uvloop's cannot start processes at the same time.
         self._thread = threading.Thread(target=self._loop.run_forever, name="tripod", daemon=True)
         self._thread.start()
         try:
             self._wait(self._service.start())
-            if len(self._service.models) != 1:
-                raise UserError(f"a Classifier holds one model, not {', '.join(self._service.models)}; name one")
         except BaseException:
             self.close()
             raise

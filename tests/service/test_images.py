@@ -10,6 +10,8 @@ from PIL import Image, ImageOps
 from pytest import approx
 
 from tests.support.pictures import COLOURS, encoded, means, picture
+from tripod.images.geometry import Framing
+from tripod.images.resize import resize
 
 GREYS = np.array([[10] * 3, [90] * 3, [170] * 3, [250] * 3])
 CLEAR = np.column_stack([COLOURS, [255, 0, 255, 255]])
@@ -91,3 +93,19 @@ def test_the_preview_is_what_the_model_sees(server):
     preview = Image.open(io.BytesIO(server.post("/v1/preview", content=CASES["orientation 6"][0]).content))
     assert preview.size == (16, 16)
     assert preview.getpixel((2, 2)) == approx(tuple(COLOURS[0].tolist()), abs=8)
+
+
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic", "lanczos"])
+@pytest.mark.parametrize("seed", range(8))
+def test_resizing_gives_pillows_pixels(interpolation, seed):
+    rng = np.random.default_rng(seed)
+    image = Image.fromarray(rng.integers(0, 256, (*rng.integers(20, 700, 2), 3), np.uint8))
+    style = {"resize": "crop", "crop_fraction": 0.875} if seed % 2 else {"resize": "squash"}
+    framing = Framing(height=64, width=64, interpolation=interpolation, **style)
+    box = tuple(np.multiply(framing.box(*image.size), image.size * 2).tolist())
+    # Spelled out as two passes, since newer releases of Pillow swap them for very tall images.
+    kind = Image.Resampling[interpolation.upper()]
+    across = image.resize((64, image.height), kind, (box[0], 0, box[2], image.height))
+    expected = np.asarray(across.resize((64, 64), kind, (0, box[1], 64, box[3])), int).ravel()
+    gaps = np.abs(np.frombuffer(resize(image, box, framing), np.uint8) - expected)
+    assert gaps.max() <= 2 and gaps.mean() < 0.05

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -84,8 +84,12 @@ class Server:
         )
 
     def family(self):
-        own = psutil.Process(self.process.pid)
-        return [own, *own.children(recursive=True)]
+        """Without the idle children that list unwanted backends, which come and go."""
+        own, found = psutil.Process(self.process.pid), []
+        for child in own.children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                found += [child] * (child.nice() == own.nice())
+        return [own, *found]
 
     def decoders(self):
         return [each for each in self.family() if each.status() != "zombie" and "Decoder" in each.cmdline()[-1]]

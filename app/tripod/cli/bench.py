@@ -11,6 +11,7 @@ from tripod.cli.options import MODEL_FLAGS, JsonFlag, OptionalModel, settings_fr
 from tripod.cli.output import print_json, print_table
 from tripod.config import Settings
 from tripod.errors import UserError
+from tripod.serving.catalogue import only_entry
 from tripod.serving.fleet import usual_batch
 from tripod.serving.inventory import discover
 from tripod.tools import trials
@@ -72,7 +73,7 @@ def bench(
 
 
 async def _cases(settings: Settings, precisions: list[str], seconds: float) -> list[dict[str, Any]]:
-    entry, inventory = trials.only_entry(settings), await discover()
+    entry, inventory = only_entry(settings), await discover()
     prepared = await entry.prepare()
     cases = []
     for device in trials.chosen_devices(settings, inventory):
@@ -97,7 +98,7 @@ async def _cases(settings: Settings, precisions: list[str], seconds: float) -> l
 
 
 async def _layers(settings: Settings) -> dict[str, list[dict[str, Any]]]:
-    entry, inventory = trials.only_entry(settings), await discover()
+    entry, inventory = only_entry(settings), await discover()
     devices = trials.opencl_devices(settings, inventory)
     model = replace((await entry.prepare()).model, max_batch=entry.max_batch or 1)
     found = {}

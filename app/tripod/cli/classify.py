@@ -15,10 +15,10 @@ from tripod.config import Settings
 from tripod.errors import RequestError, UserError
 from tripod.progress import progress_bar
 from tripod.serving import reports
+from tripod.serving.catalogue import only_entry
 from tripod.serving.service import Service
 from tripod.serving.stream import Image, classify_all, in_order
 from tripod.tools import files
-from tripod.tools.trials import only_entry
 
 Results = AsyncIterator[tuple[str, dict[str, Any]]]
 

@@ -14,13 +14,13 @@ from tripod.config import Settings
 from tripod.errors import RequestError, UserError
 from tripod.models.labels import OffsetMissing
 from tripod.progress import progress_bar
+from tripod.serving.catalogue import only_entry
 from tripod.serving.served import Placement, ServedModel
 from tripod.serving.service import Service
 from tripod.serving.stream import classify_all
 from tripod.text import shown
 from tripod.tools import recipe_search
 from tripod.tools.labelled import Example, read_examples
-from tripod.tools.trials import only_entry
 
 log = logging.getLogger(__name__)
 

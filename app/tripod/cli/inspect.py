@@ -7,6 +7,7 @@ from tripod.cli.options import MODEL_FLAGS, JsonFlag, ModelArgument, settings_fr
 from tripod.cli.output import print_json, print_table
 from tripod.config import Settings
 from tripod.serving import reports
+from tripod.serving.catalogue import only_entry
 from tripod.serving.inventory import discover
 from tripod.text import printable, shown
 from tripod.tools import trials
@@ -50,7 +51,7 @@ def inspect(model: ModelArgument, as_json: JsonFlag = False, **flags: Any) -> No
 
 
 async def _examine(settings: Settings) -> dict[str, Any]:
-    entry = trials.only_entry(settings)
+    entry = only_entry(settings)
     prepared = await entry.prepare()
     inventory = await discover()
     backends: dict[str, dict[str, Any]] = {}

@@ -16,6 +16,7 @@ from tripod.models.prepare import Prepared, prepare
 from tripod.models.recipe import PREPROCESSING
 from tripod.processes.parent import ChildLost, call_once
 from tripod.progress import progress_bar
+from tripod.serving.catalogue import only_entry
 from tripod.serving.inventory import discover
 from tripod.serving.service import Service
 from tripod.serving.stream import in_order
@@ -68,7 +69,7 @@ def quantize(
 async def _quantise(settings: Settings, folder: Path, output: Path, portable: bool) -> dict[str, Any]:
     from tripod.tools.settings_file import write_settings
 
-    prepared = await trials.only_entry(settings).prepare()
+    prepared = await only_entry(settings).prepare()
     if prepared.facts.quantised or prepared.facts.no_onnx or prepared.facts.dtype == "float16":
         raise UserError(f"{prepared.model.name} has no float32 ONNX form to quantise; start from the float32 model")
     own_settings = prepared.source.settings_path

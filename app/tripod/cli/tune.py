@@ -6,6 +6,7 @@ from typing import Any
 from tripod import loop
 from tripod.cli.options import MODEL_FLAGS, OptionalModel, settings_from, with_settings
 from tripod.config import Settings
+from tripod.serving.catalogue import only_entry
 from tripod.serving.inventory import discover
 from tripod.tools import trials
 
@@ -22,7 +23,7 @@ def tune(model: OptionalModel = None, **flags: Any) -> None:
 
 
 async def _tune(settings: Settings) -> None:
-    entry, inventory = trials.only_entry(settings), await discover()
+    entry, inventory = only_entry(settings), await discover()
     devices = trials.opencl_devices(settings, inventory)
     model = replace((await entry.prepare()).model, max_batch=entry.max_batch or 1)
     for device in devices:

@@ -7,6 +7,8 @@ from PIL import Image
 
 from tripod.images.geometry import Framing
 
+Box = tuple[float, float, float, float]
+
 # The SIMD resizer reads Pillow's buffers in place, so it is used only with releases that it has been tested on.
 _NEWEST_PILLOW = 13
 _FILTERS = {}
@@ -20,20 +22,31 @@ if int(PIL.__version__.partition(".")[0]) <= _NEWEST_PILLOW and find_spec("cykoo
         "lanczos": simd.FilterType.lanczos3,
     }
 
-# It keeps its working buffer, which grows with the image's sides.
+_REACH = {"bilinear": 1, "bicubic": 2, "lanczos": 3}
+# Its tables of weights grow with the image's sides.
 _MOST_SIMD_SIDE = 8192
 
 
-def resize(image: Image.Image, box: tuple[float, float, float, float], framing: Framing) -> bytes:
+def resize(image: Image.Image, box: Box, framing: Framing) -> bytes:
     size = framing.width, framing.height
     if framing.interpolation not in _FILTERS or max(image.size) > _MOST_SIMD_SIDE or image.readonly:
         return image.resize(size, Image.Resampling[framing.interpolation.upper()], box).tobytes()
     left, top, right, bottom = box
+    # Pillow, which models are trained with, goes across and then down, rounding between. The other order moves scores.
+    reach = _REACH[framing.interpolation] * max(1, (bottom - top) / framing.height) + 1
+    first, last = max(0, int(top - reach)), min(image.height, int(bottom + reach) + 1)
+    rows = _one_pass(image, (left, first, right, last), (framing.width, last - first), framing)
+    return _one_pass(rows, (0, top - first, framing.width, bottom - first), size, framing).tobytes()
+
+
+def _one_pass(image: Image.Image, box: Box, size: tuple[int, int], framing: Framing) -> Image.Image:
+    left, top, right, bottom = box
     # Rounding must not push the far edges past the image's.
-    region = simd.CropBox(left, top, min(right, image.width - 1e-9) - left, min(bottom, image.height - 1e-9) - top)
-    options = simd.ResizeOptions(
-        resize_alg=simd.ResizeAlg.convolution(_FILTERS[framing.interpolation]), crop_box=region
-    )
+    width, height = min(right, image.width) - left, min(bottom, image.height) - top
+    width, height = width - 1e-9 * (left + width > image.width), height - 1e-9 * (top + height > image.height)
+    algorithm = simd.ResizeAlg.convolution(_FILTERS[framing.interpolation])
     result = Image.new(image.mode, size, None)
-    _RESIZER.resize_pil(image, result, options)
-    return result.tobytes()
+    _RESIZER.resize_pil(
+        image, result, simd.ResizeOptions(resize_alg=algorithm, crop_box=simd.CropBox(left, top, width, height))
+    )
+    return result

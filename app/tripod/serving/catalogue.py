@@ -57,6 +57,15 @@ def entries(settings: Settings) -> dict[str, Entry]:
     return {name: _entry(name, location, settings) for name, location in locations.items()}
 
 
+def only_entry(settings: Settings) -> Entry:
+    """The model that the command line names, or the only one that the settings do."""
+    served = entries(settings)
+    named = [entry for name, entry in served.items() if not (name in settings.tables and settings.tables[name].source)]
+    if len(found := named or list(served.values())) != 1:
+        raise UserError(f"this takes one model, but there are {', '.join(served)}; name one file or folder")
+    return found[0]
+
+
 def _expand(argument: str) -> list[tuple[str, str]]:
     name, location = split_name(argument)
     if not is_collection(location):

@@ -33,17 +33,19 @@ class Fleet:
         self._listing: asyncio.Task[None] | None = None
         self.hosts: dict[str, Supervisor] = {}
 
-    async def open(self, wishes: Collection[plan.Wish]) -> None:
+    async def open(self, wishes: Collection[plan.Wish], *, list_all: bool) -> None:
         """A device that is listed may still fail to open. It then has a problem, and the plan is made again."""
         wanted = {backend for wish in wishes for backend in wish.backends()}
         self.inventory = await discover(wanted)
         # The other backends are only listed, so neither their time nor a hung driver may hold up the start.
-        self._listing = asyncio.create_task(self._list(set(backend_names()) - wanted))
+        others = set(backend_names()) - wanted
+        self._listing = asyncio.create_task(self._list(others)) if list_all else None
         while True:
             try:
                 self._routes = {wish: plan.route(wish, self.inventory) for wish in wishes}
                 limits = plan.limits(self._routes.values(), self._settings.memory_limit, self.inventory)
             except UserError:
+                self._listing = self._listing or asyncio.create_task(self._list(others))
                 if self._listing.done():
                     raise
                 await self._listing  # The error names the devices that there are.

@@ -28,7 +28,7 @@ _MOST_DECODERS = 16
 
 class Service:
     def __init__(self, settings: Settings, entries: Sequence[catalogue.Entry] = ()) -> None:
-        """Serves `entries`, or without them every model that the settings name."""
+        """With `entries`, only those are served, and unwanted devices are not even listed."""
         self.settings = settings
         self._entries = entries
         self.metrics = Metrics()
@@ -70,7 +70,7 @@ class Service:
             for entry in entries:
                 models.append(await self.prepare(entry))
 
-        await _together(self.fleet.open(dict.fromkeys(wishes)), prepare_all())
+        await _together(self.fleet.open(dict.fromkeys(wishes), list_all=not self._entries), prepare_all())
         self.models = {model.name: model for model in models}
         await _together(self.fleet.start(models), self.decoders.start())
         failures = [failure(model) for model in models if not model.ready]

@@ -9,7 +9,7 @@ from tripod.errors import UserError
 from tripod.models.prepare import Prepared
 from tripod.processes.frames import Bug
 from tripod.processes.parent import Child, ChildLost
-from tripod.serving import catalogue, plan
+from tripod.serving import plan
 from tripod.serving.inventory import Inventory
 from tripod.serving.messages import Loaded, Order, Status
 from tripod_backends import BackendError, Device, Limits
@@ -26,15 +26,6 @@ class Failed(UserError):
 class Trial:
     loaded: Loaded
     used_bytes: int
-
-
-def only_entry(settings: Settings) -> catalogue.Entry:
-    """The model that the command line names, or the only one that the settings do."""
-    entries = catalogue.entries(settings)
-    named = [entry for name, entry in entries.items() if not (name in settings.tables and settings.tables[name].source)]
-    if len(found := named or list(entries.values())) != 1:
-        raise UserError(f"this command takes one model, but there are {', '.join(entries)}; name one file or folder")
-    return found[0]
 
 
 def chosen_devices(settings: Settings, inventory: Inventory) -> list[Device]:
