@@ -14,6 +14,8 @@ import psutil
 
 from tests.support.processes import until
 
+# Time spent frozen would otherwise count against a worker.
+_PATIENT = {"TRIPOD_BATCH_TIMEOUT": "3600"}
 _FORM = b'--edge\r\nContent-Disposition: form-data; name="image"; filename="a.jpg"\r\n\r\n%b\r\n--edge--\r\n'
 
 
@@ -51,7 +53,10 @@ class Contender:
         peer = json.dumps({"server": server, "model": str(model), "port": port, **setting})
         with (folder / f"{port}.log").open("w") as log:
             self._process = psutil.Popen(
-                [sys.executable, "-m", *command.split()], env={**os.environ, "PEER": peer}, stdout=log, stderr=log
+                [sys.executable, "-m", *command.split()],
+                env={**os.environ, "PEER": peer, **_PATIENT},
+                stdout=log,
+                stderr=log,
             )
         self._log = Path(log.name)
 

@@ -110,10 +110,10 @@ def kills(folder):
 
 def overload(_):
     with serving("--device", "cpu", quiet=True) as server:
-        for _ in range(3):
-            peak = rate(clients(server, 32, 12)[1])
+        for _ in range(2):
+            peak = rate(clients(server, 32, 10)[1])
             with watching(lambda: timed(lambda: server.get("/health/live"))[0], 0.2) as waits:
-                statuses, successes = clients(server, 500, 12)
+                statuses, successes = clients(server, 500, 6)
             print(
                 f"500 clients: {statuses}; {rate(successes) / peak:.2f}x the rate with 32; /health/live within {max(waits):.2f} s"
             )

@@ -37,6 +37,16 @@ def test_a_tight_limit_lowers_the_batch(tmp_path):
     assert 1 < CpuAdapter.open("cpu", Limits(memory_bytes=1_500_000)).load(graphs.network_model(tmp_path)).max_batch < 8
 
 
+@pytest.mark.parametrize("threads", [1, 2, 3, 9])
+def test_a_batch_shared_among_threads_keeps_its_order(tmp_path, threads):
+    from tripod_backends.engines.ort import OrtSession
+
+    model = graphs.network_model(tmp_path)
+    session = OrtSession(model, threads=threads, max_batch=8)
+    for pixels in map(model.input.sample, range(1, 9)):
+        assert relative_difference(session.run(pixels), graphs.network_scores(model.input.tensor(pixels))) < 1e-3
+
+
 @pytest.mark.needs("openvino")
 def test_openvino_is_right_and_never_emulates_bf16(tmp_path):
     from tripod_backends.engines.open_vino import OpenVinoSession

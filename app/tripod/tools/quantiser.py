@@ -69,6 +69,8 @@ class Quantiser:
             op_types_to_quantize=_OPERATORS,
             nodes_to_exclude=last_product,
             per_channel=True,
+            # The mean of the images' own extremes, so that one outlier does not coarsen every value.
+            extra_options={"CalibMovingAverage": True},
             reduce_range=seven_bits,
             activation_type=quantization.QuantType.QUInt8,
             weight_type=quantization.QuantType.QInt8,

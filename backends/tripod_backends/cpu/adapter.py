@@ -99,16 +99,16 @@ def _engine(model: Model) -> Callable[[int], Session]:
             ) from error
         return lambda max_batch: OpenVinoSession(model, threads=host.compute_threads(), max_batch=max_batch)
     if model.onnx_path:
-        from tripod_backends.engines.ort import OrtSession, Provider
+        from tripod_backends.engines.ort import OrtSession
 
         def create(max_batch: int) -> Session:
             if model.weight_bytes < _SMALL_MODEL_BYTES:
-                alone = OrtSession(model, Provider(threads=1), max_batch=max_batch)
+                alone = OrtSession(model, threads=1, max_batch=max_batch)
                 sample = model.input.sample(1)
                 if min(timeit.repeat(lambda: alone.run(sample), number=1, repeat=3)) < _WORTH_THREADS_SECONDS:
                     return alone
                 alone.close()
-            return OrtSession(model, Provider(threads=host.compute_threads()), max_batch=max_batch)
+            return OrtSession(model, threads=host.compute_threads(), max_batch=max_batch)
 
         return create
     import torch

@@ -1,8 +1,10 @@
 """ONNX Runtime on one provider, with every route by which it would move to the CPU closed."""
 
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -99,25 +101,42 @@ def translated(doing: str, otherwise: type[BackendError]) -> Iterator[None]:
 
 
 class OrtSession(Session):
+    """On the CPU. Threads share one image's layers for the least latency, and take whole images when there are enough.
+
+    Threads that work alone never wait for each other, which matters while decoders take turns on the same cores.
+    That needs a second session, and so a second copy of the weights.
+    """
+
     engine = "onnxruntime"
 
-    def __init__(self, model: Model, provider: Provider, *, max_batch: int) -> None:
-        self.max_batch = max_batch
-        self._model = model
-        self._size = model.fixed_batch
+    def __init__(self, model: Model, *, threads: int, max_batch: int) -> None:
+        self.max_batch, self._model, self._threads = max_batch, model, threads
+        self._pool = ThreadPoolExecutor(threads)
+        wanted = [threads, 1] if 1 < threads <= max_batch and not model.fixed_batch else [threads]
         with translated(f"loading {model.name}", UnsupportedModel):
-            self._session = create_session(str(model.onnx_path), provider)
-            for images in sorted({max_batch, self._size or 1}, reverse=True):
-                in_fixed_batches(self._infer, model.input.sample(images), self._size)
+            self._sessions = [
+                *self._pool.map(lambda n: create_session(str(model.onnx_path), Provider(threads=n)), wanted)
+            ]
+            for images in sorted({max_batch, model.fixed_batch or 1}, reverse=True):
+                in_fixed_batches(self._share_out, model.input.sample(images), model.fixed_batch)
 
     def run(self, batch: Batch) -> Scores:
         check_batch(self._model, batch, self.max_batch)
         with translated(f"running {self._model.name}", InferenceFailed):
-            return in_fixed_batches(self._infer, batch, self._size)
+            return in_fixed_batches(self._share_out, batch, self._model.fixed_batch)
 
-    def _infer(self, batch: Batch) -> Scores:
-        (output,) = self._session.run(None, {self._model.input.name: self._model.input.tensor(batch)})
+    def _share_out(self, batch: Batch) -> Scores:
+        together, *alone = self._sessions
+        even = len(batch) - len(batch) % self._threads if alone else 0
+        parts = [*self._pool.map(partial(self._infer, alone[0]), np.split(batch[:even], self._threads))] if even else []
+        if even < len(batch):
+            parts.append(self._infer(together, batch[even:]))
+        return np.concatenate(parts)
+
+    def _infer(self, session: Any, batch: Batch) -> Scores:
+        (output,) = session.run(None, {self._model.input.name: self._model.input.tensor(batch)})
         return np.asarray(output, np.float32).reshape(len(batch), self._model.outputs)
 
     def close(self) -> None:
-        self._session = None
+        self._pool.shutdown()
+        self._sessions = []

@@ -21,7 +21,7 @@ from tripod.models.importers.shapes import Candidate, candidates, check_vector, 
 from tripod.models.sources import Source
 from tripod_backends import ImageInput, Model, TorchSource, UnsupportedModel, host
 from tripod_backends.engines.batches import in_fixed_batches
-from tripod_backends.engines.ort import OrtSession, Provider
+from tripod_backends.engines.ort import OrtSession
 from tripod_backends.engines.pytorch import translated
 from tripod_backends.engines.torch_modules import Classifier, open_module
 from tripod_backends.errors import brief
@@ -151,7 +151,7 @@ def _compare(facts: Facts, folder: Path, image: ImageInput, pixels: np.ndarray, 
         onnx_path=folder / MODEL_FILE,
         fixed_batch=facts.fixed_batch,
     )
-    found = OrtSession(model, Provider(threads=host.compute_threads()), max_batch=len(pixels)).run(pixels)
+    found = OrtSession(model, threads=host.compute_threads(), max_batch=len(pixels)).run(pixels)
     if (difference := relative_difference(found, expected)) > tolerance(image.dtype):
         raise UnsupportedModel(f"the exported graph's scores differ from torch's by {difference:.2g}")
 
