@@ -16,6 +16,8 @@ from tripod_backends.engines.batches import padded
 from tripod_backends.errors import brief
 
 _PER_CHANNEL_OPSET = 13
+# With fewer images, even their widest extremes are too narrow.
+_ENOUGH_TO_AVERAGE = 32
 # The last activation stays in float: 256 levels would turn small scores into ties.
 _OPERATORS = ["Add", "AveragePool", "Clip", "Concat", "Conv", "Gemm", "GlobalAveragePool", "MatMul", "MaxPool", "Relu"]
 
@@ -70,7 +72,7 @@ class Quantiser:
             nodes_to_exclude=last_product,
             per_channel=True,
             # The mean of the images' own extremes, so that one outlier does not coarsen every value.
-            extra_options={"CalibMovingAverage": True},
+            extra_options={"CalibMovingAverage": len(images) >= _ENOUGH_TO_AVERAGE},
             reduce_range=seven_bits,
             activation_type=quantization.QuantType.QUInt8,
             weight_type=quantization.QuantType.QInt8,
