@@ -1,7 +1,6 @@
 """The `tripod` command."""
 
 import io
-import os
 import sys
 from importlib.metadata import version
 from typing import Annotated
@@ -43,7 +42,6 @@ app.command()(bench.bench)
 
 
 def main() -> None:
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # This process does no linear algebra.
     reuse_buffers()
     if isinstance(sys.stdout, io.TextIOWrapper):  # A label may not fit the locale's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")

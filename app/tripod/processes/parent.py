@@ -11,7 +11,7 @@ import pickle
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Self, cast
 
@@ -43,7 +43,7 @@ class Child(asyncio.SubprocessProtocol):
         """Gets the reason, once the process can take no more calls."""
 
     @classmethod
-    async def start(cls, target: str, environment: Mapping[str, str] | None = None) -> Self:
+    async def start(cls, target: str) -> Self:
         """`target` is `module:Class`, named as text so that this process never imports it."""
         transport, child = await asyncio.get_running_loop().subprocess_exec(
             cls,
@@ -51,7 +51,7 @@ class Child(asyncio.SubprocessProtocol):
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=None,
-            env={**_ENVIRONMENT, **os.environ, **(environment or {})},
+            env={**_ENVIRONMENT, **os.environ},
             start_new_session=os.name == "posix",
         )
         child.connection_made(transport)

@@ -25,10 +25,6 @@ class Entry:
         return await prepare(self.name, self.location, self.overrides)
 
 
-def default_wish(settings: Settings) -> Wish:
-    return Wish(devices=settings.device, fallback=settings.fallback)
-
-
 def wish_of(table: ModelTable, settings: Settings) -> Wish:
     return Wish(
         devices=table.devices or settings.device,

@@ -6,7 +6,7 @@ import time
 from collections.abc import Coroutine, Sequence
 from typing import Any, Self
 
-from tripod.config import Settings
+from tripod.config import ModelTable, Settings
 from tripod.errors import RequestError, UserError
 from tripod.images.limits import DecodeLimits
 from tripod.serving import catalogue
@@ -60,10 +60,7 @@ class Service:
         entries = self._entries or list(catalogue.entries(settings).values())
         wishes = [entry.wish for entry in entries]
         if settings.allow_model_control:
-            wishes += [
-                catalogue.default_wish(settings),
-                *(catalogue.wish_of(t, settings) for t in settings.tables.values()),
-            ]
+            wishes += [catalogue.wish_of(table, settings) for table in (ModelTable(), *settings.tables.values())]
         models: list[ServedModel] = []
 
         async def prepare_all() -> None:
