@@ -8,7 +8,10 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import onnxruntime
+from PIL import Image, ImageOps
+from skimage import data
 
 from benchmarks.timing import in_turns, milliseconds, ratio
 from tests.support import architectures
@@ -36,10 +39,15 @@ def tinygrad_run(model, tensor):
     return lambda: jitted(Tensor(tensor)).numpy()
 
 
+def photo(image):
+    """A real one, because the time depends on how many activations are zero."""
+    return np.asarray(ImageOps.fit(Image.fromarray(data.chelsea()), (image.width, image.height)))[None]
+
+
 def compare(name, folder, with_tinygrad):
     source = MODELS[name] or architectures.scripted(architectures.timm_network("mobilenetv2_100"), folder / "a.pt")
     model = replace(asyncio.run(prepare(name, str(source))).model, max_batch=1)
-    adapter, pixels = OpenClAdapter.open("opencl", Limits()), model.input.sample(1)
+    adapter, pixels = OpenClAdapter.open("opencl", Limits()), photo(model.input)
     session, tensor = adapter.load(model), model.input.tensor(pixels)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = host.compute_threads()

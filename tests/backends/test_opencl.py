@@ -70,6 +70,49 @@ def test_random_winograd_with_a_residual(runtime, family, size, seed):
     assert any("winograd" in name for name in kernels)
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_random_convolutions_that_skip_zeros(runtime, seed):
+    rng = np.random.default_rng(seed)
+    inputs, outputs = 4 * int(rng.integers(1, 12)), 16 * int(rng.integers(3, 8))
+    kernel, stride, dilation = (rng.integers(1, most, 2).tolist() for most in (4, 3, 3))
+    window = {"strides": stride, "dilations": dilation, "pads": rng.integers(0, 3, 4).tolist()}
+    nodes = [
+        node("Conv", "x first shift", "a"),
+        node("Relu", "a", "r"),
+        node("Conv", "r w b", "c", **window),
+        node("Conv", "x other", "d", **window),
+        node("Add", "d c", "e"),
+        node("Conv", "r w", "f", **window),
+        node("Add", "f e", "y"),
+    ]
+    shapes = {"first": (inputs, 2, 1, 1), "w": (outputs, inputs, *kernel), "other": (outputs, 2, *kernel), "b": outputs}
+    constants = {name: rng.standard_normal(size, np.float32) for name, size in shapes.items()}
+    # From lists that keep every entry to lists that are all empty.
+    constants["shift"] = np.full(inputs, (100, 0, -1, -2, -100)[seed % 5], np.float32)
+    shape = (1, 2, *rng.integers(6, 20, 2).tolist())
+    kernels = assert_matches(runtime, nodes, shape, constants, rng, sparse=2 + seed % 2, channels_last=True)
+    assert "product_sparse" in kernels or not runtime.traits.is_cpu
+
+
+def test_skipping_zeros_keeps_a_nan_in_its_own_pixel(runtime):
+    from tests.support.opencl import run
+
+    nodes = [node("Conv", "x first", "a"), node("Relu", "a", "r"), node("Conv", "r w", "y")]
+    constants = {"first": np.ones((4, 1, 1, 1), np.float32), "w": np.ones((48, 4, 1, 1), np.float32)}
+    items = np.zeros((1, 1, 1, 4, 6), np.float32)
+    items[..., 1, 3] = np.nan
+    found, _ = run(runtime, graph(nodes, {"x": [1, 1, 4, 6]}, {"y": None}, constants), items, sparse=3)
+    np.testing.assert_array_equal(found.reshape(48, 4, 6), np.broadcast_to(items[0, 0], (48, 4, 6)))
+
+
+def test_skipping_zeros_in_several_bands(runtime):
+    rng = np.random.default_rng(0)
+    nodes = [node("Conv", "x first", "a"), node("Relu", "a", "r"), node("Conv", "r w", "y")]
+    shapes = {"first": (64, 2, 1, 1), "w": (80, 64, 1, 1)}
+    constants = {name: rng.standard_normal(size, np.float32) for name, size in shapes.items()}
+    assert_matches(runtime, nodes, (1, 2, 38, 46), constants, rng, sparse=3, channels_last=True)
+
+
 @pytest.mark.parametrize("family", ["vector", "tiled"])
 @pytest.mark.parametrize("seed", range(3))
 def test_random_attention(runtime, family, seed):

@@ -21,6 +21,9 @@ def network():
     shapes = {
         "w1": (18, 3, 3, 3),
         "w2": (18, 18, 3, 3),
+        "narrow": (8, 3, 1, 1),
+        "wide": (80, 8, 2, 1),
+        "back": (18, 80, 1, 1),
         "w3": (18, 1, 3, 3),
         "w4": (10, 9, 1, 1),
         "w5": (10, 5),
@@ -31,7 +34,12 @@ def network():
     nodes = [
         node("Conv", "x w1", "a", pads=[1] * 4),
         node("Conv", "a w2", "b", pads=[1] * 4),
-        node("Add", "a b", "c"),
+        node("Conv", "x narrow", "b1"),
+        node("Relu", "b1", "b2"),
+        node("Conv", "b2 wide", "b3", pads=[1, 0, 0, 0]),
+        node("Conv", "b3 back", "b4"),
+        node("Add", "a b4", "b5"),
+        node("Add", "b5 b", "c"),
         node("Tanh", "c", "d"),
         node("Conv", "d w3", "e", group=18, pads=[1] * 4),
         node("LRN", "e", "f", size=3),
@@ -89,7 +97,7 @@ def main(path):
     items = np.random.default_rng(1).standard_normal((2, *SHAPE), np.float32)
     expected, launched = opencl.reference(proto, items), {"probe"}
     for family, winograd in [("vector", 0), ("tiled", 0), ("vector", 4), ("tiled", 2)]:
-        found, kernels = opencl.run(adapter.runtime, proto, items, family, winograd, channels_last=True)
+        found, kernels = opencl.run(adapter.runtime, proto, items, family, winograd, channels_last=True, sparse=3)
         assert relative_difference(found, expected) < 1e-3, (family, winograd)
         launched |= kernels
     with open(path, "wb") as file:

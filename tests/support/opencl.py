@@ -10,7 +10,7 @@ from tripod_backends.opencl.compiler import compile_program
 from tripod_backends.opencl.discovery import inventory
 from tripod_backends.opencl.runtime import Runtime
 from tripod_backends.opencl.schedule import Policy
-from tripod_backends.opencl.variants import variants_for
+from tripod_backends.opencl.variants import SparseTile, variants_for
 
 GUARD = np.full(1024, np.nan, np.float32)
 
@@ -38,13 +38,17 @@ class Guarded(Runtime):
             assert content[: len(GUARD)].tobytes() == content[-len(GUARD) :].tobytes() == GUARD.tobytes()
 
 
-def run(runtime, proto, items, family="vector", winograd=0, channels_last=False):
-    """`items` is a stack of the graph's inputs. Returns the outputs, flattened, and the kernels that ran."""
+def run(runtime, proto, items, family="vector", winograd=0, channels_last=False, sparse=None):
+    """`items` is a stack of the graph's inputs. Returns the outputs, flattened, and the kernels that ran.
+
+    `sparse` is the number of vectors in the sparse tile, for the layers that can have one.
+    """
 
     class Forced(Policy):
         def choose(self, step):
-
-            wanted = [each for each in variants_for(step, self.traits, self.family) if each.winograd == winograd]
+            offered = variants_for(step, self.traits, self.family)
+            wanted = [each for each in offered if isinstance(each.tile, SparseTile) and each.tile.vectors == sparse]
+            wanted += [each for each in offered if each.winograd == winograd]
             return next((each for each in wanted if each.tile not in self.refused), None) or super().choose(step)
 
     program = lower(specialise(proto, items.shape[1:]), (0, 2, 3, 1) if channels_last else None)

@@ -20,6 +20,10 @@ class Activation:
     alpha: float = 0.0
     beta: float = 0.0
 
+    @property
+    def rectifies(self) -> bool:
+        return self.kind == "relu" or (self.kind == "clip" and self.alpha == 0)
+
 
 NO_ACTIVATION = Activation()
 

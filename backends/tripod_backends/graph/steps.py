@@ -48,12 +48,16 @@ class Map(Step):
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Conv(Step):
-    """Convolution of dense channels-last data. A linear layer is a 1 x 1 one. Weights are [out, in, down, across]."""
+    """Convolution of dense channels-last data. A linear layer is a 1 x 1 one. Weights are [out, in, down, across].
+
+    `rectified` says that `x` comes from a ReLU, so that much of it will be zero. It is a hint and changes no result.
+    """
 
     window: Window
     weights: Array
     bias: Array
     groups: int = 1
+    rectified: bool = False
     residual: View | None = None
     activation: Activation = NO_ACTIVATION
 

@@ -46,15 +46,15 @@ def lower_model(model: Model) -> Program:
 def compile_program(
     runtime: Runtime, name: str, program: Program, policy: Policy, *, max_items: int, image: ImageInput | None = None
 ) -> Compiled:
-    """Builds, allocates and warms. Under pressure it gives up batch size, then Winograd, and only then the model."""
+    """Builds, allocates and warms. Under pressure it gives up batch size, then speed, and only then the model."""
     while True:
         planned = schedule(program, policy, image)
         try:
             items = max_items = _items_that_fit(runtime, name, planned, policy, max_items)
         except OutOfMemory:
-            if not (policy.winograd and _uses_winograd(planned)):
+            if not _spends_memory(planned):
                 raise
-            policy = replace(policy, winograd=False)
+            policy = replace(policy, frugal=True)
             continue
         try:
             executable, max_items = _start(runtime, name, program, planned, items, image)
@@ -68,17 +68,17 @@ def compile_program(
                 ) from refusal
             policy = smaller
         except OutOfMemory:  # The driver has less than the budget does.
-            if items == 1 and not (policy.winograd and _uses_winograd(planned)):
+            if items == 1 and not _spends_memory(planned):
                 raise
-            policy, max_items = replace(policy, winograd=policy.winograd and items > 1), max(1, items // 2)
+            policy, max_items = replace(policy, frugal=policy.frugal or items == 1), max(1, items // 2)
         else:
             if max_items == items:
                 return Compiled(executable=executable, schedule=planned)
             executable.close()
 
 
-def _uses_winograd(planned: Schedule) -> bool:
-    return any(choice and choice.variant.winograd for choice in planned.choices)
+def _spends_memory(planned: Schedule) -> bool:
+    return any(choice and choice.variant.spends_memory for choice in planned.choices)
 
 
 def _items_that_fit(runtime: Runtime, name: str, planned: Schedule, policy: Policy, wanted: int) -> int:

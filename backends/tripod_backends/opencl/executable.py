@@ -34,6 +34,9 @@ class _Bound:
     ranges: Sequence[int]
     group_size: int
 
+    def enqueue(self, queue: cl.CommandQueue, items: int) -> cl.Event:
+        return cl.enqueue_nd_range_kernel(queue, self.kernel, (self.ranges[items],), (self.group_size,))
+
 
 class Executable:
     """`entries` are where data may be uploaded, each with the index of the launch that reads it first."""
@@ -103,7 +106,7 @@ class Executable:
             upload, first = self._upload(data, items, entry)
             for bound in self._bound[first:]:
                 try:
-                    self._enqueue(bound, items)
+                    bound.enqueue(self._queue, items)
                 except cl.Error:
                     with self._runtime.translated(f"at {bound.label}"):
                         raise
@@ -119,7 +122,7 @@ class Executable:
         for launch, bound in zip(launches, self._bound, strict=True):
             start = time.perf_counter()
             try:
-                self._enqueue(bound, items).wait()
+                bound.enqueue(self._queue, items).wait()
             except cl.MemoryError as error:
                 raise OutOfMemory(f"the driver ran out of memory at {bound.label}; free some on the device") from error
             except cl.Error as error:
@@ -128,6 +131,15 @@ class Executable:
             seconds.append(time.perf_counter() - start)
         return seconds
 
+    def profile(self, data: Array, items: int) -> list[float]:
+        """Each launch's seconds by the device's clock. Waits between launches would idle a CPU's threads."""
+        with self._runtime.translated("timing a batch"):
+            self._upload(data, items, 0)[0].wait()
+            queue = cl.CommandQueue(self._runtime.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+            events = [bound.enqueue(queue, items) for bound in self._bound]
+            queue.finish()
+            return [1e-9 * (event.profile.end - event.profile.start) for event in events]
+
     def _upload(self, data: Array, items: int, entry: int) -> tuple[cl.Event, int]:
         if items != self._items:
             for bound in self._bound:
@@ -135,9 +147,6 @@ class Executable:
             self._items = items
         buffer, first = self._entries[entry]
         return cl.enqueue_copy(self._queue, buffer, np.ascontiguousarray(data), is_blocking=False), first
-
-    def _enqueue(self, bound: _Bound, items: int) -> cl.Event:
-        return cl.enqueue_nd_range_kernel(self._queue, bound.kernel, (bound.ranges[items],), (bound.group_size,))
 
     def close(self) -> None:
         with suppress(cl.Error, AttributeError):  # The context may be dead, or the queue never made.

@@ -19,7 +19,8 @@ from tripod_backends.opencl.launch import (
     places,
     window_defines,
 )
-from tripod_backends.opencl.variants import LocalTile, Tile, Variant, VectorTile
+from tripod_backends.opencl.sparse import sparse_launches
+from tripod_backends.opencl.variants import LocalTile, SparseTile, Variant, VectorTile
 
 # What stays in one core's own cache beside the data streaming through it.
 _CACHED_BYTES = 300 << 10
@@ -57,12 +58,16 @@ class Product:
 
 
 def product_launches(step: Step, variant: Variant, traits: Traits) -> list[Launch]:
+    tile = variant.tile
+    if isinstance(tile, SparseTile):
+        assert isinstance(step, Conv)
+        return sparse_launches(step, tile, traits)
     if isinstance(step, MatMul):
-        return [_launch(_from_matmul(step), variant.tile, traits)]
+        return [_launch(_from_matmul(step), tile, traits)]
     assert isinstance(step, Conv)
     if variant.winograd:
-        return _winograd(step, variant, traits)
-    return [_launch(part, variant.tile, traits) for part in _within_buffer(_from_conv(step), variant.tile, traits)]
+        return _winograd(step, variant.winograd, tile, traits)
+    return [_launch(part, tile, traits) for part in _within_buffer(_from_conv(step), tile, traits)]
 
 
 def _from_matmul(step: MatMul) -> Product:
@@ -110,7 +115,7 @@ def _from_conv(step: Conv) -> Product:
     )
 
 
-def _within_buffer(product: Product, tile: Tile, traits: Traits) -> list[Product]:
+def _within_buffer(product: Product, tile: VectorTile | LocalTile, traits: Traits) -> list[Product]:
     """Cuts a layer by columns when its weights exceed the device's largest buffer, as VGG's first linear one can."""
     most = traits.buffer_bytes // (4 * product.steps) // tile.columns * tile.columns
     whole = product.weights
@@ -133,8 +138,8 @@ def _within_buffer(product: Product, tile: Tile, traits: Traits) -> list[Product
     return [part(start, min(start + most, product.columns)) for start in starts]
 
 
-def _winograd(step: Conv, variant: Variant, traits: Traits) -> list[Launch]:
-    side, (outputs, inputs) = variant.winograd, step.weights.shape[:2]
+def _winograd(step: Conv, side: int, tile: VectorTile | LocalTile, traits: Traits) -> list[Launch]:
+    outputs, inputs = step.weights.shape[:2]
     tiles = math.prod(ceil_div(size, side) for size in step.window.output)
     positions = (side + 2) ** 2
     # One spare cache line for each position stops them all from landing in the same cache set.
@@ -177,12 +182,12 @@ def _winograd(step: Conv, variant: Variant, traits: Traits) -> list[Launch]:
     bias, residual = Storage.holding(step.bias), (step.residual or summed).storage
     return [
         transform("winograd_input", inputs, step.x, spread, {}),
-        _launch(product, variant.tile, traits),
+        _launch(product, tile, traits),
         transform("winograd_output", outputs, summed, step.y, finish, bias, residual),
     ]
 
 
-def _weights(product: Product, tile: Tile) -> tuple[Storage, Defines]:
+def _weights(product: Product, tile: VectorTile | LocalTile) -> tuple[Storage, Defines]:
     make, groups, steps, columns = product.weights, product.groups, product.steps, product.columns
     if isinstance(make, View):
         return make.storage, {**places(W=make), "W_GROUP": make.strides[0], "W_ROW": make.strides[1], "W_BLOCK": 0}
@@ -202,7 +207,7 @@ def _weights(product: Product, tile: Tile) -> tuple[Storage, Defines]:
     return Storage(groups * len(starts) * panel, panels), {**places(W=None), **layout}
 
 
-def _launch(product: Product, tile: Tile, traits: Traits) -> Launch:
+def _launch(product: Product, tile: VectorTile | LocalTile, traits: Traits) -> Launch:
     weights, weight_defines = _weights(product, tile)
     x, window = product.x.storage, product.window
     defines = {

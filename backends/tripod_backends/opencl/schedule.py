@@ -33,11 +33,12 @@ def family_for(traits: Traits) -> Family:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Policy:
-    """`tuned` maps a layer's signature to the name of its fastest variant."""
+    """`tuned` maps a layer's signature to the name of its fastest variant. `frugal` puts memory before speed."""
 
     traits: Traits
     family: Family
     winograd: bool = True
+    frugal: bool = False
     refused: frozenset[Tile] = frozenset()
     tuned: Mapping[str, str] = field(default_factory=dict)
 
@@ -45,7 +46,9 @@ class Policy:
         allowed = [
             variant
             for variant in variants_for(step, self.traits, self.family)
-            if variant.tile not in self.refused and (self.winograd or not variant.winograd)
+            if variant.tile not in self.refused
+            and (self.winograd or not variant.winograd)
+            and not (self.frugal and variant.spends_memory)
         ]
         return next((variant for variant in allowed if str(variant) == self.tuned.get(signature(step))), allowed[0])
 

@@ -51,7 +51,7 @@ class Tuning:
 
 def winners_path(runtime: Runtime, policy: Policy) -> Path:
     device = runtime.device
-    sources = map(kernel_source, ("product_vector", "product_tiled", "winograd"))
+    sources = map(kernel_source, ("product_vector", "product_sparse", "product_tiled", "winograd"))
     key = [_FORMAT, device.name, device.driver_version, device.max_compute_units, policy.family, *sources]
     return cache_folder() / "tuning" / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}.json"
 
@@ -77,7 +77,7 @@ def _measure(
     try:
         items = executable.max_items
         data = sample_for(program, model.input, items)
-        runs = [executable.time_each(data, items, planned.launches) for _ in range(_RUNS)]
+        runs = [executable.profile(data, items) for _ in range(_RUNS)]
         output = executable.run(data, items)[0]
     finally:
         executable.close()

@@ -1,7 +1,7 @@
 """The ways to run a convolution or matrix product, and the rules that rank them. Needs no device."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from tripod_backends.graph.steps import Conv, MatMul, Step
 from tripod_backends.opencl.launch import Traits, ceil_div
@@ -57,7 +57,23 @@ class LocalTile:
         return f"tiled {self.rows}x{self.columns}x{self.slice}"
 
 
-Tile = VectorTile | LocalTile
+@dataclass(frozen=True, slots=True)
+class SparseTile:
+    """What `product_sparse.cl` holds in registers."""
+
+    vectors: int
+    width: int
+    rows: ClassVar[int] = 4
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.width
+
+    def __str__(self) -> str:
+        return f"sparse {self.rows}x{self.vectors}x{self.width}"
+
+
+Tile = VectorTile | LocalTile | SparseTile
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +82,11 @@ class Variant:
 
     tile: Tile
     winograd: int = 0
+
+    @property
+    def spends_memory(self) -> bool:
+        """It is faster at the price of larger weights or a buffer between its launches."""
+        return bool(self.winograd) or isinstance(self.tile, SparseTile)
 
     def __str__(self) -> str:
         return f"{self.tile}, winograd {self.winograd}" if self.winograd else str(self.tile)
@@ -92,12 +113,12 @@ def is_product(step: Step) -> bool:
 def signature(step: Step) -> str:
     """Layers with one signature take the same time, so they are tuned once."""
     if isinstance(step, Conv):
-        return f"conv {step.weights.shape} groups={step.groups} {step.window}"
+        return f"conv {step.weights.shape} groups={step.groups} rectified={step.rectified} {step.window}"
     return f"matmul {step.x.shape} {step.y.shape}"
 
 
 def fits(tile: Tile, traits: Traits) -> bool:
-    return isinstance(tile, VectorTile) or (
+    return not isinstance(tile, LocalTile) or (
         tile.work_items <= traits.work_items and tile.local_bytes <= traits.local_bytes
     )
 
@@ -109,6 +130,9 @@ def variants_for(step: Step, traits: Traits, family: Family) -> list[Variant]:
         groups, rows, columns = _extent(step, winograd)
         tiles: list[Tile] = [*(_local_tiles(groups, rows, columns, traits) if family == "tiled" else [])]
         tiles += _vector_tiles(rows, columns, _depth(step, winograd), traits)
+        if family == "vector" and not winograd and isinstance(step, Conv):
+            at = 0 if _skipping_pays(step, traits) else len(tiles) - 1
+            tiles[at:at] = _sparse_tiles(step, traits)
         found += [Variant(tile, winograd) for tile in tiles if fits(tile, traits)]
     return found
 
@@ -139,7 +163,30 @@ def _winograd_order(step: Step, traits: Traits) -> list[int]:
     # No GPU has been measured, so there it is left to `tripod tune`.
     if not traits.is_cpu or min(step.weights.shape[:2]) < 48 or min(window.output) < 7:
         return [0, 2, 4]
-    return [4, 2, 0] if min(window.output) >= 20 else [2, 0, 4]
+    return [4, 2, 0] if min(window.output) >= 12 else [2, 0, 4]
+
+
+def _sparse_tiles(step: Conv, traits: Traits) -> list[SparseTile]:
+    (columns, depth), width = step.weights.shape[:2], traits.vector_width
+    if not (traits.is_cpu and step.rectified) or step.groups > 1 or depth % 4 or columns % width:
+        return []
+    # Unlike a dense layer, this one cannot be cut to fit the device's largest buffer.
+    if 8 * step.weights[0].size * max(columns, step.window.pixels) > traits.buffer_bytes:
+        return []
+    # Long panels are made narrower, so that one and the next fit in the cache together.
+    order = (2, 3) if step.weights[0].size >= 2048 else (3, 2)
+    return [
+        SparseTile(vectors, width) for vectors in ((4, *order) if width != 8 else order) if vectors * width <= columns
+    ]
+
+
+def _skipping_pays(step: Conv, traits: Traits) -> bool:
+    """Listing the values costs as much as multiplying them by a few dozen columns.
+
+    Only AVX2 has been measured. With more registers dense tiles are taller, so there it is left to `tripod tune`.
+    """
+    fewest_columns = 256 if step.window.kernel == (1, 1) else 128
+    return traits.vector_width == 8 and len(step.weights) >= fewest_columns and step.window.pixels >= 16
 
 
 def _local_tiles(groups: int, rows: int, columns: int, traits: Traits) -> list[LocalTile]:

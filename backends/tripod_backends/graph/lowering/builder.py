@@ -1,10 +1,11 @@
 """What the lowering rules share: the steps so far, and the view of each tensor."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from tripod_backends.graph.ir import NO_ACTIVATION, Activation, Array, Graph, Node, Shape
-from tripod_backends.graph.steps import Map, Step
-from tripod_backends.graph.views import View
+from tripod_backends.graph.steps import Conv, Map, Step
+from tripod_backends.graph.views import Storage, View
 
 MOST_AXES = 6
 
@@ -19,6 +20,7 @@ class Builder:
         self.views: dict[str, View] = {}
         self.steps: list[Step] = []
         self.layer = ""
+        self._rectified: set[Storage] = set()
 
     def view(self, name: str) -> View:
         if name not in self.views:
@@ -38,6 +40,10 @@ class Builder:
         return None if values is None else [int(value) for value in values]
 
     def add(self, step: Step) -> View:
+        if isinstance(step, Conv):
+            step = replace(step, rectified=step.x.storage in self._rectified)
+        if isinstance(step, Conv | Map) and step.activation.rectifies:
+            self._rectified.add(step.y.storage)
         self.steps.append(step)
         return step.y
 

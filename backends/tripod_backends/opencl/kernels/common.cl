@@ -5,6 +5,7 @@
  * and T_ITEM the distance from one item to the next, both in floats.
  *
  * WIDTH is the number of floats in a `vec`. ACTIVATION, ALPHA and BETA choose what `activate` does.
+ * PREFETCH turns FETCH_SOON on.
  */
 
 #define JOIN_(a, b) a##b
@@ -16,6 +17,13 @@
 /* Not the built-in min and max, which some CPU drivers leave as calls. */
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
+
+/* The built-in prefetch() does nothing on CPU drivers. */
+#if PREFETCH && defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))
+#define FETCH_SOON(address) __builtin_prefetch(address, 0, 2)
+#else
+#define FETCH_SOON(address)
+#endif
 
 #if WIDTH == 1
 typedef float vec;

@@ -15,13 +15,6 @@
 #define BLOCKS CEIL_DIV(COLUMNS, BLOCK)
 #define POINTWISE (OUT_W == IN_W && KERNEL_H * KERNEL_W * STRIDE_H * STRIDE_W == 1 && !PADDED)
 
-/* The built-in prefetch() does nothing on CPU drivers. */
-#if PREFETCH && defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))
-#define FETCH_SOON(address) __builtin_prefetch(address, 0, 2)
-#else
-#define FETCH_SOON(address)
-#endif
-
 kernel void product_vector(global const float *restrict x, global const float *restrict w,
                            global const float *restrict bias, global const float *restrict residual,
                            global const float *restrict zeros, global float *restrict y, int items)

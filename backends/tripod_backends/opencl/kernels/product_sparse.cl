@@ -1,0 +1,137 @@
+/* Convolution for CPU devices that skips the zeros a ReLU leaves: over a third of the arithmetic in a trained ResNet.
+ *
+ * `list_nonzero` makes a list for each tile of four output pixels, LIST floats apart. A list holds its length, then an
+ * entry for every tap and channel at which some pixel of the tile reads anything but zero: the four values, and where
+ * the weights that they multiply start in a panel. The length and the start are ints.
+ *
+ * In `product_sparse` one work-item runs down one list for BLOCK columns, whose weights are one panel of PANEL floats.
+ * x and y are dense and channels-last. DEPTH is a multiple of 4 and COLUMNS of WIDTH.
+ */
+
+#define ROWS 4
+#define ENTRY (ROWS + 1)
+#define PIXELS (OUT_H * OUT_W)
+#define TILES CEIL_DIV(PIXELS, ROWS)
+
+/* Close pixels are zero together more often, so tiles are squares where those fit, and otherwise runs. */
+#define SQUARES (OUT_H % 2 == 0 && OUT_W % 2 == 0)
+#define FIRST_PIXEL(tile) (SQUARES ? (tile) * 2 + (tile) * 2 / OUT_W * OUT_W : (tile) * ROWS)
+#define NEXT_PIXEL(r) (SQUARES ? (r) / 2 * OUT_W + (r) % 2 : (r))
+
+#ifndef ACTIVATION
+
+/* Writes the entry whatever it holds, and keeps it if `needed` is all ones: a branch here would be a coin toss. */
+INLINE global float *append(global float *end, float4 values, int start, int needed)
+{
+    vstore4(values, 0, end);
+    *(global int *)(end + ROWS) = start;
+    return end + (needed & ENTRY);
+}
+
+kernel void list_nonzero(global const float *restrict x, global const float *restrict zeros, global float *restrict y,
+                         int items)
+{
+    const uint id = get_global_id(0), tile = id % TILES, item = id / TILES;
+    if (item >= items)
+        return;
+    x += X_OFFSET + item * X_ITEM;
+    y += Y_OFFSET + item * Y_ITEM + tile * LIST;
+
+    global float *end = y + 1;
+    _Pragma("nounroll") for (int tap = 0; tap < KERNEL_H * KERNEL_W; tap++) {
+        global const float *from[ROWS];
+        UNROLL for (int r = 0; r < ROWS; r++) {
+            const uint pixel = FIRST_PIXEL(tile) + NEXT_PIXEL(r);
+            const int down = pixel / OUT_W * STRIDE_H + tap / KERNEL_W * DILATION_H - PAD_H;
+            const int across = pixel % OUT_W * STRIDE_W + tap % KERNEL_W * DILATION_W - PAD_W;
+            const bool inside = pixel < PIXELS & (uint)down < IN_H & (uint)across < IN_W;
+            from[r] = inside ? x + (down * IN_W + across) * DEPTH : zeros;
+        }
+        _Pragma("nounroll") for (int k = 0; k < DEPTH; k += 4) {
+            const float4 a = vload4(0, from[0] + k), b = vload4(0, from[1] + k);
+            const float4 c = vload4(0, from[2] + k), d = vload4(0, from[3] + k);
+            const int4 needed = a != 0.0f | b != 0.0f | c != 0.0f | d != 0.0f;
+            const int start = (tap * DEPTH + k) * BLOCK;
+            end = append(end, (float4)(a.s0, b.s0, c.s0, d.s0), start, needed.s0);
+            end = append(end, (float4)(a.s1, b.s1, c.s1, d.s1), start + BLOCK, needed.s1);
+            end = append(end, (float4)(a.s2, b.s2, c.s2, d.s2), start + 2 * BLOCK, needed.s2);
+            end = append(end, (float4)(a.s3, b.s3, c.s3, d.s3), start + 3 * BLOCK, needed.s3);
+        }
+    }
+    *(global int *)y = end - (y + 1);
+    append(end, 0.0f, 0, 0); /* Entries are read in pairs. */
+}
+
+#else
+
+#define VECTORS (BLOCK / WIDTH)
+#define BLOCKS CEIL_DIV(COLUMNS, BLOCK)
+#define LAST_VECTORS (COLUMNS / WIDTH - (BLOCKS - 1) * VECTORS)
+#define BANDS CEIL_DIV(TILES, BAND)
+
+/* `vectors` is known only after inlining, and loops are unrolled before that. */
+#define EACH_VECTOR(v) UNROLL for (int v = 0; v < VECTORS; v++) if (v < vectors)
+#define EACH_ROW(r) UNROLL for (int r = 0; r < ROWS; r++)
+
+INLINE void multiply(int vectors, int rows, global const float *list, global const float *w, global const float *ahead,
+                     global const float *bias, global const float *residual, global float *y)
+{
+    vec sum[ROWS][VECTORS];
+    EACH_ROW(r) {
+        EACH_VECTOR(v) {
+            sum[r][v] = LOAD(bias + v * WIDTH);
+            FETCH_SOON(y + NEXT_PIXEL(r) * COLUMNS + v * WIDTH);
+            if (RESIDUAL)
+                FETCH_SOON(residual + NEXT_PIXEL(r) * COLUMNS + v * WIDTH);
+        }
+    }
+
+    global const float *entry = list + 1, *end = entry + *(global const int *)list;
+    _Pragma("nounroll") while (entry < end) {
+        FETCH_SOON(ahead);
+        ahead += AHEAD;
+        UNROLL for (int pair = 0; pair < 2; pair++, entry += ENTRY) {
+            global const float *row = w + *(global const uint *)(entry + ROWS);
+            vec weight[VECTORS];
+            EACH_VECTOR(v)
+                weight[v] = LOAD(row + v * WIDTH);
+            EACH_ROW(r) {
+                EACH_VECTOR(v)
+                    sum[r][v] += entry[r] * weight[v];
+            }
+        }
+    }
+
+    EACH_ROW(r) {
+        EACH_VECTOR(v) {
+            const int at = NEXT_PIXEL(r) * COLUMNS + v * WIDTH;
+            if (r < rows)
+                STORE(activate(RESIDUAL ? sum[r][v] + LOAD(residual + at) : sum[r][v]), y + at);
+        }
+    }
+}
+
+kernel void product_sparse(global const float *restrict x, global const float *restrict w,
+                           global const float *restrict bias, global const float *restrict residual,
+                           global float *restrict y, int items)
+{
+    /* A band of BAND lists stays in the cache while the panels pass over it. */
+    const uint id = get_global_id(0), place = id % BAND, block = id / BAND % BLOCKS;
+    const uint tile = id / (BAND * BLOCKS) % BANDS * BAND + place, item = id / (BAND * BLOCKS * BANDS);
+    if (item >= items || tile >= TILES)
+        return;
+    const int corner = FIRST_PIXEL(tile) * COLUMNS + block * BLOCK, rows = PIXELS % ROWS ? PIXELS - tile * ROWS : ROWS;
+    x += X_OFFSET + item * X_ITEM + tile * LIST;
+    w += block * PANEL;
+    bias += block * BLOCK;
+    residual += RESIDUAL ? R_OFFSET + item * R_ITEM + corner : 0;
+    y += Y_OFFSET + item * Y_ITEM + corner;
+    /* While a band works on one panel, each of its tiles fetches a share of the next. */
+    global const float *ahead = w + PANEL + place * (PANEL / BAND);
+    if (LAST_VECTORS == VECTORS || block < BLOCKS - 1)
+        multiply(VECTORS, rows, x, w, ahead, bias, residual, y);
+    else
+        multiply(LAST_VECTORS, rows, x, w, ahead, bias, residual, y);
+}
+
+#endif
