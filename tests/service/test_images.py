@@ -10,7 +10,10 @@ from PIL import Image, ImageOps
 from pytest import approx
 
 from tests.support.pictures import COLOURS, encoded, means, picture
+from tripod.images.decode import Decoder
 from tripod.images.geometry import Framing
+from tripod.images.jpeg import components_in_first_scan
+from tripod.images.limits import DecodeLimits, NeedsMemory
 from tripod.images.resize import resize
 
 GREYS = np.array([[10] * 3, [90] * 3, [170] * 3, [250] * 3])
@@ -87,6 +90,29 @@ def test_a_header_that_claims_too_many_pixels_is_enough_to_refuse(server):
     response = server.post("/v1/classify", content=png(30_000, 30_000, b"\0"))
     assert response.status_code == 413
     assert "--max-pixels" in response.text
+
+
+def test_only_a_jpeg_of_several_scans_is_charged_for_its_coefficients():
+    def decoded(data):
+        # Not Decoder(), which would change how this process is scheduled.
+        return Decoder.decode(None, data, Framing(height=8, width=8), DecodeLimits(), 8 << 20)
+
+    large = picture(width=4000, height=3000)
+    baseline = encoded(large, "JPEG")
+    assert len(decoded(baseline)) == 8 * 8 * 3
+    assert isinstance(decoded(encoded(large, "JPEG", progressive=True)), NeedsMemory)
+    scan = baseline.index(b"\xff\xda")
+    one_component_first = baseline[:scan] + bytes.fromhex("ffda 0008 01 0100 003f00") + baseline[scan + 14 :]
+    assert isinstance(decoded(one_component_first), NeedsMemory)
+
+
+def test_the_first_scan_is_found_past_thumbnails_and_stray_bytes():
+    thumbnail = encoded(picture(GREYS[:, :1]), "JPEG")
+    data = encoded(kind="JPEG", comment=thumbnail)
+    assert components_in_first_scan(thumbnail) == 1
+    assert components_in_first_scan(data) == 3
+    assert components_in_first_scan(data.replace(b"\xff\xfe", b"stray\xff\x00\xff\xff\xfe", 1)) == 3
+    assert components_in_first_scan(data[:200]) is None
 
 
 def test_the_preview_is_what_the_model_sees(server):

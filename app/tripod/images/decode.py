@@ -11,6 +11,7 @@ from PIL import ExifTags, Image
 from tripod.errors import RequestError
 from tripod.images.formats import open_image
 from tripod.images.geometry import Framing
+from tripod.images.jpeg import components_in_first_scan
 from tripod.images.limits import DecodeLimits, NeedsMemory
 from tripod.images.resize import resize
 from tripod.processes.system import wait_your_turn
@@ -120,9 +121,8 @@ def _orientation(image: Image.Image) -> int:
 
 def _coefficient_bytes(image: Any, data: bytes) -> int:
     """A JPEG of several scans keeps two bytes for every sample until its last, whatever the output scale."""
-    # Pillow stops reading at the first scan's marker. If that scan lacks a component, more scans follow.
-    components_in_first_scan = data[image.fp.tell() + 2 : image.fp.tell() + 3]
-    if not image.info.get("progressive") and components_in_first_scan == bytes([image.layers]):
+    # If the first scan lacks a component, more scans follow.
+    if not image.info.get("progressive") and components_in_first_scan(data) == image.layers:
         return 0
     samples = [across * down for _, across, down, _ in image.layer]
     return int(2 * image.width * image.height * sum(samples) / max(samples))
