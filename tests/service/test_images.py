@@ -10,9 +10,9 @@ from PIL import Image, ImageOps
 from pytest import approx
 
 from tests.support.pictures import COLOURS, encoded, means, picture
-from tripod.images.decode import Decoder
+from tripod.images.decode import decode
 from tripod.images.geometry import Framing
-from tripod.images.jpeg import components_in_first_scan
+from tripod.images.jpeg import components_in_first_scan, plain_size
 from tripod.images.limits import DecodeLimits, NeedsMemory
 from tripod.images.resize import resize
 
@@ -94,8 +94,7 @@ def test_a_header_that_claims_too_many_pixels_is_enough_to_refuse(server):
 
 def test_only_a_jpeg_of_several_scans_is_charged_for_its_coefficients():
     def decoded(data):
-        # Not Decoder(), which would change how this process is scheduled.
-        return Decoder.decode(None, data, Framing(height=8, width=8), DecodeLimits(), 8 << 20)
+        return decode(data, Framing(height=8, width=8), DecodeLimits(), 8 << 20)
 
     large = picture(width=4000, height=3000)
     baseline = encoded(large, "JPEG")
@@ -113,6 +112,32 @@ def test_the_first_scan_is_found_past_thumbnails_and_stray_bytes():
     assert components_in_first_scan(data) == 3
     assert components_in_first_scan(data.replace(b"\xff\xfe", b"stray\xff\x00\xff\xff\xfe", 1)) == 3
     assert components_in_first_scan(data[:200]) is None
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_plain_jpeg_gives_what_it_would_with_metadata_even_when_damaged(seed):
+    def outcome(data):
+        result = decode(data, Framing(height=32, width=40, crop_fraction=0.9), DecodeLimits(), 32 << 20)
+        return getattr(result, "code", result)
+
+    rng = np.random.default_rng(seed)
+    image = Image.fromarray(rng.integers(0, 256, (*rng.integers(9, 140, 2), 3), np.uint8))
+    whole = encoded(image, "JPEG", subsampling=seed % 3, restart_marker_rows=seed % 2)
+    assert plain_size(whole) == image.size
+    scan = whole.index(b"\xff\xda")
+    changed = [whole[:at] + rng.bytes(1) + whole[at + 1 :] for at in rng.integers(scan + 14, len(whole), 20).tolist()]
+    for data in (whole, whole[:-2], whole[: (scan + len(whole)) // 2], whole + b"more", *changed):
+        with_metadata = data[:2] + b"\xff\xe1\x00\x04\x00\x00" + data[2:]
+        assert plain_size(with_metadata) is None
+        assert outcome(data) == outcome(with_metadata)
+
+
+def test_a_jpeg_whose_size_is_in_doubt_is_not_plain():
+    data = encoded(kind="JPEG")
+    frame = data.index(b"\xff\xc0")
+    for inserted in (data[frame : frame + 19], b"stray", b"\xff", b"\xff\xfe\x00\x00"):
+        assert plain_size(data[:frame] + inserted + data[frame:]) is None
+    assert all(plain_size(data[:end]) is None for end in range(data.index(b"\xff\xda")))
 
 
 def test_the_preview_is_what_the_model_sees(server):

@@ -103,6 +103,13 @@ def test_an_image_is_not_blamed_for_decoders_that_hang(probe):
         assert server.classify(flat(3), top_k=0)["scores"] == [3] * 12
 
 
+def test_a_preview_has_the_deadline_of_any_request(probe):
+    with serving(probe, "--device", "cpu", "--decoders", "1", "--request-timeout", "0.5") as server:
+        (decoder,) = server.decoders()
+        decoder.suspend()
+        assert server.post("/v1/preview", content=flat(3)).json()["code"] == "deadline_exceeded"
+
+
 def test_a_model_that_kills_its_worker_fails_there_alone(probe, faulty):
     with serving(f"a={probe}", f"killer={probe}", f"b={probe}", "--device", "faulty", env=faulty) as server:
         assert server.device("faulty:0")["models"] == ["a", "b"]

@@ -7,11 +7,12 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tripod.api import classify, metrics, oip, pages, status, torchserve
 from tripod.api.gate import Gate
 from tripod.api.openapi import describe
-from tripod.api.problems import error_response
+from tripod.api.problems import error_response, own_path
 from tripod.errors import RequestError
 from tripod.serving.control import ModelControl
 from tripod.serving.service import Service
@@ -25,6 +26,7 @@ def create_app(service: Service) -> FastAPI:
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
+        telemetry={"tracing": False, "metrics": False, "logs": False},
         exception_handlers={RequestError: _refused, HTTPException: _unrouted},
     )
     app.state.service = service
@@ -33,6 +35,7 @@ def create_app(service: Service) -> FastAPI:
     for module in (classify, status, metrics, oip, torchserve, pages):
         app.include_router(module.router)
     keyed = service.settings.key() is not None
+    app.add_middleware(_Shortcut)
     app.add_middleware(Gate, service=service)
     if origins := service.settings.cors_origin:
         exposed = ["X-Request-ID", "Retry-After", "Tripod-Device", "Tripod-Fallback", "Inference-Header-Content-Length"]
@@ -46,6 +49,26 @@ def create_app(service: Service) -> FastAPI:
 
     app.openapi = openapi  # type: ignore[method-assign]
     return app
+
+
+class _Shortcut:
+    """Takes the busiest route straight to its handler, which needs none of FastAPI's routing or work on parameters."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._route = next(route for route in classify.router.routes if getattr(route, "name", "") == "classify")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method") != "POST" or own_path(scope) != "/v1/classify":
+            await self._app(scope, receive, send)
+            return
+        scope["route"] = self._route
+        request = Request(scope, receive)
+        try:
+            response = await classify.classify(request)
+        except RequestError as error:
+            response = await _refused(request, error)
+        await response(scope, receive, send)
 
 
 async def _refused(request: Request, error: RequestError) -> Response:

@@ -1,11 +1,9 @@
 """Tripod's own routes for images."""
 
 import difflib
-from collections.abc import Callable, Coroutine
-from typing import Any
+from collections.abc import Mapping
 
 from fastapi import APIRouter, Request, Response
-from fastapi.routing import APIRoute
 
 from tripod.api import schemas
 from tripod.api.body import while_client_waits
@@ -16,15 +14,7 @@ from tripod.errors import RequestError
 from tripod.serving import reports
 from tripod.serving.admission import Ticket
 
-
-class _Direct(APIRoute):
-    """For handlers that take only the request, and so need none of FastAPI's work on parameters."""
-
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        return self.endpoint
-
-
-router = APIRouter(tags=["Images"], route_class=_Direct)
+router = APIRouter(tags=["Images"])
 
 _PARAMETERS = ("model", "top_k", "device")
 _TOP_K = parameter("top_k", "How many classes to give; 0 gives every score.", type="integer", minimum=0, default=5)
@@ -41,14 +31,14 @@ _TOP_K = parameter("top_k", "How many classes to give; 0 gives every score.", ty
 )
 async def classify(request: Request) -> Response:
     """Classify one or more images. The status is 200 if any succeeds; if none does, the first decides."""
-    query = request.query_params
+    query: Mapping[str, str] = request.query_params if request.scope["query_string"] else {}
     for key in query:
         if key not in _PARAMETERS and (close := difflib.get_close_matches(key.lower(), _PARAMETERS, 1, 0.8)):
             raise RequestError("bad_request", f"there is no parameter {key!r}; did you mean {close[0]}?")
     top_k = query.get("top_k", "5")
     if not (top_k.isascii() and top_k.isdecimal() and len(top_k) < 1000):
         raise RequestError("bad_request", f"top_k is {top_k[:40]!r}; give a whole number, or 0 for every score")
-    done = await classify_upload(request, query.get("model"), int(top_k))
+    done = await classify_upload(request, query.get("model"), query.get("device"), int(top_k))
     labels = done.model.prepared.labels
     results = [reports.result(name, result, labels) for name, result in zip(done.names, done.results, strict=True)]
     return json_response({"model": done.model.name, "results": results})
@@ -74,6 +64,6 @@ async def preview(request: Request) -> Response:
         if isinstance(data, RequestError):
             raise data
         ticket.admit(framing.size_bytes)
-        async with while_client_waits(request):
+        async with while_client_waits(request), service.deadline():
             png = await service.decoders.to_png(await service.decoders.decode(data, framing), framing)
     return Response(png, media_type="image/png")

@@ -38,11 +38,10 @@ async def read_uploads(request: Request, ticket: Ticket, fields: Collection[str]
 
 
 async def classify_upload(
-    request: Request, name: str | None, top_k: int, *, only_field: Collection[str] = ()
+    request: Request, name: str | None, device: str | None, top_k: int, *, only_field: Collection[str] = ()
 ) -> Classified:
     """With `only_field`, the request must hold one image. Raises the first image's error if none succeeds."""
     service = service_of(request)
-    device = request.query_params.get("device")
     service.model(name).pin(device)  # A mistake in the URL is refused before the upload.
     with Ticket(service.admission) as ticket:
         uploads = await read_uploads(request, ticket, only_field)

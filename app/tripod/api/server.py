@@ -14,8 +14,8 @@ from contextlib import contextmanager
 from urllib.parse import quote
 
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from tripod.api import connection
 from tripod.config import Settings
 from tripod.errors import UserError
 from tripod.serving.service import Service
@@ -23,8 +23,6 @@ from tripod.serving.service import Service
 log = logging.getLogger(__name__)
 
 EXIT_ON_FALLBACK = 3
-# Longer than the 60 s after which common load balancers drop an idle connection, so that they close it first.
-_KEEP_ALIVE_SECONDS = 75
 _HEAD_START_SECONDS = 0.6
 
 
@@ -33,36 +31,6 @@ class _Server(uvicorn.Server):
     def capture_signals(self) -> Generator[None, None, None]:
         """`serve` handles them: uvicorn would raise the signal again at the end, and so not exit with 0."""
         yield
-
-
-def _protocol(settings: Settings) -> type[HttpToolsProtocol]:
-    class Impatient(HttpToolsProtocol):
-        """uvicorn waits for a request's headers for ever."""
-
-        _timer: asyncio.TimerHandle | None = None
-
-        def _expect_headers(self, seconds: float | None) -> None:
-            if self._timer:
-                self._timer.cancel()
-            self._timer = None if seconds is None else self.loop.call_later(seconds, self.transport.close)
-
-        def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-            super().connection_made(transport)
-            self._expect_headers(_KEEP_ALIVE_SECONDS)
-
-        def on_message_begin(self) -> None:
-            super().on_message_begin()
-            self._expect_headers(settings.upload_timeout)
-
-        def on_headers_complete(self) -> None:
-            self._expect_headers(None)
-            super().on_headers_complete()
-
-        def connection_lost(self, exc: Exception | None) -> None:
-            self._expect_headers(None)
-            super().connection_lost(exc)
-
-    return Impatient
 
 
 def _listen(settings: Settings) -> socket.socket:
@@ -87,14 +55,14 @@ def _build(service: Service) -> _Server:
     settings = service.settings
     config = uvicorn.Config(
         create_app(service),
-        http=_protocol(settings),
+        http=connection.protocol(settings.upload_timeout),
         ws="none",
         lifespan="off",
         log_config=None,
         access_log=False,
         server_header=False,
         proxy_headers=False,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_keep_alive=connection.KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=int(2 * settings.request_timeout) + 1,
         ssl_certfile=settings.tls_cert,
         ssl_keyfile=settings.tls_key,

@@ -22,7 +22,7 @@ async def ping(request: Request) -> Response:
 
 async def predict(request: Request, model: str) -> Response:
     """The five best labels of one image, with their scores. The Tripod-Device header names the device."""
-    done = await classify_upload(request, model, 5, only_field=("data", "body"))
+    done = await classify_upload(request, model, request.query_params.get("device"), 5, only_field=("data", "body"))
     (answer,) = done.results
     assert isinstance(answer, Answer) and isinstance(answer.outcome, tuple)
     scores: dict[str, float] = {}

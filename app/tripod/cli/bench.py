@@ -49,7 +49,8 @@ def bench(
     if not working:
         raise UserError(". ".join(f"{case['device']}: {case['reason']}" for case in cases))
     best = max(working, key=lambda case: case["images_per_second"] * (_WORTH_IT if case["precision"] == "fp32" else 1))
-    advice = f"--device {best['device']} --precision {best['precision']}"
+    # A quantised model's precision is in its file, and is no value of the flag.
+    advice = f"--device {best['device']}" + f" --precision {best['precision']}" * (best["precision"] != "int8")
     if as_json:
         print_json({"cases": cases, "recommended": advice})
         return

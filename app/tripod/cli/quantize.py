@@ -17,8 +17,8 @@ from tripod.models.recipe import PREPROCESSING
 from tripod.processes.parent import ChildLost, call_once
 from tripod.progress import progress_bar
 from tripod.serving.catalogue import only_entry
+from tripod.serving.decoders import pool_for
 from tripod.serving.inventory import discover
-from tripod.serving.service import Service
 from tripod.serving.stream import in_order
 from tripod.tools import trials
 from tripod.tools.files import images_in
@@ -103,11 +103,11 @@ async def _decoded(settings: Settings, prepared: Prepared, folder: Path) -> list
     paths = [*map(Path, images_in(folder))]
     random.Random(0).shuffle(paths)  # Folders are often sorted by class.
     del paths[_MOST_TO_CALIBRATE + _MOST_TO_CHECK :]
-    decoders = Service(settings).decoders
+    decoders = pool_for(settings)
 
     async def decode(data: bytes | RequestError) -> bytes | RequestError:
         try:
-            return data if isinstance(data, RequestError) else await decoders.decode(data, prepared.framing)
+            return data if isinstance(data, RequestError) else bytes(await decoders.decode(data, prepared.framing))
         except RequestError as error:
             return error
 

@@ -2,7 +2,9 @@
 
 import io
 import struct
+import time
 import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -11,9 +13,10 @@ from PIL import ExifTags, Image
 from tripod.errors import RequestError
 from tripod.images.formats import open_image
 from tripod.images.geometry import Framing
-from tripod.images.jpeg import components_in_first_scan
+from tripod.images.jpeg import components_in_first_scan, plain_size
 from tripod.images.limits import DecodeLimits, NeedsMemory
 from tripod.images.resize import resize
+from tripod.processes.frames import Bulk
 from tripod.processes.system import wait_your_turn
 
 _TURNS = {
@@ -30,6 +33,7 @@ _BYTES_PER_PIXEL = {"WEBP": 20, "AVIF": 24, "HEIF": 20}
 _USUAL_BYTES_PER_PIXEL = 12
 # Reduced-scale decoding averages blocks. With this much left for the real filter to do, the model sees no difference.
 _HEADROOM = 1.4
+_GOOD_TIME_SECONDS = 0.05
 
 
 class Decoder:
@@ -37,20 +41,18 @@ class Decoder:
         warnings.simplefilter("ignore")  # Pillow warns about odd metadata, which is the sender's business.
         wait_your_turn()
 
-    def decode(self, data: bytes, framing: Framing, limits: DecodeLimits, granted_bytes: int) -> bytes | NeedsMemory:
-        """[height, width, channels] uint8 pixels, unless decoding needs more memory than was granted."""
-        try:
-            return _decode(data, framing, limits, granted_bytes)
-        except RequestError:
-            raise
-        except MemoryError as error:
-            raise RequestError(
-                "too_large", "the host has no memory to decode this image; send a smaller one"
-            ) from error
-        except Exception as error:  # On damaged input Pillow's plugins raise nearly every built-in type.
-            raise RequestError(
-                "damaged_image", f"the image is damaged or cut short ({error}); send it again"
-            ) from error
+    def decode(
+        self, images: Sequence[tuple[bytes, Framing]], limits: DecodeLimits, granted_bytes: int
+    ) -> list[Bulk | NeedsMemory | RequestError]:
+        """An outcome for the first image, and for as many more as are reached in good time."""
+        outcomes: list[Bulk | NeedsMemory | RequestError] = []
+        deadline = time.monotonic() + _GOOD_TIME_SECONDS
+        for data, framing in images:
+            outcome = decode(data, framing, limits, granted_bytes)
+            outcomes.append(Bulk(outcome) if isinstance(outcome, bytes) else outcome)
+            if time.monotonic() > deadline:
+                break
+        return outcomes
 
     def to_png(self, pixels: bytes, framing: Framing) -> bytes:
         file = io.BytesIO()
@@ -61,7 +63,43 @@ class Decoder:
     def warm(self) -> None:
         file = io.BytesIO()
         Image.new("RGB", (16, 16)).save(file, "JPEG")
-        self.decode(file.getvalue(), Framing(height=8, width=8), DecodeLimits(), 1 << 20)
+        _decode(file.getvalue(), Framing(height=8, width=8), DecodeLimits(), 1 << 20)
+
+
+def decode(
+    data: bytes, framing: Framing, limits: DecodeLimits, granted_bytes: int
+) -> bytes | NeedsMemory | RequestError:
+    """[height, width, channels] uint8 pixels, unless decoding fails or needs more memory than was granted."""
+    try:
+        return _decode_plain(data, framing, limits, granted_bytes) or _decode(data, framing, limits, granted_bytes)
+    except RequestError as error:
+        return RequestError(error.code, error.detail)  # Without its frames, which hold the image.
+    except MemoryError:
+        return RequestError("too_large", "the host has no memory to decode this image; send a smaller one")
+    except Exception as error:  # On damaged input Pillow's plugins raise nearly every built-in type.
+        return RequestError("damaged_image", f"the image is damaged or cut short ({error}); send it again")
+
+
+def _decode_plain(data: bytes, framing: Framing, limits: DecodeLimits, granted_bytes: int) -> bytes | None:
+    """The same pixels as `_decode` for the commonest kind of JPEG, a tenth sooner without Pillow's file handling."""
+    if framing.channels != 3 or not (size := plain_size(data)):
+        return None
+    width, height = size
+    least_width, least_height = _least_size(framing.scaled_size(width, height))
+    most_pixels = min(limits.max_pixels, min(granted_bytes, limits.memory_bytes) // _USUAL_BYTES_PER_PIXEL)
+    if width * height > most_pixels or (width >= 2 * least_width and height >= 2 * least_height):
+        return None
+    image = Image.new("RGB", size, None)
+    try:
+        image.frombytes(data, "jpeg", "RGB", "")
+    except ValueError:
+        return None  # The long way says better what is wrong.
+    left, top, right, bottom = framing.box(width, height)
+    return resize(image, (left * width, top * height, right * width, bottom * height), framing)
+
+
+def _least_size(wanted: tuple[int, int]) -> tuple[int, int]:
+    return int(wanted[0] * _HEADROOM), int(wanted[1] * _HEADROOM)
 
 
 def _decode(data: bytes, framing: Framing, limits: DecodeLimits, granted_bytes: int) -> bytes | NeedsMemory:
@@ -80,11 +118,7 @@ def _decode(data: bytes, framing: Framing, limits: DecodeLimits, granted_bytes: 
         wanted = framing.scaled_size(height, width)[::-1] if sideways else framing.scaled_size(width, height)
         held_bytes = _coefficient_bytes(image, data)
         # Nearest-neighbour sampling picks single source pixels, which reduced-scale decoding would average.
-        drafted = (
-            image.draft(None, (int(wanted[0] * _HEADROOM), int(wanted[1] * _HEADROOM)))
-            if framing.interpolation != "nearest"
-            else None
-        )
+        drafted = image.draft(None, _least_size(wanted)) if framing.interpolation != "nearest" else None
         extent = drafted[1][2:] if drafted else None
     needed_bytes = held_bytes + image.width * image.height * _BYTES_PER_PIXEL.get(
         image.format or "", _USUAL_BYTES_PER_PIXEL

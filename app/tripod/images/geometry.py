@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+# It goes to a decoder with every image, and a dataclass with slots is slow to pickle.
+@dataclass(frozen=True, kw_only=True)
 class Framing:
     """`round_offset` chooses between torchvision's centre crop, which rounds, and transformers', which rounds down."""
 

@@ -1,8 +1,12 @@
-"""What a JPEG's markers say that Pillow does not."""
+"""What a JPEG's markers say, read without Pillow."""
 
-_START_OF_SCAN = 0xDA
-# Bytes after 0xFF that start no segment with a length: stuffing, TEM, the restarts, the image's start and end, and fill.
+import struct
+
+_BASELINE_FRAME, _START_OF_SCAN = 0xC0, 0xDA
+# Bytes after 0xFF that start no segment with a length: stuffing, TEM, restarts, the image's two ends, and fill.
 _BARE = frozenset({0x00, 0x01, *range(0xD0, 0xDA), 0xFF})
+# Tables, the restart interval, comments, and all application data but APP1, whose EXIF or XMP may turn the image.
+_PLAIN = frozenset({0xC4, 0xDB, 0xDD, 0xFE, 0xE0, *range(0xE2, 0xF0)})
 
 
 def components_in_first_scan(data: bytes) -> int | None:
@@ -13,4 +17,29 @@ def components_in_first_scan(data: bytes) -> int | None:
         if marker == _START_OF_SCAN:
             return data[at + 4]
         at += 1 if marker in _BARE else 2 + int.from_bytes(data[at + 2 : at + 4])
+    return None
+
+
+def plain_size(data: bytes) -> tuple[int, int] | None:
+    """The width and height of an upright, three-colour JPEG of one scan; None for anything else.
+
+    The size becomes that of libjpeg's output buffer, so nothing is accepted that libjpeg could read another way.
+    """
+    if not data.startswith(b"\xff\xd8"):
+        return None
+    at, size = 2, None
+    while at + 10 <= len(data):
+        lead, marker, length = struct.unpack_from(">BBH", data, at)
+        if lead != 0xFF or length < 2:
+            break
+        if marker == _START_OF_SCAN:
+            return size if data[at + 4] == 3 else None
+        if marker == _BASELINE_FRAME and size is None:
+            bits, height, width, components = struct.unpack_from(">BHHB", data, at + 4)
+            if (bits, components) != (8, 3) or not (width and height):
+                break
+            size = width, height
+        elif marker not in _PLAIN:
+            break
+        at += 2 + length
     return None

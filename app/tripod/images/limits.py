@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class DecodeLimits:
     """The defaults admit a 200-megapixel phone photo, even as a progressive JPEG with full colour resolution."""
 

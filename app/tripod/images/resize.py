@@ -17,9 +17,12 @@ if int(PIL.__version__.partition(".")[0]) <= _NEWEST_PILLOW and find_spec("cykoo
 
     _RESIZER = simd.Resizer()
     _FILTERS = {
-        "bilinear": simd.FilterType.bilinear,
-        "bicubic": simd.FilterType.catmull_rom,
-        "lanczos": simd.FilterType.lanczos3,
+        name: simd.ResizeOptions(resize_alg=simd.ResizeAlg.convolution(kind))
+        for name, kind in [
+            ("bilinear", simd.FilterType.bilinear),
+            ("bicubic", simd.FilterType.catmull_rom),
+            ("lanczos", simd.FilterType.lanczos3),
+        ]
     }
 
 _REACH = {"bilinear": 1, "bicubic": 2, "lanczos": 3}
@@ -44,9 +47,8 @@ def _one_pass(image: Image.Image, box: Box, size: tuple[int, int], framing: Fram
     # Rounding must not push the far edges past the image's.
     width, height = min(right, image.width) - left, min(bottom, image.height) - top
     width, height = width - 1e-9 * (left + width > image.width), height - 1e-9 * (top + height > image.height)
-    algorithm = simd.ResizeAlg.convolution(_FILTERS[framing.interpolation])
+    options = _FILTERS[framing.interpolation]
+    options.crop_box = simd.CropBox(left, top, width, height)
     result = Image.new(image.mode, size, None)
-    _RESIZER.resize_pil(
-        image, result, simd.ResizeOptions(resize_alg=algorithm, crop_box=simd.CropBox(left, top, width, height))
-    )
+    _RESIZER.resize_pil(image, result, options)
     return result

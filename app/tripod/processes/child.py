@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import pickle
 import signal
 import sys
 import threading
@@ -13,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from tripod.processes import system
-from tripod.processes.frames import HEADER, Bug, pack
+from tripod.processes.frames import Bug, pack, read
 
 
 class _Server:
@@ -22,6 +21,7 @@ class _Server:
     def __init__(self, target: str) -> None:
         self._input = os.fdopen(os.dup(0), "rb")
         self._output = os.fdopen(os.dup(1), "wb")
+        system.widen(self._output.fileno())
         # Whatever a library prints must not land among the frames.
         os.dup2(2, 1)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -31,12 +31,11 @@ class _Server:
         self._lock = threading.Lock()
 
     def run(self) -> None:
-        while len(header := self._input.read(HEADER.size)) == HEADER.size:
-            (size,) = HEADER.unpack(header)
-            if len(payload := self._input.read(size)) < size:
+        while True:
+            try:
+                number, lane, method, arguments = read(self._input)
+            except EOFError:
                 return
-            number, lane, method, arguments = pickle.loads(payload)
-            del payload
             if method is not None:
                 self._dispatch(number, lane, partial(getattr(self._object, method), *arguments))
             elif lane in self._lanes:

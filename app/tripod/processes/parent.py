@@ -7,7 +7,6 @@ process behind.
 import asyncio
 import itertools
 import os
-import pickle
 import signal
 import subprocess
 import sys
@@ -15,7 +14,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Self, cast
 
-from tripod.processes.frames import HEADER, pack
+from tripod.processes import system
+from tripod.processes.frames import Unpacker, pack
 
 # numpy's BLAS would start a spinning thread for each of the host's processors, in children that hardly use it.
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1"}
@@ -38,7 +38,7 @@ class Child(asyncio.SubprocessProtocol):
             int, tuple[asyncio.Future[Any], asyncio.TimerHandle | None, Callable[[Any], None] | None]
         ] = {}
         self._numbers = itertools.count()
-        self._received = bytearray()
+        self._unpacker = Unpacker()
         self.lost: asyncio.Future[str] = self._loop.create_future()
         """Gets the reason, once the process can take no more calls."""
 
@@ -55,6 +55,8 @@ class Child(asyncio.SubprocessProtocol):
             start_new_session=os.name == "posix",
         )
         child.connection_made(transport)
+        if (pipe := transport.get_pipe_transport(0)) and not pipe.is_closing():
+            system.widen((pipe.get_extra_info("pipe") or pipe.get_extra_info("socket")).fileno())
         return child
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -101,12 +103,7 @@ class Child(asyncio.SubprocessProtocol):
             pipe.writelines(pack(message))
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
-        received = self._received
-        received += data
-        while len(received) >= HEADER.size and len(received) >= (end := HEADER.size + HEADER.unpack_from(received)[0]):
-            with memoryview(received) as view:
-                number, result, error = pickle.loads(view[HEADER.size : end])
-            del received[:end]
+        for number, result, error in self._unpacker.feed(data):
             if number not in self._pending:
                 continue
             answer, timer, then = self._pending.pop(number)

@@ -3,11 +3,15 @@
 import ctypes
 import os
 import signal
+import socket
+import stat
 import sys
 from contextlib import suppress
 
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_F_SETPIPE_SZ = 1031
+_CHANNEL_BYTES = 1 << 20
 
 
 def _call(name: str, *arguments: int) -> None:
@@ -25,6 +29,18 @@ def reuse_buffers() -> None:
     """glibc would otherwise hand image-sized buffers back to the kernel, and fault their pages in for every request."""
     _call("mallopt", _M_MMAP_THRESHOLD, 6 << 20)
     _call("mallopt", _M_TRIM_THRESHOLD, 16 << 20)
+
+
+def widen(descriptor: int) -> None:
+    """Lets a few images into a pipe or socket at once, so that its writer need not be woken for each piece."""
+    if sys.platform != "linux":
+        return
+    with suppress(OSError):
+        if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+            with socket.socket(fileno=os.dup(descriptor)) as channel:
+                channel.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _CHANNEL_BYTES)
+        else:
+            _call("fcntl", descriptor, _F_SETPIPE_SZ, _CHANNEL_BYTES)
 
 
 def wait_your_turn() -> None:

@@ -6,7 +6,7 @@ import time
 from typing import TYPE_CHECKING
 
 from tripod.errors import RequestError
-from tripod.processes.frames import Bug
+from tripod.processes.frames import Bug, Bulk
 from tripod.processes.parent import Child, ChildLost
 from tripod.serving.jobs import Answer, Job
 from tripod.serving.messages import Outcome
@@ -78,7 +78,7 @@ class Dispatcher:
     async def _attempt(self, child: Child, placement: Placement, jobs: list[Job]) -> None:
         host, model = self._host, placement.model
         started = time.monotonic()
-        arguments = [job.data for job in jobs], jobs[0].ready, [job.top_k for job in jobs]
+        arguments = [Bulk(job.data) for job in jobs], jobs[0].ready, [job.top_k for job in jobs]
         try:
             results: list[Outcome] = await child.call(
                 "run", model.key, *arguments, lane=model.key, seconds=host.batch_seconds

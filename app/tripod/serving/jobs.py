@@ -24,7 +24,7 @@ class Answer:
 class Job:
     """One image: pixels, or a `ready` tensor. A job whose future is done, or cancelled, is never run."""
 
-    data: bytes
+    data: bytes | memoryview
     ready: bool
     top_k: int
     pin: Pin

@@ -3,27 +3,23 @@
 import asyncio
 import logging
 import time
-from collections.abc import Coroutine, Sequence
+from collections.abc import AsyncIterator, Coroutine, Sequence
+from contextlib import asynccontextmanager
 from typing import Any, Self
 
 from tripod.config import ModelTable, Settings
 from tripod.errors import RequestError, UserError
-from tripod.images.limits import DecodeLimits
 from tripod.serving import catalogue
 from tripod.serving.admission import Admission
-from tripod.serving.decoders import DecoderPool
+from tripod.serving.decoders import pool_for
 from tripod.serving.fleet import Fleet
 from tripod.serving.jobs import Answer, Job, Pin
 from tripod.serving.metrics import Metrics
 from tripod.serving.served import ServedModel
-from tripod_backends import host
 
 log = logging.getLogger(__name__)
 
 Result = Answer | RequestError
-
-# Past this many, the server process and not decoding is the limit.
-_MOST_DECODERS = 16
 
 
 class Service:
@@ -34,11 +30,7 @@ class Service:
         self.metrics = Metrics()
         self.fleet = Fleet(settings, self.metrics)
         self.admission = Admission(settings.max_queue, settings.max_queue_bytes)
-        self.decoders = DecoderPool(
-            settings.decoders or min(host.cpu_count(), _MOST_DECODERS),
-            DecodeLimits(max_pixels=settings.max_pixels, memory_bytes=settings.decode_memory),
-            settings.batch_timeout,
-        )
+        self.decoders = pool_for(settings)
         self.models: dict[str, ServedModel] = {}
         self.started = False
         self.draining = False
@@ -99,6 +91,17 @@ class Service:
             raise RequestError("bad_request", f"several models are served; add ?model= with one of {names}")
         return next(iter(self.models.values()))
 
+    @asynccontextmanager
+    async def deadline(self) -> AsyncIterator[None]:
+        seconds = self.settings.request_timeout
+        try:
+            async with asyncio.timeout(seconds):
+                yield
+        except TimeoutError:
+            raise RequestError(
+                "deadline_exceeded", f"no answer within {seconds:g} s; send fewer images, or raise --request-timeout"
+            ) from None
+
     async def classify(
         self,
         model: ServedModel,
@@ -120,29 +123,24 @@ class Service:
                 try:
                     if isinstance(data, RequestError):
                         raise data
+                    pixels: bytes | memoryview = data
                     if not ready:
                         started = time.monotonic()
-                        data = await self.decoders.decode(data, model.prepared.framing)
+                        pixels = await self.decoders.decode(data, model.prepared.framing)
                         self.metrics.decode.observe(time.monotonic() - started)
                 except RequestError as error:
-                    future.set_result(
-                        RequestError(error.code, error.detail)
-                    )  # Without its frames, which hold the body.
+                    # Without its frames, which hold the body.
+                    future.set_result(RequestError(error.code, error.detail))
                 else:
-                    model.submit(Job(data=data, ready=ready, top_k=top_k, pin=pin, future=future))
+                    model.submit(Job(data=pixels, ready=ready, top_k=top_k, pin=pin, future=future))
 
-        seconds = self.settings.request_timeout
         try:
             with model.in_use():
-                async with asyncio.timeout(seconds):
+                async with self.deadline():
                     # A request has no more images at the decoders than there are decoders, so others get turns.
                     feeders = min(len(images), self.decoders.size)
                     await (_together(*(feed() for _ in range(feeders))) if feeders > 1 else feed())
                     return [await future for future in futures]
-        except TimeoutError:
-            raise RequestError(
-                "deadline_exceeded", f"no answer within {seconds:g} s; send fewer images, or raise --request-timeout"
-            ) from None
         finally:
             for future in futures:
                 future.cancel()
