@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import collections
+import compileall
 import os
 import signal
 import statistics
@@ -17,6 +18,8 @@ from pathlib import Path
 import psutil
 from PIL import Image
 
+import tripod
+import tripod_backends
 from benchmarks.servers import free_model
 from tests.support import graphs
 from tests.support.pictures import encoded, flat, photo
@@ -82,6 +85,8 @@ def rate(successes):
 
 
 def start_up(_):
+    for package in (tripod, tripod_backends):  # As pip does for all but an editable install.
+        compileall.compile_dir(package.__path__[0], quiet=1)
     for run in range(6):
         started = time.perf_counter()
         with serving("--device", "cpu", quiet=True) as server:

@@ -1,3 +1,19 @@
-from tripod.cli import main
+"""Where the `tripod` command starts."""
 
-main()
+import gc
+import os
+
+
+def main() -> None:
+    # numpy's BLAS would start a spinning thread for each of the host's processors, and this process never uses it.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.disable()  # Imports make many objects and no garbage.
+    from tripod import cli
+
+    gc.freeze()
+    gc.enable()
+    cli.main()
+
+
+if __name__ == "__main__":
+    main()

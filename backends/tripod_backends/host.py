@@ -32,14 +32,18 @@ def processor_name() -> str:
     return _cpu_info("model name") or platform.processor() or platform.machine()
 
 
+def processor_flags() -> list[str]:
+    return sorted((_cpu_info("flags") or _cpu_info("Features")).split())
+
+
 def has_bf16() -> bool:
-    return not {"avx512_bf16", "amx_bf16"}.isdisjoint(_cpu_info("flags").split())
+    return not {"avx512_bf16", "amx_bf16"}.isdisjoint(processor_flags())
 
 
 def int8_saturates() -> bool:
     """True of x86 without VNNI, and assumed where the processor's flags cannot be read."""
     is_x86 = platform.machine().lower() in ("x86_64", "amd64")
-    return is_x86 and {"avx512_vnni", "avx_vnni"}.isdisjoint(_cpu_info("flags").split())
+    return is_x86 and {"avx512_vnni", "avx_vnni"}.isdisjoint(processor_flags())
 
 
 def _cpu_info(key: str) -> str:

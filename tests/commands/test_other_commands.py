@@ -124,4 +124,6 @@ def test_quantize_writes_a_model_that_serves_with_its_settings(tmp_path):
     assert [each["predictions"][0]["label"] for each in original] == [
         each["predictions"][0]["label"] for each in quantised
     ]
+    timed = tripod("bench", tmp_path / "int8.onnx", "--device", "cpu", "--seconds", "0", "--json")
+    assert json.loads(timed.stdout)["recommended"] == "--device cpu"
     assert "overwrite" in tripod("quantize", path, "--images", tmp_path, "-o", path).stderr

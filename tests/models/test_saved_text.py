@@ -8,6 +8,7 @@ from tripod import UserError
 from tripod.config import load_settings
 from tripod.models.labels import load_labels
 from tripod.models.settings import read_settings
+from tripod.tools.labelled import read_examples
 
 NAMES = ["crème brûlée", "tench, Tinca tinca", "7 up"]
 SAVED = {
@@ -45,6 +46,13 @@ def save(request, tmp_path):
 @pytest.mark.parametrize(("name", "text"), FORMS)
 def test_labels(save, name, text):
     assert load_labels(str(save(name, text)), 3) == NAMES
+
+
+def test_a_name_that_looks_like_a_number_stays_as_it_is(save):
+    labels = load_labels(str(save("a.csv", "id,name\n0.0,2.0\n1.0,1.0\n2.0,1.5")), 3)
+    assert labels == ["2.0", "1.0", "1.5"]
+    examples = read_examples(save("b.csv", "file,label\na.png,2.0\nb.png,0.0\nc.png,2"), labels)
+    assert [each.classes for each in examples] == [{0}, {0}, {2}]
 
 
 def test_model_settings(save):

@@ -22,11 +22,16 @@ log = logging.getLogger(__name__)
 # Raise this whenever importers would produce something different from the same source.
 _FORMAT = 1
 _MANIFEST = "manifest.json"
+_PIECE_BYTES = 16 << 20
 
 
 def digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    # In large pieces: after each, this thread waits for the interpreter, which imports keep busy at start-up.
+    found, piece = hashlib.sha256(), memoryview(bytearray(min(path.stat().st_size + 1, _PIECE_BYTES)))
+    with path.open("rb", buffering=0) as file:
+        while size := file.readinto(piece):
+            found.update(piece[:size])
+    return found.hexdigest()
 
 
 def _key(source: Source, wishes: Wishes) -> str:

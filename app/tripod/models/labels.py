@@ -109,16 +109,18 @@ def _from_table(lines: list[str], classes: int, *, required: bool) -> list[str] 
     """Rows of a class number and a name, in either order. Names hold commas too, so only numbers make it a table."""
     lines = [line for line in lines if not line.lower().startswith(("sep=", "# "))]
     for delimiter in ",;\t":
-        rows = [[whole(cell) for cell in row if cell.strip()] for row in csv.reader(lines, delimiter=delimiter)]
+        rows = [[cell.strip() for cell in row if cell.strip()] for row in csv.reader(lines, delimiter=delimiter)]
         for column in (0, -1):
-            numbered = [len(row) > 1 and row[column].isdecimal() for row in rows]
+            numbered = [len(row) > 1 and whole(row[column]).isdecimal() for row in rows]
             first = numbered.index(True) if True in numbered else len(rows)
             if first <= 2 and len(rows) - first >= min(2, classes) and all(numbered[first:]):
                 heading = [cell.lower() for cell in rows[first - 1]] if first else []
                 named = next(
                     (i for i, cell in enumerate(heading) if cell in _HEADINGS and i != column % len(heading)), None
                 )
-                return _in_order([(int(row[column]), _cell(row, column, named, heading)) for row in rows[first:]])
+                return _in_order(
+                    [(int(whole(row[column])), _cell(row, column, named, heading)) for row in rows[first:]]
+                )
     if required:  # One column, in which a spreadsheet quotes the names that hold commas.
         return _from_lines([", ".join(filter(None, map(str.strip, row))).rstrip(";") for row in csv.reader(lines)])
     return None

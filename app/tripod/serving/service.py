@@ -59,9 +59,12 @@ class Service:
             for entry in entries:
                 models.append(await self.prepare(entry))
 
-        await _together(self.fleet.open(dict.fromkeys(wishes), list_all=not self._entries), prepare_all())
-        self.models = {model.name: model for model in models}
-        await _together(self.fleet.start(models), self.decoders.start())
+        async def place_all() -> None:
+            await _together(self.fleet.open(dict.fromkeys(wishes), list_all=not self._entries), prepare_all())
+            self.models = {model.name: model for model in models}
+            await self.fleet.start(models)
+
+        await _together(place_all(), self.decoders.start())
         failures = [failure(model) for model in models if not model.ready]
         if models and len(failures) == len(models):
             raise UserError(". ".join(failures))

@@ -36,6 +36,8 @@ def read_examples(source: Path, labels: Sequence[str]) -> list[Example]:
             f"{source} holds no labelled image; give a folder with a folder for each class, or a CSV of file,label"
         )
     index = _index(labels)
+    # A class may really be called 2.0.
+    rows = [(path, name if _plain(name) in index else whole(name)) for path, name in rows]
     for _, name in rows:
         if _plain(name) not in index:
             raise UserError(
@@ -66,7 +68,7 @@ def _rows(path: Path) -> list[tuple[str, str]]:
     rows = rows[columns[0] is not None :]
     if short := [row for row in rows if len(row) <= max(file, label)]:
         raise UserError(f"{path}: the row {short[0]} has no label; give rows of file,label")
-    return [(near(row[file], [path.parent, path.with_suffix(""), Path()]), whole(row[label])) for row in rows]
+    return [(near(row[file], [path.parent, path.with_suffix(""), Path()]), row[label]) for row in rows]
 
 
 def _plain(name: str) -> str:

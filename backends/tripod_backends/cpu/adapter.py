@@ -18,6 +18,8 @@ from tripod_backends.selection import select_device
 _ACTIVATION_FACTOR = 2
 # The resident size also moves with thread stacks and the interpreter's heap, which no model is charged for.
 _RESIDENT_SLACK_BYTES = 32 << 20
+# With this many times the estimate to spare, the start does not wait for a full batch to show its true size.
+_ROOMY_FACTOR = 8
 # A model this quick waits for the decoders anyway, and waking threads for it would only take their cores.
 _SMALL_MODEL_BYTES = 1 << 20
 _WORTH_THREADS_SECONDS = 0.001
@@ -60,10 +62,12 @@ class CpuAdapter(Adapter):
         """Charge the estimate, or the growth of the process if that turns out larger."""
         before_bytes = _settled_resident_bytes()
         session = create(max_batch)
-        size_bytes = max(estimate_bytes, _settled_resident_bytes() - before_bytes - _RESIDENT_SLACK_BYTES)
         try:
+            if self._budget.free_bytes < _ROOMY_FACTOR * estimate_bytes:
+                session.run(model.input.sample(session.max_batch))
+            size_bytes = max(estimate_bytes, _settled_resident_bytes() - before_bytes - _RESIDENT_SLACK_BYTES)
             self._budget.reserve(model.name, size_bytes)
-        except OutOfMemory:
+        except BaseException:
             session.close()
             raise
 

@@ -2,20 +2,23 @@
 
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnxruntime
 
+from tripod_backends.engines import ort_cache
 from tripod_backends.engines.batches import check_batch, in_fixed_batches
 from tripod_backends.errors import BackendError, InferenceFailed, OutOfMemory, Unavailable, UnsupportedModel, brief
 from tripod_backends.model import Batch, Model, Scores
 from tripod_backends.seam import Session
 
 CPU = "CPUExecutionProvider"
+_WORTH_CACHING_BYTES = 32 << 20
 
 # ONNX Runtime has no exception class for running out of memory.
 _MEMORY_TEXTS = (
@@ -43,7 +46,9 @@ class Provider:
     threads: int = 1
 
 
-def create_session(source: str | bytes, provider: Provider) -> Any:
+def create_session(
+    source: str | bytes, provider: Provider, *, is_optimised: bool = False, save_to: Path | None = None
+) -> Any:
     if provider.name not in onnxruntime.get_available_providers():
         raise Unavailable(
             f"this onnxruntime has no {provider.name}; run: "
@@ -56,6 +61,11 @@ def create_session(source: str | bytes, provider: Provider) -> Any:
     options.add_session_config_entry("session.force_spinning_stop", "1")
     # Smaller shares of work, so that a thread whose core a decoder has taken holds the others up less.
     options.add_session_config_entry("session.dynamic_block_base", "4")
+    if is_optimised:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if save_to:
+        options.optimized_model_filepath = str(save_to)
+        options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
     if provider.name != CPU:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     session = onnxruntime.InferenceSession(
@@ -104,7 +114,7 @@ class OrtSession(Session):
     """On the CPU. Threads share one image's layers for the least latency, and take whole images when there are enough.
 
     Threads that work alone never wait for each other, which matters while decoders take turns on the same cores.
-    That needs a second session, and so a second copy of the weights.
+    That needs a second session.
     """
 
     engine = "onnxruntime"
@@ -114,11 +124,19 @@ class OrtSession(Session):
         self._pool = ThreadPoolExecutor(threads)
         wanted = [threads, 1] if 1 < threads <= max_batch and not model.fixed_batch else [threads]
         with translated(f"loading {model.name}", UnsupportedModel):
-            self._sessions = [
-                *self._pool.map(lambda n: create_session(str(model.onnx_path), Provider(threads=n)), wanted)
-            ]
-            for images in sorted({max_batch, model.fixed_batch or 1}, reverse=True):
-                in_fixed_batches(self._share_out, model.input.sample(images), model.fixed_batch)
+            self._sessions = self._open([Provider(threads=count) for count in wanted])
+            # One image for each thread and one for them all wakes both sessions.
+            in_fixed_batches(self._share_out, model.input.sample(min(max_batch, threads + 1)), model.fixed_batch)
+
+    def _open(self, providers: list[Provider]) -> list[Any]:
+        source = self._model.onnx_path
+        assert source is not None
+        if self._model.weight_bytes >= _WORTH_CACHING_BYTES:
+            # A graph that cannot be saved or read back runs as well from its source, which also reports any real fault.
+            with suppress(Exception):
+                if path := ort_cache.optimised(source, lambda to: create_session(str(source), Provider(), save_to=to)):
+                    return [create_session(str(path), provider, is_optimised=True) for provider in providers]
+        return [*self._pool.map(partial(create_session, str(source)), providers)]
 
     def run(self, batch: Batch) -> Scores:
         check_batch(self._model, batch, self.max_batch)

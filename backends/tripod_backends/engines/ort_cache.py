@@ -1,0 +1,50 @@
+"""Keeps a model as ONNX Runtime optimised it for this processor. Sessions then map its weights, at once and shared."""
+
+import hashlib
+import shutil
+import tempfile
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import onnxruntime
+
+from tripod_backends import host
+from tripod_backends.folders import cache_folder
+
+_FORMAT = 1
+_GRAPH, _SEAL = "model.onnx", "seal"
+
+
+def optimised(source: Path, write: Callable[[Path], object]) -> Path | None:
+    """The optimised graph, which `write` makes unless a sound one is there. None if the cache cannot be written."""
+    key = _FORMAT, str(source.resolve()), onnxruntime.__version__, host.processor_name(), host.processor_flags()
+    entry = cache_folder() / "optimised" / hashlib.sha256(repr(key).encode()).hexdigest()[:32]
+    with suppress(OSError, ValueError):
+        if (entry / _SEAL).read_text() == _seal(source, entry):
+            return entry / _GRAPH
+    try:
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=entry.parent, suffix=".partial") as name:
+            (partial := Path(name, "entry")).mkdir()
+            write(partial / _GRAPH)
+            (partial / _SEAL).write_text(_seal(source, partial))
+            # Files are replaced and never rewritten, since another worker may have them mapped.
+            shutil.rmtree(entry, ignore_errors=True)
+            partial.rename(entry)
+    except OSError:
+        return None
+    return entry / _GRAPH
+
+
+def _seal(source: Path, folder: Path) -> str:
+    """Changes with the source, and with any damage to the entry."""
+    checksum = 0
+    for path in sorted(folder.iterdir()):
+        if path.name != _SEAL:
+            with path.open("rb") as file:
+                while piece := file.read(1 << 20):
+                    checksum = zlib.crc32(piece, checksum)
+    status = source.stat()
+    return f"{status.st_size} {status.st_mtime_ns} {checksum}"
