@@ -11,6 +11,7 @@ import onnx
 from onnxruntime import quantization
 
 from tripod.errors import UserError
+from tripod.tools.rounding import refine
 from tripod_backends import Model, host
 from tripod_backends.engines.batches import padded
 from tripod_backends.errors import brief
@@ -61,8 +62,8 @@ class Quantiser:
         onnx.save(proto, folder / "float.onnx")
         # Folds batch norm into the convolutions, without which they cannot stay in int8 from one to the next.
         quantization.quant_pre_process(folder / "float.onnx", folder / "folded.onnx", skip_symbolic_shape=True)
-        graph = onnx.load(folder / "folded.onnx").graph
-        last_product = [node.name for node in graph.node if node.op_type in ("Gemm", "MatMul")][-1:]
+        proto = onnx.load(folder / "folded.onnx")
+        last_product = [node.name for node in proto.graph.node if node.op_type in ("Gemm", "MatMul")][-1:]
         quantization.quantize_static(
             folder / "folded.onnx",
             folder / "int8.onnx",
@@ -77,4 +78,7 @@ class Quantiser:
             activation_type=quantization.QuantType.QUInt8,
             weight_type=quantization.QuantType.QInt8,
         )
+        quantised = onnx.load(folder / "int8.onnx")
+        refine(proto, quantised, iter(_Reader(model, images).get_next, None))
+        onnx.save(quantised, folder / "int8.onnx")
         return folder / "int8.onnx"
