@@ -31,6 +31,7 @@ _FEWEST_IMAGES = 4
 _MOST_TO_CALIBRATE = 64
 _MOST_TO_CHECK = 1000
 _BATCH = 8
+_POOR_AGREEMENT = 0.9
 
 
 @with_settings(*MODEL_FLAGS)
@@ -53,6 +54,10 @@ def quantize(
     if output.suffix != ".onnx":
         raise UserError(f"-o is {output}; give a name that ends in .onnx")
     report = loop.run(_quantise(settings_from(flags, model=[model]), images, output.absolute(), portable))
+    if report["agreement"] < _POOR_AGREEMENT:
+        log.warning(
+            "int8 changes many of this model's answers; check its recipe with tripod eval, or keep the original"
+        )
     if as_json:
         print_json(report)
         return

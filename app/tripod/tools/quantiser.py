@@ -63,22 +63,42 @@ class Quantiser:
         # Folds batch norm into the convolutions, without which they cannot stay in int8 from one to the next.
         quantization.quant_pre_process(folder / "float.onnx", folder / "folded.onnx", skip_symbolic_shape=True)
         proto = onnx.load(folder / "folded.onnx")
-        last_product = [node.name for node in proto.graph.node if node.op_type in ("Gemm", "MatMul")][-1:]
+        for number, node in enumerate(proto.graph.node):  # Nodes are chosen by name, which ONNX leaves optional.
+            node.name = node.name or f"unnamed_{number}"
+        onnx.save(proto, folder / "folded.onnx")
         quantization.quantize_static(
             folder / "folded.onnx",
             folder / "int8.onnx",
             _Reader(model, images),
             quant_format=quantization.QuantFormat.QDQ,
-            op_types_to_quantize=_OPERATORS,
-            nodes_to_exclude=last_product,
             per_channel=True,
-            # The mean of the images' own extremes, so that one outlier does not coarsen every value.
-            extra_options={"CalibMovingAverage": len(images) >= _ENOUGH_TO_AVERAGE},
             reduce_range=seven_bits,
             activation_type=quantization.QuantType.QUInt8,
             weight_type=quantization.QuantType.QInt8,
+            **_scope(proto.graph, len(images)),
         )
         quantised = onnx.load(folder / "int8.onnx")
         refine(proto, quantised, iter(_Reader(model, images).get_next, None))
         onnx.save(quantised, folder / "int8.onnx")
         return folder / "int8.onnx"
+
+
+def _scope(graph: onnx.GraphProto, images: int) -> dict[str, Any]:
+    """What is quantised. The layer that gives the scores never is."""
+    weights = {each.name for each in graph.initializer}
+    last = [node.name for node in graph.node if node.op_type in ("Gemm", "MatMul")][-1:]
+    linear = [node.name for node in graph.node if node.op_type == "MatMul" and node.input[1] in weights]
+    linear = [name for name in linear if name not in last]
+    if len(linear) > sum(node.op_type == "Conv" for node in graph.node):
+        # A transformer's residual stream and attention scores have outliers too large for 256 levels.
+        return {
+            "op_types_to_quantize": ["MatMul"],
+            "nodes_to_quantize": linear,
+            "extra_options": {"OpTypesToExcludeOutputQuantization": ["MatMul"]},
+        }
+    return {
+        "op_types_to_quantize": _OPERATORS,
+        "nodes_to_exclude": last,
+        # The mean of the images' own extremes, so that one outlier does not coarsen every value.
+        "extra_options": {"CalibMovingAverage": images >= _ENOUGH_TO_AVERAGE},
+    }

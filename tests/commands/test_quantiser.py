@@ -1,4 +1,4 @@
-"""Refined rounding brings a quantised model closer to its original, on images that it has not seen."""
+"""A quantised model stays close to its original, on images that it has not seen."""
 
 import numpy as np
 import onnx
@@ -10,6 +10,7 @@ from tests.support.graphs import graph, node
 from tripod.tools import quantiser
 from tripod.tools.rounding import passing_errors_on
 from tripod_backends import ImageInput, Model
+from tripod_backends.tolerance import relative_difference
 
 IMAGE = ImageInput(name="x", height=8, width=8, scale=(1 / 255,))
 LAYERS = {
@@ -18,6 +19,21 @@ LAYERS = {
     "grouped": ([node("Conv", "r w b", "c", group=2)], (32, 48, 3, 3)),
     "matmul": ([node("Transpose", "r", "t", perm=[0, 2, 3, 1]), node("MatMul", "t w", "c")], (96, 32)),
 }
+
+
+@pytest.fixture(autouse=True)
+def _logging_stays_on(monkeypatch):
+    monkeypatch.setattr(quantiser.logging, "disable", lambda level: None)
+
+
+def quantise(path, outputs, output):
+    model = Model(name="m", input=IMAGE, outputs=outputs, onnx_path=path)
+    quantiser.Quantiser().run(model, [each.tobytes() for each in IMAGE.sample(24)], output, portable=True)
+
+
+def scores(path):
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    return session.run(None, {"x": IMAGE.tensor(IMAGE.sample(16, seed=1))})[0]
 
 
 @pytest.mark.parametrize("layer", LAYERS)
@@ -37,22 +53,36 @@ def test_the_error_shrinks_and_weights_keep_to_seven_bits(tmp_path, monkeypatch,
         node("Gemm", "m last", "y"),
     ]
     path = graphs.save(tmp_path, proto=graph(nodes, {"x": ["n", 3, 8, 8]}, {"y": ["n", 32]}, constants))
-    model = Model(name="m", input=IMAGE, outputs=32, onnx_path=path)
-
-    def scores(file):
-        session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
-        return session.run(None, {"x": IMAGE.tensor(IMAGE.sample(16, seed=1))})[0]
 
     def error(file):
-        quantiser.Quantiser().run(model, [each.tobytes() for each in IMAGE.sample(24)], file, portable=True)
+        quantise(path, 32, file)
         return np.abs(scores(file) - scores(path)).mean()
 
-    monkeypatch.setattr(quantiser.logging, "disable", lambda level: None)
     refined = error(tmp_path / "refined.onnx")
     stored = {each.name: each for each in onnx.load(tmp_path / "refined.onnx").graph.initializer}
     assert np.abs(onnx.numpy_helper.to_array(stored["w_quantized"])).max() <= 64
     monkeypatch.setattr(quantiser, "refine", lambda *_: None)
     assert refined < 0.7 * error(tmp_path / "plain.onnx")
+
+
+def test_a_residual_stream_with_an_outlier_stays_in_float(tmp_path):
+    rng = np.random.default_rng(0)
+    shapes = {"embed": (3, 16), "inner": (16, 16), "head": (16, 4)}
+    constants = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    constants["outlier"], constants["head"][0] = np.float32([5000] + [0] * 15), 0
+    nodes = [
+        node("Transpose", "x", "tokens", perm=[0, 2, 3, 1]),
+        node("MatMul", "tokens embed", "a"),
+        node("Add", "a outlier", "stream"),
+        node("Tanh", "stream", "b"),
+        node("MatMul", "b inner", "c"),
+        node("Add", "stream c", "d"),
+        node("ReduceMean", "d", "m", axes=[1, 2], keepdims=0),
+        node("MatMul", "m head", "y"),
+    ]
+    path = graphs.save(tmp_path, proto=graph(nodes, {"x": ["n", 3, 8, 8]}, {"y": ["n", 4]}, constants))
+    quantise(path, 4, tmp_path / "int8.onnx")
+    assert 0 < relative_difference(scores(tmp_path / "int8.onnx"), scores(path)) < 0.05
 
 
 @pytest.mark.parametrize("spread", [np.eye(70), np.zeros((70, 70))])
