@@ -71,9 +71,11 @@ def test_random_winograd_with_a_residual(runtime, family, size, seed):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_random_convolutions_that_skip_zeros(runtime, seed):
+def test_random_convolutions_that_skip_zeros(runtime, seed, monkeypatch):
+    width = (8, 16, 4)[seed % 3]  # AVX2, AVX-512 and NEON; any of them runs anywhere.
+    monkeypatch.setattr(runtime, "traits", replace(runtime.traits, vector_width=width))
     rng = np.random.default_rng(seed)
-    inputs, outputs = 4 * int(rng.integers(1, 12)), 16 * int(rng.integers(3, 8))
+    inputs, outputs = 4 * int(rng.integers(1, 12)), width * int(rng.integers(4, 12))
     kernel, stride, dilation = (rng.integers(1, most, 2).tolist() for most in (4, 3, 3))
     window = {"strides": stride, "dilations": dilation, "pads": rng.integers(0, 3, 4).tolist()}
     nodes = [
@@ -90,7 +92,9 @@ def test_random_convolutions_that_skip_zeros(runtime, seed):
     # From lists that keep every entry to lists that are all empty.
     constants["shift"] = np.full(inputs, (100, 0, -1, -2, -100)[seed % 5], np.float32)
     shape = (1, 2, *rng.integers(6, 20, 2).tolist())
-    kernels = assert_matches(runtime, nodes, shape, constants, rng, sparse=2 + seed % 2, channels_last=True)
+    kernels = assert_matches(
+        runtime, nodes, shape, constants, rng, sparse=(3 if width == 8 else 4) - seed % 2, channels_last=True
+    )
     assert "product_sparse" in kernels or not runtime.traits.is_cpu
 
 

@@ -1,7 +1,6 @@
 """`tripod bench`."""
 
 import logging
-from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
@@ -99,14 +98,7 @@ async def _cases(settings: Settings, precisions: list[str], seconds: float) -> l
 
 
 async def _layers(settings: Settings) -> dict[str, list[dict[str, Any]]]:
-    entry, inventory = only_entry(settings), await discover()
-    devices = trials.opencl_devices(settings, inventory)
-    model = replace((await entry.prepare()).model, max_batch=entry.max_batch or 1)
-    found = {}
-    for device in devices:
-        async with trials.laboratory(device, trials.limits_for(device, settings, inventory)) as child:
-            found[device.id] = await child.call("layers", model, lane=trials.KEY)
-    return found
+    return {device.id: found async for device, found in trials.on_opencl(settings, "layers")}
 
 
 def _print_layers(found: dict[str, list[dict[str, Any]]], as_json: bool) -> None:

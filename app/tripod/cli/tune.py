@@ -1,13 +1,10 @@
 """`tripod tune`."""
 
-from dataclasses import replace
 from typing import Any
 
 from tripod import loop
 from tripod.cli.options import MODEL_FLAGS, OptionalModel, settings_from, with_settings
 from tripod.config import Settings
-from tripod.serving.catalogue import only_entry
-from tripod.serving.inventory import discover
 from tripod.tools import trials
 
 
@@ -23,12 +20,7 @@ def tune(model: OptionalModel = None, **flags: Any) -> None:
 
 
 async def _tune(settings: Settings) -> None:
-    entry, inventory = only_entry(settings), await discover()
-    devices = trials.opencl_devices(settings, inventory)
-    model = replace((await entry.prepare()).model, max_batch=entry.max_batch or 1)
-    for device in devices:
-        async with trials.laboratory(device, trials.limits_for(device, settings, inventory)) as child:
-            found = await child.call("tune", model, lane=trials.KEY)
+    async for device, found in trials.on_opencl(settings, "tune"):
         print(
             f"{device.id}: {len(found['changed'])} of {found['layers']} layer shapes changed; "
             f"{found['before_seconds'] * 1000:.3g} ms an image before, {found['after_seconds'] * 1000:.3g} ms after. "

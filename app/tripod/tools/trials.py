@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 from tripod.config import Settings
 from tripod.errors import UserError
@@ -10,7 +11,8 @@ from tripod.models.prepare import Prepared
 from tripod.processes.frames import Bug
 from tripod.processes.parent import Child, ChildLost
 from tripod.serving import plan
-from tripod.serving.inventory import Inventory
+from tripod.serving.catalogue import only_entry
+from tripod.serving.inventory import Inventory, discover
 from tripod.serving.messages import Loaded, Order, Status
 from tripod_backends import BackendError, Device, Limits
 
@@ -71,7 +73,18 @@ async def load(child: Child, prepared: Prepared, precision: str, max_batch: int,
     return Trial(loaded=loaded, used_bytes=after.memory.used_bytes - before.memory.used_bytes)
 
 
-def opencl_devices(settings: Settings, inventory: Inventory) -> list[Device]:
+async def on_opencl(settings: Settings, method: str) -> AsyncIterator[tuple[Device, Any]]:
+    """What one of the laboratory's methods finds for the model, on each OpenCL device in turn."""
+    entry, inventory = only_entry(settings), await discover()
+    devices = _opencl_devices(settings, inventory)
+    model = replace((await entry.prepare()).model, max_batch=entry.max_batch or 1)
+    for device in devices:
+        async with laboratory(device, limits_for(device, settings, inventory)) as child:
+            found = await child.call(method, model, lane=KEY)
+        yield device, found
+
+
+def _opencl_devices(settings: Settings, inventory: Inventory) -> list[Device]:
     wish = plan.Wish(devices=("opencl",) if settings.device == ("auto",) else settings.device, fallback=())
     devices = plan.route(wish, inventory).primary
     if others := [device.id for device in devices if device.backend != "opencl"]:
