@@ -37,7 +37,7 @@ class Contender:
     def __init__(self, server, model, cases, folder, *flags, **setting):
         """`cases` are pairs of a JPEG and its right class."""
         self.server, self.rounds = server, []
-        self.setting = " ".join([*flags, *(f"{key}={value}" for key, value in setting.items())])
+        self.setting = " ".join(f"{key}={value}" for key, value in setting.items())
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         self._url = f"http://127.0.0.1:{port}/{'v1/classify' if server == 'tripod' else 'inference'}"

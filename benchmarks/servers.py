@@ -7,7 +7,9 @@ import json
 import shutil
 import statistics
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 
@@ -77,13 +79,14 @@ def clear_cases(model, photos, count):
     return cases
 
 
-def entrants(scene, model, source):
-    cores = host.compute_threads()
+def entrants(scene, models, source):
+    cores, model = host.compute_threads(), models[scene]
     yield ("tripod", DEFAULT_MODEL if scene == "fp32" else model), {}
     if scene == "fp32":
-        yield ("fastapi", source), {"threads": cores}
+        yield ("tripod", models["int8"]), {"precision": "int8"}
         if host.has_bf16():
-            yield ("tripod", DEFAULT_MODEL, "--precision=fast"), {}
+            yield ("tripod", DEFAULT_MODEL, "--precision=fast"), {"precision": "fast"}
+        yield ("fastapi", source), {"threads": cores}
     shapes = (
         [(1, cores, 1), (cores, 1, 1), (cores, 1, 4)]
         if scene in ("fp32", "int8")
@@ -94,12 +97,25 @@ def entrants(scene, model, source):
             yield (server, model), {"workers": workers, "threads": threads, "batch": batch}
 
 
-def measure(scene, model, source, cases, folder, arguments):
-    run, tensor = peers.engine(str(model), host.compute_threads()), peers.preprocess(cases[0][0])
-    ceilings = []
+def ceiling(model, tensor):
+    """Measures ONNX Runtime's images a second, at the best of four ways to use the cores."""
+    cores = host.compute_threads()
+    together, alone = peers.engine(str(model), cores), peers.engine(str(model), 1)
+
+    def apart(size):
+        with ThreadPoolExecutor(cores) as pool:
+            list(pool.map(alone, [[tensor] * size] * (8 * cores // size)))
+
+    runs = {("together", size): partial(together, [tensor] * size) for size in (1, 8)}
+    runs |= {(size, 8 * cores): partial(apart, size) for size in (1, 4)}
+    return lambda: max(images / seconds for (_, images), (seconds,) in in_turns(runs, rounds=1, seconds=1).items())
+
+
+def measure(scene, models, source, cases, folder, arguments):
+    engine_rate, ceilings = ceiling(models[scene], peers.preprocess(cases[0][0])), []
     with ExitStack() as stack:
         contenders = []
-        for (server, served, *flags), setting in entrants(scene, model, source):
+        for (server, served, *flags), setting in entrants(scene, models, source):
             if server in arguments.servers:
                 contenders.append(Contender(server, served, cases, folder, *flags, **setting))
                 stack.callback(contenders[-1].stop)
@@ -108,8 +124,7 @@ def measure(scene, model, source, cases, folder, arguments):
             for each in contenders:
                 with each.running():
                     each.rounds.append(each.load(CLIENTS, arguments.seconds) | {"alone": each.load(1, 2)["p50"]})
-            times = in_turns({1: lambda: run([tensor]), 8: lambda: run([tensor] * 8)}, rounds=1, seconds=1.5)
-            ceilings.append(max(size / seconds for size, (seconds,) in times.items()))
+            ceilings.append(engine_rate())
     return report(scene, contenders, ceilings)
 
 
@@ -122,12 +137,12 @@ def report(scene, contenders, ceilings):
         {"server": c.server, "setting": c.setting} | {k: round(statistics.median(column(c, k)), 2) for k in keys}
         for c in contenders
     ]
-    print(f"\n{SCENES[scene]}: the engine alone does {statistics.median(ceilings):.1f} images a second")
+    print(f"\n{SCENES[scene]}: ONNX Runtime alone does {statistics.median(ceilings):.1f} images a second")
     for row in rows:
         print(" ", *(f"{key} {value}," for key, value in row.items()))
     others = [each for each in contenders if each.server != "tripod"]
     for own in (each for each in contenders if each.server == "tripod"):
-        print(f"  tripod {own.setting}: {ratio(column(own, 'rate'), ceilings):.2f}x the engine alone")
+        print(f"  tripod {own.setting}: {ratio(column(own, 'rate'), ceilings):.2f}x ONNX Runtime alone")
         if others:
             fastest = max(others, key=lambda each: statistics.median(column(each, "rate")))
             quickest = min(others, key=lambda each: statistics.median(column(each, "alone")))
@@ -156,16 +171,16 @@ def main():
         models = {"fp32": resnet.model.onnx_path, "int8": folder / "int8.onnx"} | dict.fromkeys(
             ("free", "large"), free_model(folder)
         )
+        if {"fp32", "int8"}.intersection(arguments.scenes):
+            done = tripod("quantize", DEFAULT_MODEL, "--images", source, "-o", models["int8"], "--json")
+            print("\nQuantised:", json.loads(done.stdout))
         results = {}
         for scene in arguments.scenes:
-            if scene == "int8":
-                done = tripod("quantize", DEFAULT_MODEL, "--images", source, "-o", models[scene], "--json")
-                print("\nQuantised:", json.loads(done.stdout))
             cases = clear_cases(models[scene], photos, 3 if scene == "large" else MOST_PHOTOS)
             if scene == "large":
                 cases = clear_cases(models[scene], [enlarged(data) for data, _ in cases], 3)
             print(f"\n{len(cases)} JPEGs of {statistics.mean(len(data) for data, _ in cases) / 1000:.0f} kB on average")
-            results[SCENES[scene]] = measure(scene, models[scene], resnet.source.path, cases, folder, arguments)
+            results[SCENES[scene]] = measure(scene, models, resnet.source.path, cases, folder, arguments)
     if arguments.chart:
         arguments.chart.write_text(chart(results))
 

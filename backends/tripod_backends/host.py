@@ -40,10 +40,14 @@ def has_bf16() -> bool:
     return not {"avx512_bf16", "amx_bf16"}.isdisjoint(processor_flags())
 
 
+def has_vnni() -> bool:
+    return not {"avx512_vnni", "avx_vnni"}.isdisjoint(processor_flags())
+
+
 def int8_saturates() -> bool:
     """True of x86 without VNNI, and assumed where the processor's flags cannot be read."""
     is_x86 = platform.machine().lower() in ("x86_64", "amd64")
-    return is_x86 and {"avx512_vnni", "avx_vnni"}.isdisjoint(processor_flags())
+    return is_x86 and not has_vnni()
 
 
 def _cpu_info(key: str) -> str:

@@ -88,5 +88,6 @@ class Model:
     torch_fixed_batch: int | None = None
     weight_bytes: int = 0
     activation_bytes_per_image: int = 0
+    quantised: bool = False
     max_batch: int = 8
     precision: str = "fp32"

@@ -52,8 +52,8 @@ def test_openvino_is_right_and_never_emulates_bf16(tmp_path):
     from tripod_backends.engines.open_vino import OpenVinoSession
 
     model = graphs.network_model(tmp_path)
-    pixels = model.input.sample(3)
-    scores = OpenVinoSession(model, threads=1, max_batch=4).run(pixels)
+    pixels = model.input.sample(11)
+    scores = OpenVinoSession(model, threads=1, max_batch=12).run(pixels)
     assert relative_difference(scores, graphs.network_scores(model.input.tensor(pixels))) < 1e-3
     if not host.has_bf16():
         with pytest.raises(UnsupportedModel):

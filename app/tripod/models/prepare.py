@@ -88,6 +88,7 @@ def assemble(
         torch_fixed_batch=facts.torch_fixed_batch,
         weight_bytes=facts.weight_bytes,
         activation_bytes_per_image=facts.activation_bytes_per_image,
+        quantised=facts.quantised,
     )
     return Prepared(
         source=source,

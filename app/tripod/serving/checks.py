@@ -16,7 +16,7 @@ def load_checked(adapter: Adapter, order: Order) -> tuple[Session, Loaded]:
     model = order.model
     if model.precision == "fp32":
         session, loaded = _load(adapter, order)
-        if (fastest := adapter.precisions()[0]) != "fp32" and not order.quantised:
+        if (fastest := adapter.precisions()[0]) != "fp32" and not model.quantised:
             loaded = replace(
                 loaded, notes=(*loaded.notes, f"--precision fast would run {fastest}, which is faster here")
             )
@@ -37,7 +37,7 @@ def _load_reduced(adapter: Adapter, order: Order, plain: Order) -> tuple[Session
     precision = offered[0] if order.model.precision == "fast" else order.model.precision
     if precision not in offered or precision == "fp32":
         raise UnsupportedModel(f"{device_id} offers only {', '.join(offered)}; choose one with --precision, or fast")
-    if order.quantised:
+    if order.model.quantised:
         raise UnsupportedModel(f"{order.model.name} is quantised already; leave --precision out")
     reference, expected = _load(adapter, replace(plain, model=replace(plain.model, max_batch=1)))
     reference.close()
@@ -62,7 +62,7 @@ def _load(adapter: Adapter, order: Order) -> tuple[Session, Loaded]:
 
 def _check(session: Session, order: Order, device: Device) -> Loaded:
     model = order.model
-    allowed = tolerance(session.precision, model.input.dtype, quantised=order.quantised)
+    allowed = tolerance(session.precision, model.input.dtype, quantised=model.quantised)
     images = model.input.sample(_SAMPLES)
     singles, single_seconds = zip(*(_timed(session, images[i : i + 1]) for i in range(_SAMPLES)), strict=True)
     sample = np.concatenate(singles)
@@ -94,7 +94,7 @@ def _check(session: Session, order: Order, device: Device) -> Loaded:
         raise UnsupportedModel(f"{where} takes {min(single_seconds):.2g} s for one image; raise --batch-timeout")
     return Loaded(
         engine=session.engine,
-        precision="int8" if order.quantised else session.precision,
+        precision="int8" if model.quantised else session.precision,
         max_batch=size,
         in_flight=session.in_flight,
         notes=tuple(notes),

@@ -19,7 +19,6 @@ class Order:
     model: Model
     activation: str
     label_offset: int
-    quantised: bool
     longest_seconds: float
     fp32_if_lacking: bool
 

@@ -59,7 +59,6 @@ class Placement:
             model=replace(prepared.model, max_batch=max_batch, precision=self.model.entry.precision),
             activation=prepared.activation,
             label_offset=prepared.label_offset,
-            quantised=prepared.facts.quantised,
             longest_seconds=batch_seconds / 3,
             fp32_if_lacking=self.fallback,
         )

@@ -63,7 +63,6 @@ async def load(child: Child, prepared: Prepared, precision: str, max_batch: int,
         model=replace(prepared.model, precision=precision, max_batch=max_batch),
         activation=prepared.activation,
         label_offset=prepared.label_offset,
-        quantised=prepared.facts.quantised,
         longest_seconds=_SECONDS,
         fp32_if_lacking=False,
     )

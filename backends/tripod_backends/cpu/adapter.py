@@ -1,15 +1,15 @@
-"""The CPU adapter: ONNX Runtime, OpenVINO for bf16, or torch for a model that has no ONNX form."""
+"""The CPU adapter: fits a model into the memory limit, on the engine that suits it."""
 
 import gc
-import timeit
 from collections.abc import Callable, Sequence
 from typing import Self
 
 from tripod_backends import host
 from tripod_backends.budget import Budget
+from tripod_backends.cpu.choice import engine_for
 from tripod_backends.engines.batches import check_precision
 from tripod_backends.engines.managed import ManagedSession
-from tripod_backends.errors import OutOfMemory, UnsupportedModel
+from tripod_backends.errors import OutOfMemory
 from tripod_backends.model import Model
 from tripod_backends.seam import Adapter, Device, Limits, Memory, Session
 from tripod_backends.selection import select_device
@@ -20,9 +20,6 @@ _ACTIVATION_FACTOR = 2
 _RESIDENT_SLACK_BYTES = 32 << 20
 # With this many times the estimate to spare, the start does not wait for a full batch to show its true size.
 _ROOMY_FACTOR = 8
-# A model this quick waits for the decoders anyway, and waking threads for it would only take their cores.
-_SMALL_MODEL_BYTES = 1 << 20
-_WORTH_THREADS_SECONDS = 0.001
 
 
 class CpuAdapter(Adapter):
@@ -49,7 +46,7 @@ class CpuAdapter(Adapter):
         max_batch = self._budget.largest_batch(
             model.name, fixed_bytes=model.weight_bytes, bytes_per_image=bytes_per_image, wanted=model.max_batch
         )
-        create = _engine(model)
+        create = engine_for(model)
         while True:
             try:
                 return self._measured(model, create, max_batch, model.weight_bytes + max_batch * bytes_per_image)
@@ -90,37 +87,6 @@ class CpuAdapter(Adapter):
 
     def close(self) -> None:
         """The CPU has no context to release."""
-
-
-def _engine(model: Model) -> Callable[[int], Session]:
-    """Imports the engine now, so that its libraries are not charged to the model."""
-    if model.onnx_path and model.precision != "fp32":
-        try:
-            from tripod_backends.engines.open_vino import OpenVinoSession
-        except ImportError as error:
-            raise UnsupportedModel(
-                f"{model.precision} on the cpu needs OpenVINO (pip install 'tripod-server[openvino]')"
-            ) from error
-        return lambda max_batch: OpenVinoSession(model, threads=host.compute_threads(), max_batch=max_batch)
-    if model.onnx_path:
-        from tripod_backends.engines.ort import OrtSession
-
-        def create(max_batch: int) -> Session:
-            if model.weight_bytes < _SMALL_MODEL_BYTES:
-                alone = OrtSession(model, threads=1, max_batch=max_batch)
-                sample = model.input.sample(1)
-                if min(timeit.repeat(lambda: alone.run(sample), number=1, repeat=3)) < _WORTH_THREADS_SECONDS:
-                    return alone
-                alone.close()
-            return OrtSession(model, threads=host.compute_threads(), max_batch=max_batch)
-
-        return create
-    import torch
-
-    from tripod_backends.engines.pytorch import TorchSession
-
-    torch.set_num_threads(host.compute_threads())
-    return lambda max_batch: TorchSession(model, torch.device("cpu"), max_batch=max_batch)
 
 
 def _settled_resident_bytes() -> int:

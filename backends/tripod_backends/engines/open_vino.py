@@ -16,6 +16,8 @@ sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
 import openvino  # noqa: E402
 
 _TYPES = {"fp32": openvino.Type.f32, "bf16": openvino.Type.bf16}
+# Every size up to this is warmed, which takes time in proportion to its square. Larger batches run in parts.
+_MOST_AT_ONCE = 8
 
 
 @contextmanager
@@ -50,13 +52,16 @@ class OpenVinoSession(Session):
                 raise UnsupportedModel(f"OpenVINO has no {model.precision} on this processor; use --precision fp32")
             self._request = compiled.create_infer_request()
             # Kernels are generated for each new batch size, and a request must not be the first to bring one.
-            for images in [1] if model.fixed_batch else range(max_batch, 0, -1):
+            for images in [1] if model.fixed_batch else range(min(max_batch, _MOST_AT_ONCE), 0, -1):
                 self.run(model.input.sample(images))
 
     def run(self, batch: Batch) -> Scores:
         check_batch(self._model, batch, self.max_batch)
         with _translated(f"running {self._model.name}", InferenceFailed):
-            return in_fixed_batches(self._infer, batch, self._model.fixed_batch)
+            if self._model.fixed_batch:
+                return in_fixed_batches(self._infer, batch, self._model.fixed_batch)
+            starts = range(0, len(batch), _MOST_AT_ONCE)
+            return np.concatenate([self._infer(batch[start : start + _MOST_AT_ONCE]) for start in starts])
 
     def _infer(self, batch: Batch) -> Scores:
         output = self._request.infer([self._model.input.tensor(batch)], share_inputs=True)[0]

@@ -1,0 +1,91 @@
+"""Which engine runs a model on the CPU. Each is imported when chosen, so that no model is charged for libraries."""
+
+import timeit
+from collections.abc import Callable
+from contextlib import closing
+
+from tripod_backends import host
+from tripod_backends.errors import InferenceFailed, UnsupportedModel
+from tripod_backends.model import Model
+from tripod_backends.seam import Session
+from tripod_backends.tolerance import differs, tolerance
+
+Create = Callable[[int], Session]
+"""Makes a session for a `max_batch`."""
+
+_GET_OPENVINO = "pip install 'tripod-server[openvino]'"
+# A model this quick waits for the decoders anyway, and waking threads for it would only take their cores.
+_SMALL_MODEL_BYTES = 1 << 20
+_WORTH_THREADS_SECONDS = 0.001
+
+
+def engine_for(model: Model) -> Create:
+    if not model.onnx_path:
+        return _torch(model)
+    if model.precision != "fp32":
+        try:
+            return _open_vino(model)
+        except ImportError as error:
+            raise UnsupportedModel(f"{model.precision} on the cpu needs OpenVINO ({_GET_OPENVINO})") from error
+    # OpenVINO is the faster at int8 with VNNI. Without it, and at fp32, it gains nothing.
+    return _quantised(model) if model.quantised and host.has_vnni() else _onnx_runtime(model)
+
+
+def _quantised(model: Model) -> Create:
+    plain = _onnx_runtime(model)
+
+    def noting(note: str, max_batch: int) -> Session:
+        session = plain(max_batch)
+        session.notes = (note,)
+        return session
+
+    try:
+        faster = _open_vino(model)
+    except ImportError:
+        return lambda max_batch: noting(f"OpenVINO would run int8 faster here; run: {_GET_OPENVINO}", max_batch)
+
+    def create(max_batch: int) -> Session:
+        sample = model.input.sample(1)
+        with closing(plain(1)) as reference:
+            expected = reference.run(sample)
+        try:
+            session = faster(max_batch)
+            if not differs(session.run(sample), expected, tolerance(quantised=True)):
+                return session
+            session.close()
+            reason = "OpenVINO gives other scores"
+        except (UnsupportedModel, InferenceFailed) as error:
+            reason = str(error)
+        return noting(f"runs on ONNX Runtime, because {reason}", max_batch)
+
+    return create
+
+
+def _open_vino(model: Model) -> Create:
+    from tripod_backends.engines.open_vino import OpenVinoSession
+
+    return lambda max_batch: OpenVinoSession(model, threads=host.compute_threads(), max_batch=max_batch)
+
+
+def _onnx_runtime(model: Model) -> Create:
+    from tripod_backends.engines.ort import OrtSession
+
+    def create(max_batch: int) -> Session:
+        if model.weight_bytes < _SMALL_MODEL_BYTES:
+            alone = OrtSession(model, threads=1, max_batch=max_batch)
+            sample = model.input.sample(1)
+            if min(timeit.repeat(lambda: alone.run(sample), number=1, repeat=3)) < _WORTH_THREADS_SECONDS:
+                return alone
+            alone.close()
+        return OrtSession(model, threads=host.compute_threads(), max_batch=max_batch)
+
+    return create
+
+
+def _torch(model: Model) -> Create:
+    import torch
+
+    from tripod_backends.engines.pytorch import TorchSession
+
+    torch.set_num_threads(host.compute_threads())
+    return lambda max_batch: TorchSession(model, torch.device("cpu"), max_batch=max_batch)
