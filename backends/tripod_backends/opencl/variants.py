@@ -183,10 +183,10 @@ def _sparse_tiles(step: Conv, traits: Traits) -> list[SparseTile]:
 def _skipping_pays(step: Conv, traits: Traits) -> bool:
     """Listing the values costs as much as multiplying them by a few dozen columns.
 
-    Only AVX2 has been measured. With more registers dense tiles are taller, so there it is left to `tripod tune`.
+    Only AVX2 and AVX-512 have been measured, so with narrower vectors it is left to `tripod tune`.
     """
     fewest_columns = 256 if step.window.kernel == (1, 1) else 128
-    return traits.vector_width == 8 and len(step.weights) >= fewest_columns and step.window.pixels >= 16
+    return traits.vector_width >= 8 and len(step.weights) >= fewest_columns and step.window.pixels >= 16
 
 
 def _local_tiles(groups: int, rows: int, columns: int, traits: Traits) -> list[LocalTile]:
