@@ -107,6 +107,12 @@ class Contender:
         self._answers()  # Queues behind what wrk left unanswered.
         return found
 
+    def column(self, key):
+        return [found[key] for found in self.rounds]
+
+    def median(self, key):
+        return float(np.median(self.column(key)))
+
     def stop(self):
         self._each("kill")
         self._process.wait()

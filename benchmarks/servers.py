@@ -4,9 +4,11 @@ import argparse
 import asyncio
 import io
 import json
+import random
 import shutil
 import statistics
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
@@ -19,7 +21,6 @@ from PIL import Image
 from benchmarks import peers
 from benchmarks.chart import chart
 from benchmarks.contender import Contender
-from benchmarks.timing import in_turns, ratio
 from tests.support import graphs
 from tests.support.graphs import node
 from tests.support.pictures import encoded
@@ -35,6 +36,7 @@ SCENES = {
     "large": "The same, on 12-megapixel JPEGs",
 }
 CLIENTS, MOST_PHOTOS = 16, 64
+HEATS, ENGINE_SECONDS = 2, 2
 
 
 def sample_photos(folder):
@@ -97,8 +99,8 @@ def entrants(scene, models, source):
             yield (server, model), {"workers": workers, "threads": threads, "batch": batch}
 
 
-def ceiling(model, tensor):
-    """Measures ONNX Runtime's images a second, at the best of four ways to use the cores."""
+def engine_alone(model, tensor):
+    """Four ways for ONNX Runtime to use the cores. Each, when called, measures its images a second."""
     cores = host.compute_threads()
     together, alone = peers.engine(str(model), cores), peers.engine(str(model), 1)
 
@@ -106,13 +108,36 @@ def ceiling(model, tensor):
         with ThreadPoolExecutor(cores) as pool:
             list(pool.map(alone, [[tensor] * size] * (8 * cores // size)))
 
-    runs = {("together", size): partial(together, [tensor] * size) for size in (1, 8)}
-    runs |= {(size, 8 * cores): partial(apart, size) for size in (1, 4)}
-    return lambda: max(images / seconds for (_, images), (seconds,) in in_turns(runs, rounds=1, seconds=1).items())
+    def rate(run, images):
+        count, started = 0, time.perf_counter()
+        while (seconds := time.perf_counter() - started) < ENGINE_SECONDS:
+            run()
+            count += images
+        return count / seconds
+
+    shared = [partial(rate, partial(together, [tensor] * size), size) for size in (1, 8)]
+    return shared + [partial(rate, partial(apart, size), 8 * cores) for size in (1, 4)]
+
+
+def play(contenders, ways, rounds, seconds):
+    """The order is shuffled, so that nobody always follows the same rival. Gives each way's rates."""
+
+    def turn(each):
+        with each.running():
+            each.rounds.append(each.load(CLIENTS, seconds) | {"alone": each.load(1, 2)["p50"]})
+
+    for each in contenders:
+        each.rounds = []
+    rates = {way: [] for way in ways}
+    turns = [partial(turn, each) for each in contenders] + [lambda way=way: rates[way].append(way()) for way in ways]
+    for number in range(rounds):
+        for run in random.Random(number).sample(turns, len(turns)):
+            run()
+    return rates
 
 
 def measure(scene, models, source, cases, folder, arguments):
-    engine_rate, ceilings = ceiling(models[scene], peers.preprocess(cases[0][0])), []
+    """Heats choose each peer's settings and a final measures them, since the best of many noisy runs flatters."""
     with ExitStack() as stack:
         contenders = []
         for (server, served, *flags), setting in entrants(scene, models, source):
@@ -120,34 +145,34 @@ def measure(scene, models, source, cases, folder, arguments):
                 contenders.append(Contender(server, served, cases, folder, *flags, **setting))
                 stack.callback(contenders[-1].stop)
                 contenders[-1].warm()
-        for _ in range(arguments.rounds):
-            for each in contenders:
-                with each.running():
-                    each.rounds.append(each.load(CLIENTS, arguments.seconds) | {"alone": each.load(1, 2)["p50"]})
-            ceilings.append(engine_rate())
-    return report(scene, contenders, ceilings)
+        own, others = ([each for each in contenders if (each.server == "tripod") == ours] for ours in (True, False))
+        ways = engine_alone(models[scene], peers.preprocess(cases[0][0]))
+        rates = play(others, ways, HEATS, arguments.seconds)
+        way = max(ways, key=lambda way: statistics.median(rates[way]))
+        by_server = {each.server: each for each in sorted(others, key=lambda each: each.median("rate"))}
+        quickest = sorted(others, key=lambda each: each.median("alone"))[:1]
+        finalists = list(dict.fromkeys([*own, *by_server.values(), *quickest]))
+        return report(scene, finalists, play(finalists, [way], arguments.rounds, arguments.seconds)[way])
 
 
 def report(scene, contenders, ceilings):
-    def column(each, key):
-        return [found[key] for found in each.rounds]
+    def spread(first, second):
+        low, middle, high = np.percentile(np.divide(first, second), [25, 50, 75])
+        return f"{middle:.2f}x ({low:.2f} to {high:.2f})"
 
     keys = ("rate", "p50", "p99", "alone", "memory_mib", "own_cpu_ms", "wrong")
-    rows = [
-        {"server": c.server, "setting": c.setting} | {k: round(statistics.median(column(c, k)), 2) for k in keys}
-        for c in contenders
-    ]
+    rows = [{"server": c.server, "setting": c.setting} | {k: round(c.median(k), 2) for k in keys} for c in contenders]
     print(f"\n{SCENES[scene]}: ONNX Runtime alone does {statistics.median(ceilings):.1f} images a second")
     for row in rows:
         print(" ", *(f"{key} {value}," for key, value in row.items()))
     others = [each for each in contenders if each.server != "tripod"]
     for own in (each for each in contenders if each.server == "tripod"):
-        print(f"  tripod {own.setting}: {ratio(column(own, 'rate'), ceilings):.2f}x ONNX Runtime alone")
+        print(f"  tripod {own.setting}: {spread(own.column('rate'), ceilings)} ONNX Runtime alone")
         if others:
-            fastest = max(others, key=lambda each: statistics.median(column(each, "rate")))
-            quickest = min(others, key=lambda each: statistics.median(column(each, "alone")))
-            print(f"    {ratio(column(own, 'rate'), column(fastest, 'rate')):.2f}x the best peer's throughput")
-            print(f"    {ratio(column(own, 'alone'), column(quickest, 'alone')):.2f}x the best peer's one-client p50")
+            fastest = max(others, key=lambda each: each.median("rate"))
+            quickest = min(others, key=lambda each: each.median("alone"))
+            print(f"    {spread(own.column('rate'), fastest.column('rate'))} the best peer's throughput")
+            print(f"    {spread(own.column('alone'), quickest.column('alone'))} the best peer's one-client p50")
     return rows
 
 
@@ -156,8 +181,8 @@ def main():
     parser.add_argument("scenes", nargs="*", default=list(SCENES), help=", ".join(SCENES))
     parser.add_argument("--photos", type=Path, help="a folder of JPEGs; without it, scikit-image's photos")
     parser.add_argument("--servers", default="tripod,litserve,mosec,fastapi")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=int, default=6)
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--seconds", type=int, default=5)
     parser.add_argument("--chart", type=Path, help="an SVG file to write")
     arguments = parser.parse_args()
     if not shutil.which("wrk"):
