@@ -1,8 +1,10 @@
-"""Which engine takes a quantised model on the CPU."""
+"""Which engine takes a quantised model on the CPU, and how engines share its threads."""
 
 import sys
+import threading
 from contextlib import closing
 from dataclasses import replace
+from pkgutil import resolve_name
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from tests.support import graphs
 from tests.support.graphs import graph, node
 from tripod_backends import ImageInput, Limits, Model, host
 from tripod_backends.cpu.adapter import CpuAdapter
+from tripod_backends.engines.sharing import Sharing
 from tripod_backends.tolerance import relative_difference
 
 pytestmark = pytest.mark.needs("openvino")
@@ -67,9 +70,49 @@ def test_a_graph_that_openvino_refuses_still_runs_and_says_so(tmp_path, monkeypa
 
 def test_openvino_is_not_trusted_unless_it_agrees(tmp_path, monkeypatch):
     monkeypatch.setattr(host, "has_vnni", lambda: True)
-    wrong = "tripod_backends.engines.open_vino.OpenVinoSession._infer"
+    wrong = "tripod_backends.engines.open_vino._Streams._once"
     monkeypatch.setattr(wrong, lambda self, batch: np.zeros((len(batch), 5), np.float32))
     assert engine_and_notes(quantised(tmp_path)) == (
         "onnxruntime",
         "runs on ONNX Runtime, because OpenVINO gives other scores",
     )
+
+
+def test_a_free_thread_starts_the_next_batch_and_a_lone_image_gets_them_all():
+    next_has_started = threading.Event()
+
+    def alone(part):
+        if part[0] == 0:
+            assert next_has_started.wait(30)
+        if part[0] == 4:
+            next_has_started.set()
+        return part
+
+    with closing(Sharing(2, together=np.negative, alone=alone)) as sharing:
+        first, second = sharing.start(np.arange(4)), sharing.start(np.array([4]))
+        assert [*first(), *second()] == [0, 1, 2, 3, 4]
+        assert sharing.start(np.array([5]))().tolist() == [-5]
+        assert sharing.start(np.array([5, 6, 7]))().tolist() == [5, 6, -7]
+
+
+def test_too_few_images_for_the_threads_share_them_even_behind_a_batch():
+    released = threading.Event()
+
+    def alone(part):
+        assert released.wait(30)
+        return part
+
+    with closing(Sharing(4, together=np.negative, alone=alone)) as sharing:
+        started = [sharing.start(np.array(batch)) for batch in ([1, 2, 3, 4], [5], [6, 7])]
+        released.set()
+        assert [collect().tolist() for collect in started] == [[1, 2, 3, 4], [5], [-6, -7]]
+
+
+@pytest.mark.parametrize("engine", ["ort.OrtSession", "open_vino.OpenVinoSession"])
+@pytest.mark.parametrize("threads", [1, 2, 3])
+def test_overlapping_batches_keep_their_own_scores(tmp_path, engine, threads):
+    model = graphs.network_model(tmp_path)
+    batches = [model.input.sample(images, seed=images) for images in (20, 1, 7, 2, 3)]
+    with closing(resolve_name(f"tripod_backends.engines.{engine}")(model, threads=threads, max_batch=20)) as session:
+        for pixels, collect in zip(batches, [*map(session.start, batches)], strict=True):
+            assert relative_difference(collect(), graphs.network_scores(model.input.tensor(pixels))) < 1e-3

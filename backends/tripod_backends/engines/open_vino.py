@@ -1,12 +1,17 @@
 """OpenVINO on the CPU."""
 
+import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from queue import SimpleQueue
+from typing import Any
 
 import numpy as np
 
 from tripod_backends.engines.batches import check_batch, in_fixed_batches
+from tripod_backends.engines.sharing import Sharing, can_work_alone
 from tripod_backends.errors import BackendError, InferenceFailed, OutOfMemory, UnsupportedModel, brief
 from tripod_backends.model import Batch, Model, Scores
 from tripod_backends.seam import Session
@@ -37,35 +42,66 @@ class OpenVinoSession(Session):
 
     def __init__(self, model: Model, *, threads: int, max_batch: int) -> None:
         self.max_batch, self.precision, self._model = max_batch, model.precision, model
-        options = {
-            "PERFORMANCE_HINT": "LATENCY",
-            "INFERENCE_PRECISION_HINT": _TYPES[model.precision],
-            "INFERENCE_NUM_THREADS": threads,
-            "ENABLE_CPU_PINNING": False,  # The decoders share these cores.
-        }
         with _translated(f"loading {model.name}", UnsupportedModel):
             core = openvino.Core()
             graph = core.read_model(model.onnx_path)
             graph.reshape([model.fixed_batch or -1, *model.input.shape(1)[1:]])
-            compiled = core.compile_model(graph, "CPU", options)
-            if compiled.get_property("INFERENCE_PRECISION_HINT") != _TYPES[model.precision]:
-                raise UnsupportedModel(f"OpenVINO has no {model.precision} on this processor; use --precision fp32")
-            self._request = compiled.create_infer_request()
-            # Kernels are generated for each new batch size, and a request must not be the first to bring one.
-            for images in [1] if model.fixed_batch else range(min(max_batch, _MOST_AT_ONCE), 0, -1):
-                self.run(model.input.sample(images))
+            together, alone = _Streams(core, graph, model, threads, 1), None
+            if can_work_alone(model, threads, max_batch):
+                alone = _Streams(core, graph, model, threads, threads)
+                alone.warm(math.ceil(max_batch / threads))
+            together.warm(threads - 1 if alone else max_batch)
+        self._sharing = Sharing(threads, together.infer, alone.infer if alone else None)
+        self.in_flight = self._sharing.in_flight
 
     def run(self, batch: Batch) -> Scores:
-        check_batch(self._model, batch, self.max_batch)
-        with _translated(f"running {self._model.name}", InferenceFailed):
-            if self._model.fixed_batch:
-                return in_fixed_batches(self._infer, batch, self._model.fixed_batch)
-            starts = range(0, len(batch), _MOST_AT_ONCE)
-            return np.concatenate([self._infer(batch[start : start + _MOST_AT_ONCE]) for start in starts])
+        return self.start(batch)()
 
-    def _infer(self, batch: Batch) -> Scores:
-        output = self._request.infer([self._model.input.tensor(batch)], share_inputs=True)[0]
-        return np.asarray(output, np.float32).reshape(len(batch), self._model.outputs)
+    def start(self, batch: Batch) -> Callable[[], Scores]:
+        check_batch(self._model, batch, self.max_batch)
+        return _translated(f"running {self._model.name}", InferenceFailed)(self._sharing.start(batch))
 
     def close(self) -> None:
-        del self._request
+        self._sharing.close()
+        del self._sharing
+
+
+class _Streams:
+    """The model compiled for `count` batches at a time, which divide the threads between them."""
+
+    def __init__(self, core: Any, graph: Any, model: Model, threads: int, count: int) -> None:
+        self._model, self._count = model, count
+        options = {
+            "PERFORMANCE_HINT": "LATENCY",
+            "NUM_STREAMS": count,
+            "INFERENCE_PRECISION_HINT": _TYPES[model.precision],
+            "INFERENCE_NUM_THREADS": threads,
+            "ENABLE_CPU_PINNING": False,  # The decoders share these cores.
+        }
+        compiled = core.compile_model(graph, "CPU", options)
+        if compiled.get_property("INFERENCE_PRECISION_HINT") != _TYPES[model.precision]:
+            raise UnsupportedModel(f"OpenVINO has no {model.precision} on this processor; use --precision fp32")
+        self._free: SimpleQueue[Any] = SimpleQueue()
+        for _ in range(count):
+            self._free.put(compiled.create_infer_request())
+
+    def warm(self, most: int) -> None:
+        """Kernels are generated for each new batch size, and a request must not be the first to bring one."""
+        with ThreadPoolExecutor(self._count) as pool:
+            for images in [1] if self._model.fixed_batch else range(min(most, _MOST_AT_ONCE), 0, -1):
+                list(pool.map(self.infer, [self._model.input.sample(images)] * self._count))
+
+    def infer(self, batch: Batch) -> Scores:
+        if self._model.fixed_batch:
+            return in_fixed_batches(self._once, batch, self._model.fixed_batch)
+        return np.concatenate(
+            [self._once(batch[at : at + _MOST_AT_ONCE]) for at in range(0, len(batch), _MOST_AT_ONCE)]
+        )
+
+    def _once(self, batch: Batch) -> Scores:
+        request = self._free.get()
+        try:
+            output = request.infer([self._model.input.tensor(batch)], share_inputs=True)[0]
+        finally:
+            self._free.put(request)
+        return np.asarray(output, np.float32).reshape(len(batch), self._model.outputs)

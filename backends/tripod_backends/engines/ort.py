@@ -1,6 +1,6 @@
 """ONNX Runtime on one provider, with every route by which it would move to the CPU closed."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -13,6 +13,7 @@ import onnxruntime
 
 from tripod_backends.engines import ort_cache
 from tripod_backends.engines.batches import check_batch, in_fixed_batches
+from tripod_backends.engines.sharing import Sharing, can_work_alone
 from tripod_backends.errors import BackendError, InferenceFailed, OutOfMemory, Unavailable, UnsupportedModel, brief
 from tripod_backends.model import Batch, Model, Scores
 from tripod_backends.seam import Session
@@ -111,22 +112,19 @@ def translated(doing: str, otherwise: type[BackendError]) -> Iterator[None]:
 
 
 class OrtSession(Session):
-    """On the CPU. Threads share one image's layers for the least latency, and take whole images when there are enough.
-
-    Threads that work alone never wait for each other, which matters while decoders take turns on the same cores.
-    That needs a second session.
-    """
+    """On the CPU. Threads that take whole images do so in a second session, of one thread."""
 
     engine = "onnxruntime"
 
     def __init__(self, model: Model, *, threads: int, max_batch: int) -> None:
-        self.max_batch, self._model, self._threads = max_batch, model, threads
-        self._pool = ThreadPoolExecutor(threads)
-        wanted = [threads, 1] if 1 < threads <= max_batch and not model.fixed_batch else [threads]
+        self.max_batch, self._model = max_batch, model
+        wanted = [threads, 1] if can_work_alone(model, threads, max_batch) else [threads]
         with translated(f"loading {model.name}", UnsupportedModel):
-            self._sessions = self._open([Provider(threads=count) for count in wanted])
+            ways = [partial(_infer, model, each) for each in self._open([Provider(threads=count) for count in wanted])]
+            self._sharing = Sharing(threads, *ways)
+            self.in_flight = self._sharing.in_flight
             # One image for each thread and one for them all wakes both sessions.
-            in_fixed_batches(self._share_out, model.input.sample(min(max_batch, threads + 1)), model.fixed_batch)
+            self._sharing.start(model.input.sample(min(max_batch, threads + 1)))()
 
     def _open(self, providers: list[Provider]) -> list[Any]:
         source = self._model.onnx_path
@@ -136,25 +134,24 @@ class OrtSession(Session):
             with suppress(Exception):
                 if path := ort_cache.optimised(source, lambda to: create_session(str(source), Provider(), save_to=to)):
                     return [create_session(str(path), provider, is_optimised=True) for provider in providers]
-        return [*self._pool.map(partial(create_session, str(source)), providers)]
+        with ThreadPoolExecutor() as pool:
+            return [*pool.map(partial(create_session, str(source)), providers)]
 
     def run(self, batch: Batch) -> Scores:
+        return self.start(batch)()
+
+    def start(self, batch: Batch) -> Callable[[], Scores]:
         check_batch(self._model, batch, self.max_batch)
-        with translated(f"running {self._model.name}", InferenceFailed):
-            return in_fixed_batches(self._share_out, batch, self._model.fixed_batch)
-
-    def _share_out(self, batch: Batch) -> Scores:
-        together, *alone = self._sessions
-        even = len(batch) - len(batch) % self._threads if alone else 0
-        parts = [*self._pool.map(partial(self._infer, alone[0]), np.split(batch[:even], self._threads))] if even else []
-        if even < len(batch):
-            parts.append(self._infer(together, batch[even:]))
-        return np.concatenate(parts)
-
-    def _infer(self, session: Any, batch: Batch) -> Scores:
-        (output,) = session.run(None, {self._model.input.name: self._model.input.tensor(batch)})
-        return np.asarray(output, np.float32).reshape(len(batch), self._model.outputs)
+        return translated(f"running {self._model.name}", InferenceFailed)(self._sharing.start(batch))
 
     def close(self) -> None:
-        self._pool.shutdown()
-        self._sessions = []
+        self._sharing.close()
+        del self._sharing
+
+
+def _infer(model: Model, session: Any, batch: Batch) -> Scores:
+    def run(part: Batch) -> Scores:
+        (output,) = session.run(None, {model.input.name: model.input.tensor(part)})
+        return np.asarray(output, np.float32).reshape(len(part), model.outputs)
+
+    return in_fixed_batches(run, batch, model.fixed_batch)
