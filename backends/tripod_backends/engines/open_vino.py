@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from queue import SimpleQueue
@@ -10,11 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from tripod_backends.engines.batches import check_batch, in_fixed_batches
-from tripod_backends.engines.sharing import Sharing, can_work_alone
-from tripod_backends.errors import BackendError, InferenceFailed, OutOfMemory, UnsupportedModel, brief
+from tripod_backends.engines.batches import in_fixed_batches
+from tripod_backends.engines.sharing import Sharing, SharingSession, can_work_alone
+from tripod_backends.errors import BackendError, OutOfMemory, UnsupportedModel, brief
 from tripod_backends.model import Batch, Model, Scores
-from tripod_backends.seam import Session
 
 # Importing OpenVINO sends a usage event, unless its telemetry package cannot be imported.
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
@@ -37,11 +36,11 @@ def _translated(doing: str, otherwise: type[BackendError]) -> Iterator[None]:
         raise otherwise(f"OpenVINO failed {doing}: {brief(error)}") from error
 
 
-class OpenVinoSession(Session):
+class OpenVinoSession(SharingSession):
     engine = "openvino"
 
     def __init__(self, model: Model, *, threads: int, max_batch: int) -> None:
-        self.max_batch, self.precision, self._model = max_batch, model.precision, model
+        self.precision = model.precision
         with _translated(f"loading {model.name}", UnsupportedModel):
             core = openvino.Core()
             graph = core.read_model(model.onnx_path)
@@ -51,19 +50,8 @@ class OpenVinoSession(Session):
                 alone = _Streams(core, graph, model, threads, threads)
                 alone.warm(math.ceil(max_batch / threads))
             together.warm(threads - 1 if alone else max_batch)
-        self._sharing = Sharing(threads, together.infer, alone.infer if alone else None)
-        self.in_flight = self._sharing.in_flight
-
-    def run(self, batch: Batch) -> Scores:
-        return self.start(batch)()
-
-    def start(self, batch: Batch) -> Callable[[], Scores]:
-        check_batch(self._model, batch, self.max_batch)
-        return _translated(f"running {self._model.name}", InferenceFailed)(self._sharing.start(batch))
-
-    def close(self) -> None:
-        self._sharing.close()
-        del self._sharing
+        sharing = Sharing(threads, together.infer, alone.infer if alone else None)
+        super().__init__(model, max_batch, sharing, _translated)
 
 
 class _Streams:

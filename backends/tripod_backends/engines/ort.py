@@ -1,6 +1,6 @@
 """ONNX Runtime on one provider, with every route by which it would move to the CPU closed."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -12,11 +12,10 @@ import numpy as np
 import onnxruntime
 
 from tripod_backends.engines import ort_cache
-from tripod_backends.engines.batches import check_batch, in_fixed_batches
-from tripod_backends.engines.sharing import Sharing, can_work_alone
-from tripod_backends.errors import BackendError, InferenceFailed, OutOfMemory, Unavailable, UnsupportedModel, brief
+from tripod_backends.engines.batches import in_fixed_batches
+from tripod_backends.engines.sharing import Sharing, SharingSession, can_work_alone
+from tripod_backends.errors import BackendError, OutOfMemory, Unavailable, UnsupportedModel, brief
 from tripod_backends.model import Batch, Model, Scores
-from tripod_backends.seam import Session
 
 CPU = "CPUExecutionProvider"
 _WORTH_CACHING_BYTES = 32 << 20
@@ -111,42 +110,31 @@ def translated(doing: str, otherwise: type[BackendError]) -> Iterator[None]:
         raise otherwise(f"ONNX Runtime failed {doing}: {brief(error)}") from error
 
 
-class OrtSession(Session):
+class OrtSession(SharingSession):
     """On the CPU. Threads that take whole images do so in a second session, of one thread."""
 
     engine = "onnxruntime"
 
     def __init__(self, model: Model, *, threads: int, max_batch: int) -> None:
-        self.max_batch, self._model = max_batch, model
         wanted = [threads, 1] if can_work_alone(model, threads, max_batch) else [threads]
         with translated(f"loading {model.name}", UnsupportedModel):
-            ways = [partial(_infer, model, each) for each in self._open([Provider(threads=count) for count in wanted])]
-            self._sharing = Sharing(threads, *ways)
-            self.in_flight = self._sharing.in_flight
+            sessions = self._open(model, [Provider(threads=count) for count in wanted])
+            sharing = Sharing(threads, *(partial(_infer, model, each) for each in sessions))
             # One image for each thread and one for them all wakes both sessions.
-            self._sharing.start(model.input.sample(min(max_batch, threads + 1)))()
+            sharing.start(model.input.sample(min(max_batch, threads + 1)))()
+        super().__init__(model, max_batch, sharing, translated)
 
-    def _open(self, providers: list[Provider]) -> list[Any]:
-        source = self._model.onnx_path
+    @staticmethod
+    def _open(model: Model, providers: list[Provider]) -> list[Any]:
+        source = model.onnx_path
         assert source is not None
-        if self._model.weight_bytes >= _WORTH_CACHING_BYTES:
+        if model.weight_bytes >= _WORTH_CACHING_BYTES:
             # A graph that cannot be saved or read back runs as well from its source, which also reports any real fault.
             with suppress(Exception):
                 if path := ort_cache.optimised(source, lambda to: create_session(str(source), Provider(), save_to=to)):
                     return [create_session(str(path), provider, is_optimised=True) for provider in providers]
         with ThreadPoolExecutor() as pool:
             return [*pool.map(partial(create_session, str(source)), providers)]
-
-    def run(self, batch: Batch) -> Scores:
-        return self.start(batch)()
-
-    def start(self, batch: Batch) -> Callable[[], Scores]:
-        check_batch(self._model, batch, self.max_batch)
-        return translated(f"running {self._model.name}", InferenceFailed)(self._sharing.start(batch))
-
-    def close(self) -> None:
-        self._sharing.close()
-        del self._sharing
 
 
 def _infer(model: Model, session: Any, batch: Batch) -> Scores:

@@ -2,11 +2,15 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ContextDecorator
 from functools import partial
 
 import numpy as np
 
+from tripod_backends.engines.batches import check_batch
+from tripod_backends.errors import InferenceFailed
 from tripod_backends.model import Batch, Model, Scores
+from tripod_backends.seam import Session
 
 Infer = Callable[[Batch], Scores]
 
@@ -46,3 +50,24 @@ class Sharing:
 
     def close(self) -> None:
         self._pool.shutdown()
+
+
+class SharingSession(Session):
+    """A session whose batches go through a `Sharing`. `translated` turns its engine's errors into Tripod's."""
+
+    def __init__(
+        self, model: Model, max_batch: int, sharing: Sharing, translated: Callable[..., ContextDecorator]
+    ) -> None:
+        self.max_batch, self.in_flight = max_batch, sharing.in_flight
+        self._model, self._sharing, self._translated = model, sharing, translated
+
+    def run(self, batch: Batch) -> Scores:
+        return self.start(batch)()
+
+    def start(self, batch: Batch) -> Callable[[], Scores]:
+        check_batch(self._model, batch, self.max_batch)
+        return self._translated(f"running {self._model.name}", InferenceFailed)(self._sharing.start(batch))
+
+    def close(self) -> None:
+        self._sharing.close()
+        del self._sharing
