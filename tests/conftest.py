@@ -37,9 +37,19 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_environment(tmp_path_factory):
+def shared_cache(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cache")
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("TRIPOD_")]:
             patch.delenv(name)
-        patch.setenv("TRIPOD_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
-        yield
+        patch.setenv("TRIPOD_CACHE_DIR", str(folder))
+        yield folder
+
+
+@pytest.fixture(autouse=True)
+def _no_tuning_is_shared(shared_cache):
+    """Winners depend on timing, and would change the kernels and the memory of whichever tests came next."""
+    yield
+    if (shared_cache / "tuning").exists():
+        shutil.rmtree(shared_cache / "tuning")
+        pytest.fail("a test that tunes needs a TRIPOD_CACHE_DIR of its own")

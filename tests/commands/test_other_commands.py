@@ -73,10 +73,12 @@ def test_inspect(tmp_path):
 
 
 @opencl
-def test_bench_and_tune(tmp_path):
+def test_bench_and_tune(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRIPOD_CACHE_DIR", str(tmp_path / "cache"))
     path = graphs.save(tmp_path, proto=graphs.network())
     assert "Recommended: --device " in tripod("bench", path, "--seconds", "0").stdout
     assert "layer shapes changed" in tripod("tune", path).stdout
+    assert list(tmp_path.glob("cache/tuning/*.json"))
     assert "GFLOP/s" in tripod("bench", path, "--layers").stdout
 
 
