@@ -3,6 +3,7 @@ import io
 import struct
 import zlib
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -12,10 +13,12 @@ from pytest import approx
 from tests.support.pictures import COLOURS, encoded, means, picture
 from tripod.images.decode import decode
 from tripod.images.geometry import Framing
-from tripod.images.jpeg import components_in_first_scan, plain_size
+from tripod.images.jpeg import components_in_first_scan, plain_frame, top_rows
 from tripod.images.limits import DecodeLimits, NeedsMemory
 from tripod.images.resize import resize
+from tripod.models.settings import ModelSettings
 
+INTERPOLATIONS = get_args(get_args(ModelSettings.model_fields["interpolation"].annotation)[0])
 GREYS = np.array([[10] * 3, [90] * 3, [170] * 3, [250] * 3])
 CLEAR = np.column_stack([COLOURS, [255, 0, 255, 255]])
 ON_WHITE = np.where(CLEAR[:, 3:] == 0, 255, COLOURS)
@@ -123,21 +126,45 @@ def test_a_plain_jpeg_gives_what_it_would_with_metadata_even_when_damaged(seed):
     rng = np.random.default_rng(seed)
     image = Image.fromarray(rng.integers(0, 256, (*rng.integers(9, 140, 2), 3), np.uint8))
     whole = encoded(image, "JPEG", subsampling=seed % 3, restart_marker_rows=seed % 2)
-    assert plain_size(whole) == image.size
+    assert plain_frame(whole)[:2] == image.size
     scan = whole.index(b"\xff\xda")
     changed = [whole[:at] + rng.bytes(1) + whole[at + 1 :] for at in rng.integers(scan + 14, len(whole), 20).tolist()]
     for data in (whole, whole[:-2], whole[: (scan + len(whole)) // 2], whole + b"more", *changed):
         with_metadata = data[:2] + b"\xff\xe1\x00\x04\x00\x00" + data[2:]
-        assert plain_size(with_metadata) is None
+        assert plain_frame(with_metadata) is None
         assert outcome(data) == outcome(with_metadata)
+
+
+@pytest.mark.parametrize("subsampling", range(3))
+def test_the_top_rows_of_a_jpeg_are_those_of_the_whole(subsampling):
+    pixels = np.random.default_rng(0).integers(0, 256, (50, 21, 3), np.uint8)
+    data = encoded(Image.fromarray(pixels), "JPEG", subsampling=subsampling)
+    whole = np.asarray(Image.open(io.BytesIO(data)))
+    for rows in range(1, 51):
+        shorter, height = top_rows(data, plain_frame(data), rows)
+        found = np.asarray(Image.open(io.BytesIO(shorter)))
+        assert len(found) == height <= rows + 1
+        np.testing.assert_array_equal(found[:rows], whole[:rows])
+
+
+@pytest.mark.parametrize("interpolation", INTERPOLATIONS)
+@pytest.mark.parametrize("height", [20, 61, 150, 333])
+def test_rows_below_the_crop_change_nothing_unless_they_are_missing(interpolation, height):
+    def outcome(data):
+        framing = Framing(height=24, width=24, crop_fraction=0.6, interpolation=interpolation)
+        return decode(data, framing, DecodeLimits(), 32 << 20)
+
+    data = encoded(Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, 99, 3), np.uint8)), "JPEG")
+    assert outcome(data) == outcome(data + b"a trailer, with which every row is decoded")
+    assert outcome(data[:-40]).code == "damaged_image"
 
 
 def test_a_jpeg_whose_size_is_in_doubt_is_not_plain():
     data = encoded(kind="JPEG")
     frame = data.index(b"\xff\xc0")
     for inserted in (data[frame : frame + 19], b"stray", b"\xff", b"\xff\xfe\x00\x00"):
-        assert plain_size(data[:frame] + inserted + data[frame:]) is None
-    assert all(plain_size(data[:end]) is None for end in range(data.index(b"\xff\xda")))
+        assert plain_frame(data[:frame] + inserted + data[frame:]) is None
+    assert all(plain_frame(data[:end]) is None for end in range(data.index(b"\xff\xda")))
 
 
 def test_the_preview_is_what_the_model_sees(server):

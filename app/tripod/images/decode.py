@@ -13,9 +13,9 @@ from PIL import ExifTags, Image
 from tripod.errors import RequestError
 from tripod.images.formats import open_image
 from tripod.images.geometry import Framing
-from tripod.images.jpeg import components_in_first_scan, plain_size
+from tripod.images.jpeg import components_in_first_scan, plain_frame, top_rows
 from tripod.images.limits import DecodeLimits, NeedsMemory
-from tripod.images.resize import resize
+from tripod.images.resize import resize, rows_read
 from tripod.processes.frames import Bulk
 from tripod.processes.system import wait_your_turn
 
@@ -81,21 +81,23 @@ def decode(
 
 
 def _decode_plain(data: bytes, framing: Framing, limits: DecodeLimits, granted_bytes: int) -> bytes | None:
-    """The same pixels as `_decode` for the commonest kind of JPEG, a tenth sooner without Pillow's file handling."""
-    if framing.channels != 3 or not (size := plain_size(data)):
+    """The same pixels as `_decode` for the commonest kind of JPEG, without Pillow's file handling or unseen rows."""
+    if framing.channels != 3 or not (frame := plain_frame(data)):
         return None
-    width, height = size
+    width, height = frame.width, frame.height
     least_width, least_height = _least_size(framing.scaled_size(width, height))
     most_pixels = min(limits.max_pixels, min(granted_bytes, limits.memory_bytes) // _USUAL_BYTES_PER_PIXEL)
     if width * height > most_pixels or (width >= 2 * least_width and height >= 2 * least_height):
         return None
-    image = Image.new("RGB", size, None)
+    left, top, right, bottom = framing.box(width, height)
+    box = left * width, top * height, right * width, bottom * height
+    data, height = top_rows(data, frame, rows_read(box, framing, height)[1])
+    image = Image.new("RGB", (width, height), None)
     try:
         image.frombytes(data, "jpeg", "RGB", "")
     except ValueError:
         return None  # The long way says better what is wrong.
-    left, top, right, bottom = framing.box(width, height)
-    return resize(image, (left * width, top * height, right * width, bottom * height), framing)
+    return resize(image, box, framing)
 
 
 def _least_size(wanted: tuple[int, int]) -> tuple[int, int]:

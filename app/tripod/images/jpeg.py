@@ -1,12 +1,20 @@
 """What a JPEG's markers say, read without Pillow."""
 
 import struct
+from typing import NamedTuple
 
 _BASELINE_FRAME, _START_OF_SCAN = 0xC0, 0xDA
+_END_OF_IMAGE = b"\xff\xd9"
 # Bytes after 0xFF that start no segment with a length: stuffing, TEM, restarts, the image's two ends, and fill.
 _BARE = frozenset({0x00, 0x01, *range(0xD0, 0xDA), 0xFF})
 # Tables, the restart interval, comments, and all application data but APP1, whose EXIF or XMP may turn the image.
 _PLAIN = frozenset({0xC4, 0xDB, 0xDD, 0xFE, 0xE0, *range(0xE2, 0xF0)})
+
+
+class Frame(NamedTuple):
+    width: int
+    height: int
+    height_offset: int
 
 
 def components_in_first_scan(data: bytes) -> int | None:
@@ -20,26 +28,38 @@ def components_in_first_scan(data: bytes) -> int | None:
     return None
 
 
-def plain_size(data: bytes) -> tuple[int, int] | None:
-    """The width and height of an upright, three-colour JPEG of one scan; None for anything else.
+def plain_frame(data: bytes) -> Frame | None:
+    """The frame of an upright, three-colour JPEG of one scan; None for anything else.
 
     The size becomes that of libjpeg's output buffer, so nothing is accepted that libjpeg could read another way.
     """
     if not data.startswith(b"\xff\xd8"):
         return None
-    at, size = 2, None
+    at, frame = 2, None
     while at + 10 <= len(data):
         lead, marker, length = struct.unpack_from(">BBH", data, at)
         if lead != 0xFF or length < 2:
             break
         if marker == _START_OF_SCAN:
-            return size if data[at + 4] == 3 else None
-        if marker == _BASELINE_FRAME and size is None:
+            return frame if data[at + 4] == 3 else None
+        if marker == _BASELINE_FRAME and frame is None:
             bits, height, width, components = struct.unpack_from(">BHHB", data, at + 4)
             if (bits, components) != (8, 3) or not (width and height):
                 break
-            size = width, height
+            frame = Frame(width, height, at + 5)
         elif marker not in _PLAIN:
             break
         at += 2 + length
     return None
+
+
+def top_rows(data: bytes, frame: Frame, rows: int) -> tuple[bytes, int]:
+    """A JPEG whose first `rows` rows are the same, and its height. libjpeg passes over the data for the others.
+
+    A file that may be cut short is left whole, since only decoding it to the end would show that.
+    """
+    height = rows + 1  # Subsampled colour is interpolated from the row below.
+    if height >= frame.height or not data.endswith(_END_OF_IMAGE):
+        return data, frame.height
+    view, at = memoryview(data), frame.height_offset
+    return b"".join((view[:at], height.to_bytes(2), view[at + 2 :])), height

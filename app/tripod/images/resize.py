@@ -25,9 +25,16 @@ if int(PIL.__version__.partition(".")[0]) <= _NEWEST_PILLOW and find_spec("cykoo
         ]
     }
 
-_REACH = {"bilinear": 1, "bicubic": 2, "lanczos": 3}
+_REACH = {"nearest": 0, "box": 0.5, "bilinear": 1, "hamming": 1, "bicubic": 2, "lanczos": 3}
 # Its tables of weights grow with the image's sides.
 _MOST_SIMD_SIDE = 8192
+
+
+def rows_read(box: Box, framing: Framing, height: int) -> tuple[int, int]:
+    """The range of an image's rows that its filter can reach."""
+    _, top, _, bottom = box
+    reach = _REACH[framing.interpolation] * max(1, (bottom - top) / framing.height) + 1
+    return max(0, int(top - reach)), min(height, int(bottom + reach) + 1)
 
 
 def resize(image: Image.Image, box: Box, framing: Framing) -> bytes:
@@ -36,8 +43,7 @@ def resize(image: Image.Image, box: Box, framing: Framing) -> bytes:
         return image.resize(size, Image.Resampling[framing.interpolation.upper()], box).tobytes()
     left, top, right, bottom = box
     # Pillow, which models are trained with, goes across and then down, rounding between. The other order moves scores.
-    reach = _REACH[framing.interpolation] * max(1, (bottom - top) / framing.height) + 1
-    first, last = max(0, int(top - reach)), min(image.height, int(bottom + reach) + 1)
+    first, last = rows_read(box, framing, image.height)
     rows = _one_pass(image, (left, first, right, last), (framing.width, last - first), framing)
     return _one_pass(rows, (0, top - first, framing.width, bottom - first), size, framing).tobytes()
 
