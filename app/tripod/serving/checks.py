@@ -10,6 +10,9 @@ from tripod_backends import Adapter, Device, Model, Scores, Session, Unsupported
 from tripod_backends.tolerance import relative_difference, tolerance
 
 _SAMPLES = 2
+# A CPU's time grows in step with the batch, so small ones tell as much. Its threads may take an image each, but for
+# any number of threads, one of these sizes has two images run together.
+_CPU_BATCHES = (2, 4)
 
 
 def load_checked(adapter: Adapter, order: Order) -> tuple[Session, Loaded]:
@@ -77,16 +80,15 @@ def _check(session: Session, order: Order, device: Device) -> Loaded:
     seconds_per_image = min(single_seconds)
     size = _within(order.longest_seconds, seconds_per_image, max_batch)
     if size > 1:
-        if device.kind == "cpu":  # Its time grows in step with the batch, so a small one tells as much.
-            size = min(size, _SAMPLES + 1)
-        picks = np.arange(size) % _SAMPLES
-        together, seconds = _timed(session, images[picks])
-        if relative_difference(together, sample[picks]) > allowed:
-            raise UnsupportedModel(
-                f"{where} lets the images of a batch change each other's scores; call eval() and export it again, "
-                "or serve it with --max-batch 1"
-            )
-        seconds_per_image = seconds / size
+        for count in sorted({min(each, max_batch) for each in _CPU_BATCHES}) if device.kind == "cpu" else [size]:
+            picks = np.arange(count) % _SAMPLES
+            together, seconds = _timed(session, images[picks])
+            if relative_difference(together, sample[picks]) > allowed:
+                raise UnsupportedModel(
+                    f"{where} lets the images of a batch change each other's scores; call eval() and export it "
+                    "again, or serve it with --max-batch 1"
+                )
+            seconds_per_image = seconds / count
         size = _within(order.longest_seconds, seconds_per_image, max_batch)
     if size < max_batch:
         notes.append(f"max_batch is {size}, so that a batch takes at most a third of --batch-timeout")
