@@ -11,6 +11,9 @@ from tripod.serving.checks import load_checked
 from tripod.serving.messages import Order
 from tripod_backends import ImageInput, Limits, Model, UnsupportedModel, host
 from tripod_backends.cpu.adapter import CpuAdapter
+from tripod_backends.tolerance import relative_difference
+
+IMAGE = ImageInput(name="x", height=8, width=8)
 
 
 def load(model):
@@ -24,8 +27,7 @@ def from_means(folder, *nodes):
     """`nodes` make y from each channel's mean. The model claims enough weights to be given every thread."""
     nodes = [node("GlobalAveragePool", "x", "pooled"), node("Flatten", "pooled", "means"), *nodes]
     path = graphs.save(folder, proto=graph(nodes, {"x": ["n", 3, 8, 8]}, {"y": ["n", 3]}))
-    image = ImageInput(name="x", height=8, width=8)
-    return Model(name="m", input=image, outputs=3, onnx_path=path, weight_bytes=2 << 20)
+    return Model(name="m", input=IMAGE, outputs=3, onnx_path=path, weight_bytes=2 << 20)
 
 
 @pytest.mark.parametrize("threads", range(1, 10))
@@ -45,3 +47,35 @@ def test_a_model_that_answers_at_random_is_refused(tmp_path):
 def test_a_model_without_finite_scores_is_refused(tmp_path):
     with pytest.raises(UnsupportedModel, match="no finite scores"):
         load(from_means(tmp_path, node("Neg", "means", "negative"), node("Sqrt", "negative", "y")))
+
+
+@pytest.fixture
+def bf16(monkeypatch):
+    """OpenVINO's bf16 kernels also run, slowly, on any processor with AVX-512."""
+    if not {"avx512bw", "avx512dq", "avx512vl"} <= set(host.processor_flags()):
+        pytest.skip("this processor has no AVX-512")
+    monkeypatch.setattr(host, "has_bf16", lambda: True)
+
+
+@pytest.mark.needs("openvino")
+def test_fast_is_bf16_where_there_is_one_and_fp32_says_so(tmp_path, bf16):
+    model = graphs.network_model(tmp_path)
+    plain, fast = load(model), load(replace(model, precision="fast"))
+    assert (plain.precision, plain.notes) == ("fp32", ("--precision fast would run bf16, which is faster here",))
+    assert (fast.engine, fast.precision, fast.notes) == ("openvino", "bf16", ())
+    assert 1e-5 < relative_difference(fast.sample, plain.sample) < 0.03
+
+
+@pytest.mark.needs("openvino")
+def test_a_model_that_bf16_spoils_is_refused_or_left_at_fp32(tmp_path, bf16):
+    # Two outputs that bf16 cannot tell apart, and their difference.
+    constants = {"w": np.float32([[1] * 3, [1.001] * 3])[..., None, None], "v": np.float32([[[[-1]], [[1]]]] * 3)}
+    nodes = [node("Conv", "x w", "a"), node("Relu", "a", "b"), node("Conv", "b v", "c")]
+    nodes += [node("GlobalAveragePool", "c", "d"), node("Flatten", "d", "y")]
+    path = graphs.save(tmp_path, proto=graph(nodes, {"x": ["n", 3, 8, 8]}, {"y": ["n", 3]}, constants))
+    model = Model(name="m", input=IMAGE, outputs=3, onnx_path=path)
+    with pytest.raises(UnsupportedModel, match="differs from fp32"):
+        load(replace(model, precision="bf16"))
+    fast = load(replace(model, precision="fast"))
+    assert fast.precision == "fp32"
+    assert "because m at bf16 differs from fp32" in fast.notes[-1]
