@@ -1,4 +1,4 @@
-"""Which engine takes a quantised model on the CPU, and how engines share its threads."""
+"""Which engine takes a quantised model on the CPU, how engines share its threads, and rounding to bf16."""
 
 import sys
 import threading
@@ -7,6 +7,7 @@ from dataclasses import replace
 from pkgutil import resolve_name
 
 import numpy as np
+import onnx
 import pytest
 
 from tests.support import graphs
@@ -54,7 +55,7 @@ def test_openvino_takes_int8_only_with_vnni(tmp_path, monkeypatch, vnni, engine)
 
 def test_a_missing_openvino_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(host, "has_vnni", lambda: True)
-    monkeypatch.setitem(sys.modules, "tripod_backends.engines.open_vino", None)
+    monkeypatch.setitem(sys.modules, "tripod_backends.engines.open_vino.session", None)
     engine, notes = engine_and_notes(quantised(tmp_path))
     assert engine == "onnxruntime"
     assert "tripod-server[openvino]" in notes
@@ -70,7 +71,7 @@ def test_a_graph_that_openvino_refuses_still_runs_and_says_so(tmp_path, monkeypa
 
 def test_openvino_is_not_trusted_unless_it_agrees(tmp_path, monkeypatch):
     monkeypatch.setattr(host, "has_vnni", lambda: True)
-    wrong = "tripod_backends.engines.open_vino._Streams._once"
+    wrong = "tripod_backends.engines.open_vino.session._Streams._once"
     monkeypatch.setattr(wrong, lambda self, batch: np.zeros((len(batch), 5), np.float32))
     assert engine_and_notes(quantised(tmp_path)) == (
         "onnxruntime",
@@ -108,7 +109,7 @@ def test_too_few_images_for_the_threads_share_them_even_behind_a_batch():
         assert [collect().tolist() for collect in started] == [[1, 2, 3, 4], [5], [-6, -7]]
 
 
-@pytest.mark.parametrize("engine", ["ort.OrtSession", "open_vino.OpenVinoSession"])
+@pytest.mark.parametrize("engine", ["ort.OrtSession", "open_vino.session.OpenVinoSession"])
 @pytest.mark.parametrize("threads", [1, 2, 3])
 def test_overlapping_batches_keep_their_own_scores(tmp_path, engine, threads):
     model = graphs.network_model(tmp_path)
@@ -116,3 +117,33 @@ def test_overlapping_batches_keep_their_own_scores(tmp_path, engine, threads):
     with closing(resolve_name(f"tripod_backends.engines.{engine}")(model, threads=threads, max_batch=20)) as session:
         for pixels, collect in zip(batches, [*map(session.start, batches)], strict=True):
             assert relative_difference(collect(), graphs.network_scores(model.input.tensor(pixels))) < 1e-3
+
+
+def in_bf16(values):
+    return values.astype(onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16)).astype(np.float32)
+
+
+def test_rounding_to_bf16_leaves_no_offset_where_a_bias_cancels_steady_inputs(tmp_path):
+    rng = np.random.default_rng(0)
+    steady, weights = in_bf16(rng.uniform(5, 20, 64)), rng.standard_normal((32, 64, 1, 1), np.float32)
+    bias = 1 - weights[..., 0, 0] @ steady
+    constants = {"faint": np.full((64, 3, 1, 1), 1e-6, np.float32), "steady": steady, "w": weights, "bias": bias}
+    nodes = [node("Conv", "x faint steady", "a"), node("Relu", "a", "b"), node("Conv", "b w bias", "c")]
+    nodes += [node("GlobalAveragePool", "c", "d"), node("Flatten", "d", "y")]
+    path = graphs.save(tmp_path, proto=graph(nodes, {"x": ["n", 3, 8, 8]}, {"y": ["n", 32]}, constants))
+    model = Model(name="m", input=IMAGE, outputs=32, onnx_path=path)
+    bf16 = resolve_name("tripod_backends.engines.open_vino.bf16")
+    core = bf16.openvino.Core()
+    rounded = core.read_model(path)
+
+    def scores():
+        compiled = core.compile_model(rounded, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+        return compiled([IMAGE.tensor(IMAGE.sample(1))])[0]
+
+    exact = scores()
+    bf16.round_convolutions(core, rounded, model, threads=1)
+    nearest = (in_bf16(weights) - weights)[..., 0, 0] @ steady + in_bf16(bias) - bias
+    assert np.abs(scores() - exact).mean() < 0.25 * np.abs(nearest).mean()
+    stored = [each.get_data() for each in rounded.get_ops() if each.get_type_name() == "Constant"]
+    floats = [values for values in stored if values.dtype == np.float32]
+    assert len(floats) == 4 and all(np.array_equal(values, in_bf16(values)) for values in floats)

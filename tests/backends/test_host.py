@@ -49,7 +49,7 @@ def test_a_batch_shared_among_threads_keeps_its_order(tmp_path, threads):
 
 @pytest.mark.needs("openvino")
 def test_openvino_is_right_and_never_emulates_bf16(tmp_path):
-    from tripod_backends.engines.open_vino import OpenVinoSession
+    from tripod_backends.engines.open_vino.session import OpenVinoSession
 
     model = graphs.network_model(tmp_path)
     pixels = model.input.sample(11)

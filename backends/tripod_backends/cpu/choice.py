@@ -62,7 +62,7 @@ def _quantised(model: Model) -> Create:
 
 
 def _open_vino(model: Model) -> Create:
-    from tripod_backends.engines.open_vino import OpenVinoSession
+    from tripod_backends.engines.open_vino.session import OpenVinoSession
 
     return lambda max_batch: OpenVinoSession(model, threads=host.compute_threads(), max_batch=max_batch)
 

@@ -1,7 +1,6 @@
 """OpenVINO on the CPU."""
 
 import math
-import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -9,15 +8,13 @@ from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
+import openvino
 
 from tripod_backends.engines.batches import in_fixed_batches
+from tripod_backends.engines.open_vino.bf16 import round_convolutions
 from tripod_backends.engines.sharing import Sharing, SharingSession, can_work_alone
 from tripod_backends.errors import BackendError, OutOfMemory, UnsupportedModel, brief
 from tripod_backends.model import Batch, Model, Scores
-
-# Importing OpenVINO sends a usage event, unless its telemetry package cannot be imported.
-sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
-import openvino  # noqa: E402
 
 _TYPES = {"fp32": openvino.Type.f32, "bf16": openvino.Type.bf16}
 # Every size up to this is warmed, which takes time in proportion to its square. Larger batches run in parts.
@@ -45,6 +42,8 @@ class OpenVinoSession(SharingSession):
             core = openvino.Core()
             graph = core.read_model(model.onnx_path)
             graph.reshape([model.fixed_batch or -1, *model.input.shape(1)[1:]])
+            if model.precision == "bf16":
+                round_convolutions(core, graph, model, threads)
             together, alone = _Streams(core, graph, model, threads, 1), None
             if can_work_alone(model, threads, max_batch):
                 alone = _Streams(core, graph, model, threads, threads)

@@ -1,0 +1,6 @@
+"""OpenVINO. Only this package imports it."""
+
+import sys
+
+# Importing OpenVINO sends a usage event, unless its telemetry package cannot be imported.
+sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
