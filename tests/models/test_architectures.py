@@ -15,7 +15,7 @@ from tests.support import architectures, graphs
 from tripod.models.prepare import prepare
 from tripod_backends import Limits
 from tripod_backends.registry import adapter_class
-from tripod_backends.tolerance import relative_difference
+from tripod_backends.tolerance import relative_difference, tolerance
 
 slow, needs = pytest.mark.slow, pytest.mark.needs
 TIMM = ["mobilenetv2_100", "mobilenetv3_large_100", "efficientnet_b0", "regnety_004", "convnext_tiny"]
@@ -60,6 +60,20 @@ def test_nine_images_run_as_one_real_batch(case):
     assert model.fixed_batch is None
     assert not onnx.load(model.onnx_path).graph.input[0].type.tensor_type.shape.dim[0].dim_value
     assert relative_difference(adapter_class("cpu").open("cpu", Limits()).load(model).run(pixels), expected) < 1e-3
+
+
+@needs("openvino")
+def test_weights_rounded_to_bf16_keep_the_answers(case):
+    """Computed in fp32, which every processor has."""
+    from tripod_backends.engines.open_vino.bf16 import openvino, round_convolutions
+
+    model, pixels, expected = case
+    core = openvino.Core()
+    graph = core.read_model(model.onnx_path)
+    graph.reshape([-1, *model.input.shape(1)[1:]])
+    round_convolutions(core, graph, model, threads=2)
+    scores = core.compile_model(graph, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})([model.input.tensor(pixels)])[0]
+    assert relative_difference(scores.reshape(9, -1), expected) < tolerance("bf16")
 
 
 @needs("opencl")
