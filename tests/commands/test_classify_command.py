@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import os
 
 import pytest
 
@@ -38,6 +39,20 @@ def test_bad_files_are_reported_and_the_rest_go_on(folder):
     assert "missing.png: cannot read" in done.stderr and "2 of 3 images failed" in done.stderr
     assert "photos/deep/c.png  (cpu)" in done.stdout and "[bold]\\x1b[31mred" in done.stdout
     assert json.loads(classify(folder, "photos/notes.txt", "--json").stdout)["code"] == "not_an_image"
+
+
+def test_a_folder_that_cannot_be_read_is_named(tmp_path, monkeypatch):
+    model = graphs.save(tmp_path)
+    (tmp_path / "grey.png").write_bytes(flat(1))
+    monkeypatch.chdir(tmp_path)
+    for _ in range(17):  # Root may read any folder, but not by a path this long.
+        os.mkdir("d" * 250)
+        os.chdir("d" * 250)
+    os.chdir(tmp_path)
+    done = tripod("classify", tmp_path, "--model", model, "--device", "cpu")
+    assert "grey.png" in done.stdout and "Passing over the folder" in done.stderr
+    done = tripod("quantize", model, "--images", "absent", "-o", "int8.onnx")
+    assert done.returncode == 1 and "cannot read the folder absent: No such file" in done.stderr
 
 
 def test_a_name_that_the_locale_cannot_write_is_escaped(folder):

@@ -1,12 +1,16 @@
 """Finds image files: in folders, by globs, and in lists."""
 
 import glob
+import logging
 import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from tripod.errors import UserError
 from tripod.text import decode_text, read_text
+
+log = logging.getLogger(__name__)
 
 _SUFFIXES = frozenset({
     ".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jpe", ".jpeg", ".jpg", ".mpo", ".pbm", ".pgm", ".png", ".pnm",
@@ -16,7 +20,13 @@ _SUFFIXES = frozenset({
 
 def images_in(folder: Path) -> Iterator[str]:
     """At any depth, by name, passing over hidden files such as the `._` twins that macOS leaves."""
-    for parent, folders, names in os.walk(folder):
+
+    def unreadable(error: OSError) -> None:
+        if Path(error.filename) == folder:
+            raise UserError(f"cannot read the folder {folder}: {error.strerror}; check its path and permissions")
+        log.warning("Passing over the folder %s: %s", error.filename, error.strerror)
+
+    for parent, folders, names in os.walk(folder, onerror=unreadable):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         for name in sorted(names):
             if not name.startswith(".") and os.path.splitext(name)[1].lower() in _SUFFIXES:
