@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.pictures import photo
 from tests.support.processes import ROOT, Server
+from tripod_backends import host
 
 pytestmark = [pytest.mark.deploy, pytest.mark.needs("buildah", "debootstrap")]
 
@@ -45,6 +46,38 @@ def base(tmp_path_factory):
     return "localhost/tripod-test-base"
 
 
+def build(base, target, tag, *settings):
+    arguments = [f"--build-arg={each}" for each in (f"BASE={base}", "MODEL=microsoft/resnet-50", *settings)]
+    subprocess.run(
+        ["buildah", "build", "--format=docker", *arguments, f"--target={target}", f"--tag=tripod:{tag}", ROOT],
+        check=True,
+    )
+
+
+def size_bytes(container):
+    excluded = [f"--exclude=/{name}" for name in ("baked", "proc", "sys")]
+    size = int(buildah("run", "--user=0", container, "du", "-sxb", *excluded, "/").split()[0])
+    print(f"{container}: {size / 1e6:.0f} MB without the model")
+    return size
+
+
+def test_openvino_can_be_built_in(base, tmp_path):
+    build(base, "cpu", "openvino", "OPENVINO=1")
+    container = buildah("from", "localhost/tripod:openvino")
+    try:
+        size_bytes(container)
+        tmp_path.chmod(0o777)
+        for name in ("chelsea.png", "coffee.png", "astronaut.png", "rocket.jpg"):
+            (tmp_path / name).write_bytes(photo(name).read_bytes())
+        run = ["run", "--user=54321:54321", f"--volume={tmp_path}:/work", container, "--"]
+        buildah(*run, "python", "-c", "import tripod_backends.engines.open_vino.session")
+        buildah(*run, "tripod", "quantize", "/baked/resnet-50", "--images=/work", "-o", "/work/int8.onnx")
+        report = buildah(*run, "tripod", "bench", "/work/int8.onnx", "--device=cpu", "--seconds=0")
+        assert ("openvino" if host.has_vnni() else "onnxruntime") in report
+    finally:
+        buildah("rm", container)
+
+
 @pytest.mark.parametrize(
     ("target", "flags", "device"),
     [
@@ -54,19 +87,11 @@ def base(tmp_path_factory):
     ],
 )
 def test_an_image_classifies_as_a_stranger_and_stops_cleanly(base, tmp_path, target, flags, device):
-    arguments = [f"--build-arg={each}" for each in (f"BASE={base}", "MODEL=microsoft/resnet-50")]
-    subprocess.run(
-        ["buildah", "build", "--format=docker", *arguments, f"--target={target}", f"--tag=tripod:{target}", ROOT],
-        check=True,
-    )
+    build(base, target, target)
     config = json.loads(buildah("inspect", "--type=image", f"tripod:{target}"))["Docker"]["config"]
     container = buildah("from", f"localhost/tripod:{target}")
     try:
-        sizes = buildah(
-            "run", "--user=0", container, "du", "-sxb", "--exclude=/baked", "--exclude=/proc", "--exclude=/sys", "/"
-        )
-        print(f"{target}: {int(sizes.split()[0]) / 1e6:.0f} MB without the model")
-        assert target != "cpu" or int(sizes.split()[0]) < 600e6
+        assert size_bytes(container) < 600e6 or target != "cpu"
         (cache := tmp_path / "cache").mkdir()
         cache.chmod(0o777)
         run = ["buildah", "run", "--user=54321:54321", f"--volume={cache}:/cache", "--env=HF_HUB_OFFLINE=1"]

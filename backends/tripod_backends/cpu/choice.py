@@ -13,7 +13,7 @@ from tripod_backends.tolerance import differs, tolerance
 Create = Callable[[int], Session]
 """Makes a session for a `max_batch`."""
 
-_GET_OPENVINO = "pip install 'tripod-server[openvino]'"
+_GET_OPENVINO = "pip install 'tripod-server[openvino]', or build the image with --build-arg OPENVINO=1"
 # A model this quick waits for the decoders anyway, and waking threads for it would only take their cores.
 _SMALL_MODEL_BYTES = 1 << 20
 _WORTH_THREADS_SECONDS = 0.001
