@@ -85,6 +85,18 @@ def test_a_residual_stream_with_an_outlier_stays_in_float(tmp_path):
     assert 0 < relative_difference(scores(tmp_path / "int8.onnx"), scores(path)) < 0.05
 
 
+def test_pooled_features_are_not_held_to_256_levels(tmp_path):
+    weights = np.abs(np.random.default_rng(0).standard_normal((96, 3, 1, 1), np.float32))
+    nodes = [node("Conv", "x w", "a"), node("Relu", "a", "b"), node("GlobalAveragePool", "b", "c")]
+    nodes += [node("Flatten", "c", "d"), node("Gemm", "d same", "y")]
+    constants = {"w": weights, "same": np.eye(96, dtype=np.float32)}
+    path = graphs.save(tmp_path, proto=graph(nodes, {"x": ["n", 3, 8, 8]}, {"y": ["n", 96]}, constants))
+    quantise(path, 96, tmp_path / "int8.onnx")
+    found = scores(tmp_path / "int8.onnx")
+    assert len(np.unique(found)) > 256
+    assert 0 < relative_difference(found, scores(path)) < 0.02
+
+
 @pytest.mark.parametrize("spread", [np.eye(70), np.zeros((70, 70))])
 def test_unrelated_or_dead_channels_are_rounded_plainly(spread):
     exact = 30 * np.random.default_rng(0).standard_normal((5, 70, 2), np.float32)

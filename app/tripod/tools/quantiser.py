@@ -96,9 +96,11 @@ def _scope(graph: onnx.GraphProto, images: int) -> dict[str, Any]:
             "nodes_to_quantize": linear,
             "extra_options": {"OpTypesToExcludeOutputQuantization": ["MatMul"]},
         }
+    # Clipping the largest of the pooled features would lower the top score, and in float they cost no time.
+    pooling = [node.name for node in graph.node if node.op_type == "GlobalAveragePool"][-1:]
     return {
         "op_types_to_quantize": _OPERATORS,
-        "nodes_to_exclude": last,
+        "nodes_to_exclude": [*pooling, *last],
         # The mean of the images' own extremes, so that one outlier does not coarsen every value.
         "extra_options": {"CalibMovingAverage": images >= _ENOUGH_TO_AVERAGE},
     }
