@@ -181,7 +181,8 @@ def _respond(model: ServedModel, asked: tensors.Inference, answers: Sequence[Ans
     output: dict[str, Any] = {"name": prepared.facts.output_name, "datatype": "FP32", "shape": list(scores.shape)}
     data: Any = scores.ravel()
     if asked.classes:
-        data = [f"{row[i]:.6f}:{i}:{prepared.labels[i]}" for row in scores for i in best(row, asked.classes)]
+        ranked = enumerate(best(scores, asked.classes))
+        data = [f"{scores[row, i]:.6f}:{i}:{prepared.labels[i]}" for row, indices in ranked for i in indices]
         raw = b"".join(tensors.LENGTH.pack(len(text)) + text for text in map(str.encode, data))
         output |= {"datatype": "BYTES", "shape": [len(answers), len(data) // len(answers)]}
     output |= {"parameters": {"binary_data_size": len(raw)}} if asked.binary else {"data": data}

@@ -3,9 +3,13 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tripod.serving.messages import RAW, Outcome
 from tripod_backends import Scores
+
+# Up to here, finding the highest that is left, again and again, is quicker than sorting.
+_MOST_BY_SCANNING = 100
 
 
 def activated(output: Scores, activation: str) -> Scores:
@@ -17,18 +21,23 @@ def activated(output: Scores, activation: str) -> Scores:
     return output
 
 
-def best(scores: Scores, count: int) -> np.ndarray:
-    """The indices of the highest scores. Ties go to the lower index, so that every device orders them alike."""
-    if count >= len(scores):
-        return np.argsort(-scores, kind="stable")
-    candidates = np.flatnonzero(scores >= np.partition(scores, -count)[-count])
-    return candidates[np.argsort(-scores[candidates], kind="stable")[:count]]
+def best(scores: Scores, count: int) -> NDArray[np.intp]:
+    """The indices of each row's highest scores. Ties go to the lower index, so that every device orders them alike."""
+    if count > _MOST_BY_SCANNING or count >= scores.shape[1]:
+        return np.argsort(-scores, axis=1, kind="stable")[:, :count]
+    left, rows = scores.copy(), np.arange(len(scores))
+    indices = np.empty((len(scores), count), np.intp)
+    for place in range(count):
+        indices[:, place] = found = left.argmax(axis=1)
+        left[rows, found] = -np.inf
+    return indices
 
 
 def outcomes(output: Scores, activation: str, label_offset: int, top_ks: Sequence[int]) -> list[Outcome]:
     finite = np.asarray(np.isfinite(output).all(axis=1))
     with np.errstate(all="ignore"):
         scores = activated(output, activation)[:, label_offset:]
+    ranked = best(scores, max(0, *top_ks))
     results: list[Outcome] = []
     for row, top_k in enumerate(top_ks):
         if not finite[row]:
@@ -38,6 +47,6 @@ def outcomes(output: Scores, activation: str, label_offset: int, top_ks: Sequenc
         elif top_k == 0:
             results.append(scores[row].tolist())
         else:
-            indices = best(scores[row], top_k)
+            indices = ranked[row, :top_k]
             results.append((indices.tolist(), scores[row, indices].tolist()))
     return results
