@@ -46,9 +46,12 @@ class ImageInput:
             scale, bias = np.array(self.scale, np.float32), np.array(self.bias, np.float32)
             if self.layout == "nchw":
                 pixels, scale, bias = pixels.transpose(0, 3, 1, 2), scale[:, None, None], bias[:, None, None]
-            batch = pixels.astype(np.float32, order="C")
-            batch *= scale
-            batch += bias
+            batch = np.empty(pixels.shape, np.float32)
+            # One image stays in the processor's cache between the steps, and only a contiguous cast is vectorised.
+            for image, values in zip(pixels, batch, strict=True):
+                values[:] = np.ascontiguousarray(image)
+                values *= scale
+                values += bias
         if self.dtype == "uint8":
             batch = np.rint(batch).clip(0, 255)
         return np.ascontiguousarray(batch, dtype=self.dtype)

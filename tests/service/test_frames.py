@@ -1,10 +1,11 @@
 import io
+import os
 from itertools import pairwise
 
 import numpy as np
 import pytest
 
-from tripod.processes.frames import Bulk, Unpacker, pack, read
+from tripod.processes.frames import Bulk, Unpacker, pack, read, write
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -26,3 +27,16 @@ def test_bulk_is_not_copied_but_arrays_arrive_as_their_own():
     assert [len(part) for part in parts[2:]] == [1000, 990]
     ((*_, array),) = Unpacker().feed(b"".join(parts))
     assert array.flags.writeable and array.flags.aligned
+
+
+@pytest.mark.parametrize("most", [None, 0, 20, 500, 10**6], ids=lambda most: f"writev takes {most}")
+def test_a_write_that_is_cut_short_is_finished(tmp_path, monkeypatch, most):
+    if most is None:
+        monkeypatch.delattr(os, "writev")
+    else:
+        monkeypatch.setattr(os, "writev", lambda descriptor, parts: os.write(descriptor, b"".join(parts)[:most]))
+    messages = [pack(Bulk(bytes(range(256)) * count)) for count in (4, 1)]
+    with (tmp_path / "wire").open("wb") as file:
+        for parts in messages:
+            write(file, parts)
+        assert (tmp_path / "wire").read_bytes() == b"".join(part for parts in messages for part in parts)

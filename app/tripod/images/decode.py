@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageFile
 
 from tripod.errors import RequestError
 from tripod.images.formats import open_image
@@ -34,11 +34,14 @@ _USUAL_BYTES_PER_PIXEL = 12
 # Reduced-scale decoding averages blocks. With this much left for the real filter to do, the model sees no difference.
 _HEADROOM = 1.4
 _GOOD_TIME_SECONDS = 0.05
+# Pillow hands pixels over in blocks, which it then joins. A usual model's input fits in one of these.
+_BLOCK_BYTES = 256 << 10
 
 
 class Decoder:
     def __init__(self) -> None:
         warnings.simplefilter("ignore")  # Pillow warns about odd metadata, which is the sender's business.
+        ImageFile.MAXBLOCK = _BLOCK_BYTES
         wait_your_turn()
 
     def decode(

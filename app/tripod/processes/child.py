@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from tripod.processes import system
-from tripod.processes.frames import Bug, pack, read
+from tripod.processes.frames import Bug, pack, read, write
 
 
 class _Server:
@@ -64,8 +64,7 @@ class _Server:
             frames = pack((number, None, error if ours else Bug(f"{type(error).__name__}: {error}")))
         with self._lock:
             try:
-                self._output.write(b"".join(frames))
-                self._output.flush()
+                write(self._output, frames)
             except OSError:
                 os._exit(0)
 

@@ -4,6 +4,7 @@ A frame is its length and its number of parts, each part's length, then the part
 are the bytes that were wrapped in `Bulk`, which so escape being copied into the pickle and out again.
 """
 
+import os
 import pickle
 import struct
 from collections.abc import Iterator
@@ -31,6 +32,14 @@ def pack(message: object) -> list[Data]:
     sizes = [len(part) for part in parts]
     total = _HEADER.size + 8 * len(sizes) + sum(sizes)
     return [struct.pack(f"<QQ{len(sizes)}Q", total, len(sizes), *sizes), *parts]
+
+
+def write(file: BinaryIO, parts: list[Data]) -> None:
+    """Blocks until a packed message is sent. One call wakes the reader once, and `writev` needs no copy for that."""
+    sent = os.writev(file.fileno(), parts) if hasattr(os, "writev") else 0
+    if sent < sum(map(len, parts)):  # A signal cuts a write short.
+        file.write(b"".join(parts)[sent:])
+        file.flush()
 
 
 def read(file: BinaryIO) -> Any:
