@@ -141,7 +141,8 @@ class Child(asyncio.SubprocessProtocol):
     async def close(self, reason: str = "the server is stopping") -> None:
         self.kill(reason)
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._exited.wait(), _EXIT_SECONDS)
+            async with asyncio.timeout(_EXIT_SECONDS):
+                await self._exited.wait()
 
 
 async def call_once(

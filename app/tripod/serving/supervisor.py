@@ -124,7 +124,8 @@ class Supervisor:
     async def _read_status(self, child: Child) -> None:
         # A sensor that fails or hangs says nothing about whether the device computes.
         with suppress(BackendError, Bug, TimeoutError):
-            self.status = await asyncio.wait_for(child.call("status", lane="device"), _WATCH_SECONDS)
+            async with asyncio.timeout(_WATCH_SECONDS):
+                self.status = await child.call("status", lane="device")
 
     async def _watch(self) -> None:
         while True:
