@@ -154,4 +154,4 @@ def busy(server, clients=8, models=(None,), gains=(1,)):
         stop.set()
         for thread in threads:
             thread.join()
-    assert not wrong
+    assert not wrong, wrong

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from tripod.config import Settings
 from tripod.errors import RequestError
@@ -32,6 +32,7 @@ _MOST_GROUPED_BYTES = 512 << 10
 # The longest that an image which hangs a decoder can hold up the rest of its group.
 _GROUP_SECONDS = 2
 
+_T = TypeVar("_T")
 _Image = tuple[Bulk, Framing]
 _Outcome = memoryview | NeedsMemory | RequestError
 
@@ -77,6 +78,7 @@ class DecoderPool:
         self._large = asyncio.Semaphore(max(1, size - 1))
         self._idle: list[Child] = []
         self._waiting: deque[_Waiter] = deque()
+        self._retrying: deque[asyncio.Future[Child]] = deque()
         self._keepers: list[asyncio.Task[None]] = []
         self._started = asyncio.Semaphore(0)
 
@@ -94,7 +96,7 @@ class DecoderPool:
                 await child.call("warm", seconds=_START_SECONDS)
                 pause_seconds = 0
                 self._started.release()
-                self._give(child)
+                self._give_new(child)
                 await asyncio.shield(child.lost)
             except (ChildLost, Bug, OSError):
                 pause_seconds = min(2 * pause_seconds + 0.1, 10)
@@ -103,6 +105,13 @@ class DecoderPool:
                     await child.close()
             self.restarts += 1
             await asyncio.sleep(pause_seconds)
+
+    def _give_new(self, child: Child) -> None:
+        while self._retrying:
+            if not (future := self._retrying.popleft()).done():
+                future.set_result(child)
+                return
+        self._give(child)
 
     def _give(self, child: Child) -> None:
         if child.lost.done():
@@ -145,6 +154,9 @@ class DecoderPool:
                 return child
         future: asyncio.Future[Child | _Outcome] = asyncio.get_running_loop().create_future()
         self._waiting.append(_Waiter(future, image))
+        return await self._receive(future)
+
+    async def _receive(self, future: asyncio.Future[_T]) -> _T:
         try:
             return await future
         except asyncio.CancelledError:
@@ -157,23 +169,16 @@ class DecoderPool:
         assert isinstance(child, Child)
         return child
 
-    async def _take_proven(self) -> Child:
-        """An image is blamed only for a decoder that was seen to work just before."""
-        while True:
-            child = await self._take()
-            try:
-                await child.send("warm", seconds=self._seconds)
-            except ChildLost:
-                continue
-            except asyncio.CancelledError:
-                self._give(child)
-                raise
-            return child
+    async def _take_new(self) -> Child:
+        """Whatever ended one decoder may be about to end the other old ones, so none of them can convict an image."""
+        future: asyncio.Future[Child] = asyncio.get_running_loop().create_future()
+        self._retrying.append(future)
+        return await self._receive(future)
 
     async def _call(self, child: Child, method: str, *arguments: object, large: bool = False) -> Any:
         seconds, reason = self._seconds * (_LARGE_IMAGE_TIME_FACTOR if large else 1), None
         for _ in range(2):
-            child = await self._take_proven() if reason else child
+            child = await self._take_new() if reason else child
             try:
                 return await child.send(method, *arguments, seconds=seconds, then=self._give)
             except ChildLost as error:

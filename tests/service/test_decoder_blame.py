@@ -1,0 +1,77 @@
+"""An image is called damaged only if it also stops the decoder that was started for it."""
+
+import asyncio
+import os
+import signal
+
+import pytest
+
+from tests.support.pictures import flat
+from tripod import loop
+from tripod.errors import RequestError
+from tripod.images.geometry import Framing
+from tripod.images.limits import DecodeLimits
+from tripod.processes.parent import Child
+from tripod.serving.decoders import DecoderPool
+
+FRAMING = Framing(height=2, width=2)
+
+
+@pytest.fixture
+def with_pool(monkeypatch):
+    """Runs `body(pool, original pids)`. A decoder is killed as it is sent an image if `doomed(pid, original pids)`."""
+
+    def run(size, doomed, body):
+        send, originals = Child.send, set()
+
+        def watched(child, method, *arguments, **options):
+            if len(originals) < size:
+                originals.add(child.pid)
+            elif method == "decode" and doomed(child.pid, originals):
+                os.kill(child.pid, signal.SIGKILL)
+            return send(child, method, *arguments, **options)
+
+        async def main():
+            pool = DecoderPool(size, DecodeLimits(), 60)
+            await pool.start()
+            try:
+                async with asyncio.timeout(60):
+                    await body(pool, originals)
+            finally:
+                await pool.stop()
+
+        monkeypatch.setattr(Child, "send", watched)
+        loop.run(main())
+
+    return run
+
+
+@pytest.mark.parametrize("images", [1, 3, 12])
+def test_decoders_killed_one_after_another_cost_no_image(with_pool, images):
+    async def body(pool, originals):
+        results = await asyncio.gather(*(pool.decode(flat(grey), FRAMING) for grey in range(images)))
+        assert [each[0] for each in results] == [*range(images)]
+
+    with_pool(3, lambda pid, originals: pid in originals, body)
+
+
+def test_an_image_that_stops_every_decoder_costs_the_pool_only_one(with_pool):
+    killed = []
+
+    async def body(pool, originals):
+        with pytest.raises(RequestError, match="stopped a decoder twice"):
+            await pool.decode(flat(1), FRAMING)
+        assert [pid in originals for pid in killed] == [True, False]
+
+    with_pool(2, lambda pid, _: killed.append(pid) or True, body)
+
+
+def test_the_decoder_started_for_an_abandoned_image_serves_the_next(with_pool):
+    async def body(pool, originals):
+        abandoned = asyncio.create_task(pool.decode(flat(1), FRAMING))
+        while not pool.restarts:
+            await asyncio.sleep(0)
+        assert abandoned.cancel()
+        assert (await pool.decode(flat(2), FRAMING))[0] == 2
+
+    with_pool(1, lambda pid, originals: pid in originals, body)
