@@ -6,15 +6,11 @@ import signal
 
 import pytest
 
+from tests.support.decoders import FRAMING, running_pool
 from tests.support.pictures import flat
 from tripod import loop
 from tripod.errors import RequestError
-from tripod.images.geometry import Framing
-from tripod.images.limits import DecodeLimits
 from tripod.processes.parent import Child
-from tripod.serving.decoders import DecoderPool
-
-FRAMING = Framing(height=2, width=2)
 
 
 @pytest.fixture
@@ -32,13 +28,8 @@ def with_pool(monkeypatch):
             return send(child, method, *arguments, **options)
 
         async def main():
-            pool = DecoderPool(size, DecodeLimits(), 60)
-            await pool.start()
-            try:
-                async with asyncio.timeout(60):
-                    await body(pool, originals)
-            finally:
-                await pool.stop()
+            async with running_pool(size) as pool, asyncio.timeout(60):
+                await body(pool, originals)
 
         monkeypatch.setattr(Child, "send", watched)
         loop.run(main())

@@ -5,29 +5,21 @@ import asyncio
 import psutil
 import pytest
 
+from tests.support.decoders import FRAMING, running_pool
 from tests.support.pictures import encoded, flat, picture
 from tripod import loop
-from tripod.images.geometry import Framing
-from tripod.images.limits import DecodeLimits
 from tripod.processes.parent import Child
-from tripod.serving.decoders import DecoderPool
-
-FRAMING = Framing(height=2, width=2)
 
 
 def decoded(images, meanwhile=lambda tasks: None):
     """Each image's first byte, or its error's code or type, and the pool."""
 
     async def run():
-        pool = DecoderPool(1, DecodeLimits(), 60)
-        await pool.start()
-        try:
+        async with running_pool(1) as pool:
             tasks = [asyncio.create_task(pool.decode(data, FRAMING)) for data in images]
             await asyncio.sleep(0)
             meanwhile(tasks)
             results = await asyncio.gather(*tasks, return_exceptions=True)
-        finally:
-            await pool.stop()
         return [
             each[0] if isinstance(each, memoryview) else getattr(each, "code", type(each)) for each in results
         ], pool
