@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.support import graphs
-from tests.support.graphs import graph, node
+from tests.support.graphs import graph, node, reference
 from tripod_backends import ImageInput, Limits, Model, OutOfMemory, UnsupportedModel
 from tripod_backends.tolerance import relative_difference
 
@@ -29,7 +29,7 @@ def open_adapter(memory_bytes=None):
 
 
 def assert_matches(runtime, nodes, shape, constants, rng, **options):
-    from tests.support.opencl import reference, run
+    from tests.support.opencl import run
 
     proto = graph(nodes, {"x": list(shape)}, {"y": None}, constants)
     items = rng.standard_normal((3, *shape), np.float32)

@@ -8,7 +8,7 @@ import numpy as np
 import pyopencl as cl
 
 from tests.support import opencl
-from tests.support.graphs import graph, node
+from tests.support.graphs import graph, node, reference
 from tripod_backends import ImageInput, Limits, Model
 from tripod_backends.opencl.adapter import OpenClAdapter
 from tripod_backends.tolerance import relative_difference
@@ -95,7 +95,7 @@ def main(path):
     print(adapter.device.name, adapter.runtime.traits.local_bytes)
     keep_shadows_true(adapter.runtime)
     items = np.random.default_rng(1).standard_normal((2, *SHAPE), np.float32)
-    expected, launched = opencl.reference(proto, items), {"probe"}
+    expected, launched = reference(proto, items), {"probe"}
     for family, winograd in [("vector", 0), ("tiled", 0), ("vector", 4), ("tiled", 2)]:
         found, kernels = opencl.run(adapter.runtime, proto, items, family, winograd, channels_last=True, sparse=3)
         assert relative_difference(found, expected) < 1e-3, (family, winograd)
@@ -105,7 +105,7 @@ def main(path):
     image = ImageInput(name="x", height=7, width=6, scale=(0.01,), bias=(-1,), bgr=True)
     session = adapter.load(Model(name="pixels", input=image, outputs=120, onnx_path=path, fixed_batch=1, max_batch=2))
     pixels = image.sample(2)
-    assert relative_difference(session.run(pixels), opencl.reference(proto, image.tensor(pixels)[:, None])) < 1e-3
+    assert relative_difference(session.run(pixels), reference(proto, image.tensor(pixels)[:, None])) < 1e-3
     assert all_kernels() - launched == {"normalise"}, all_kernels() - launched
 
 

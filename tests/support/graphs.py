@@ -96,3 +96,11 @@ def network_model(folder, **changes):
     path = save(folder, "network", network(), None)
     values = {"weight_bytes": path.stat().st_size, "activation_bytes_per_image": 200_000, "onnx_path": path}
     return Model(name="network", input=image, outputs=10, **values | changes)
+
+
+def reference(proto, items):
+    """ONNX Runtime's output for each of a stack of inputs, flattened."""
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(proto.SerializeToString(), providers=["CPUExecutionProvider"])
+    return np.stack([session.run(None, {session.get_inputs()[0].name: item})[0].ravel() for item in items])

@@ -61,10 +61,3 @@ def run(runtime, proto, items, family="vector", winograd=0, channels_last=False,
     finally:
         compiled.executable.close()
     return output, {launch.kernel for launch in compiled.schedule.launches}
-
-
-def reference(proto, items):
-    import onnxruntime
-
-    session = onnxruntime.InferenceSession(proto.SerializeToString(), providers=["CPUExecutionProvider"])
-    return np.stack([session.run(None, {session.get_inputs()[0].name: item})[0].ravel() for item in items])

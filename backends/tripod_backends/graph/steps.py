@@ -1,6 +1,6 @@
 """The few kinds of work that every supported operator comes down to. A step describes one item of a batch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from tripod_backends.graph.ir import NO_ACTIVATION, Activation, Array
 from tripod_backends.graph.views import View
@@ -35,6 +35,11 @@ class Step:
     x: View
     y: View
 
+    @property
+    def operands(self) -> list[View]:
+        values = (getattr(self, field.name) for field in fields(self) if field.name != "y")
+        return [value for value in values if isinstance(value, View)]
+
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Map(Step):
@@ -67,6 +72,16 @@ class MatMul(Step):
     """[groups, rows, depth] times [groups, depth, columns]. The last axis of each is contiguous."""
 
     b: View
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Attention(Step):
+    """y = softmax(scale * x @ keys.T + mask) @ values, over views of [..., rows, depth] with any strides."""
+
+    keys: View
+    values: View
+    scale: float
+    mask: Array | None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)

@@ -3,13 +3,11 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-import onnx
 
 from tripod_backends.budget import size_text
-from tripod_backends.errors import OutOfMemory, UnsupportedModel, brief
+from tripod_backends.errors import OutOfMemory, UnsupportedModel
 from tripod_backends.graph.ir import Array
-from tripod_backends.graph.lowering import Program, lower
-from tripod_backends.graph.static import specialise
+from tripod_backends.graph.lowering import Program, UnsupportedNodes, lower_file
 from tripod_backends.model import ImageInput, Model
 from tripod_backends.opencl.executable import Executable, Refused
 from tripod_backends.opencl.runtime import Runtime
@@ -26,18 +24,11 @@ class Compiled:
 
 
 def lower_model(model: Model) -> Program:
-    """The program is for one image, or one wired-in batch; the kernels repeat it for every item of a real batch."""
     if model.onnx_path is None:
         raise UnsupportedModel(f"{model.name} has no ONNX form, which OpenCL needs; use --device cpu or cuda")
     try:
-        proto = onnx.load(model.onnx_path)
-    except Exception as error:
-        raise UnsupportedModel(f"{model.onnx_path} cannot be read ({brief(error)}); copy it again") from error
-    graph = specialise(proto, model.input.shape(model.fixed_batch or 1))
-    del proto
-    try:
-        return lower(graph, (0, 2, 3, 1) if model.input.layout == "nchw" else None)
-    except UnsupportedModel as error:
+        return lower_file(model)
+    except UnsupportedNodes as error:
         raise UnsupportedModel(
             f"OpenCL cannot run these nodes of {model.name}: {error}. Use another device, or add --fallback cpu"
         ) from error

@@ -3,21 +3,30 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tripod_backends.errors import UnsupportedModel
+import onnx
+
+from tripod_backends.errors import UnsupportedModel, brief
 from tripod_backends.graph import activations
+from tripod_backends.graph.attention import fuse_attention
 from tripod_backends.graph.fuse import fuse
 from tripod_backends.graph.ir import Graph, Node
 from tripod_backends.graph.lowering import arithmetic, movement, products, reductions
 from tripod_backends.graph.lowering.builder import Builder, Unsupported
+from tripod_backends.graph.static import specialise
 from tripod_backends.graph.steps import Step
 from tripod_backends.graph.views import View
+from tripod_backends.model import Model
 
 _RULES = {**arithmetic.RULES, **movement.RULES, **products.RULES, **reductions.RULES}
 
-OPERATORS = frozenset(
-    {*_RULES, *activations.OPERATORS, "BatchNormalization", "Dropout", "Identity"} - {"Activation", "Affine", "Linear"}
-)
+_FUSED = {"Activation", "Affine", "FusedAttention", "Linear"}
+
+OPERATORS = frozenset({*_RULES, *activations.OPERATORS, "BatchNormalization", "Dropout", "Identity"} - _FUSED)
 """The ONNX operators that may touch the image. Any operator may compute constants and shapes."""
+
+
+class UnsupportedNodes(UnsupportedModel):
+    """Its text is only the list of nodes, to which the engine adds its name and the remedy."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -29,10 +38,28 @@ class Program:
     output: View
 
 
-def lower(graph: Graph, input_order: Sequence[int] | None = None) -> Program:
-    """Rewrites `graph`. Raises `UnsupportedModel` with every node that cannot be run, not only the first."""
+def lower_file(model: Model, *, for_library: bool = False) -> Program:
+    """The program is for one image, or one wired-in batch, with its channels last. An engine repeats it for each."""
+    assert model.onnx_path is not None
+    try:
+        proto = onnx.load(model.onnx_path)
+    except Exception as error:
+        raise UnsupportedModel(f"{model.onnx_path} cannot be read ({brief(error)}); copy it again") from error
+    graph = specialise(proto, model.input.shape(model.fixed_batch or 1))
+    del proto
+    return lower(graph, (0, 2, 3, 1) if model.input.layout == "nchw" else None, for_library=for_library)
+
+
+def lower(graph: Graph, input_order: Sequence[int] | None = None, *, for_library: bool = False) -> Program:
+    """Rewrites `graph`. Raises `UnsupportedNodes` with every node that cannot be run, not only the first.
+
+    A library such as torch pads and divides its work by itself, and has one call for attention. With `for_library`
+    the steps leave those to it.
+    """
     fuse(graph)
-    builder = Builder(graph)
+    if for_library:
+        fuse_attention(graph)
+    builder = Builder(graph, for_library=for_library)
     source = builder.views[graph.input] = View.new(graph.shapes[graph.input], input_order)
     refused = []
     for node in graph.nodes:
@@ -42,12 +69,12 @@ def lower(graph: Graph, input_order: Sequence[int] | None = None) -> Program:
             refused.append(f"{node.name} ({node.op}: {reason})")
             builder.views |= {name: View.new(graph.shapes[name]) for name in node.outputs if name in graph.shapes}
     if refused:
-        raise UnsupportedModel("; ".join(refused))
+        raise UnsupportedNodes("; ".join(refused))
     builder.layer = "output"
     try:
         output = builder.dense(builder.view(graph.output))
     except Unsupported as reason:
-        raise UnsupportedModel(f"{graph.output} ({reason})") from reason
+        raise UnsupportedNodes(f"{graph.output} ({reason})") from reason
     if output.storage.fill or output.storage.size != output.size or not builder.steps:
         output = builder.copy(output)
     return Program(steps=builder.steps, input=source, output=output)

@@ -15,8 +15,9 @@ class Unsupported(Exception):
 
 
 class Builder:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, *, for_library: bool) -> None:
         self.graph = graph
+        self.for_library = for_library
         self.views: dict[str, View] = {}
         self.steps: list[Step] = []
         self.layer = ""

@@ -8,7 +8,7 @@ import numpy as np
 from tripod_backends.graph.ir import Node, Shape
 from tripod_backends.graph.lowering.builder import Builder, Rule, channels_last
 from tripod_backends.graph.lowering.windows import window_of
-from tripod_backends.graph.steps import Conv, MatMul, Window
+from tripod_backends.graph.steps import Attention, Conv, MatMul, Window
 from tripod_backends.graph.views import View
 
 # With fewer channels than this, testing each tap against the border costs more than padding the image first.
@@ -19,22 +19,23 @@ def _conv(builder: Builder, node: Node, shape: Shape) -> View:
     weights, bias = builder.constant(node.inputs[1]), builder.constant(node.inputs[2])
     x, order, groups = builder.view(node.inputs[0]), channels_last(len(shape)), node.attributes.get("group", 1)
     window = window_of(node, x.shape, shape, weights.shape[2:])
-    if window.padded and x.shape[1] < _FEW_CHANNELS and groups == 1 and len(shape) == 4:
+    if window.padded and x.shape[1] < _FEW_CHANNELS and groups == 1 and len(shape) == 4 and not builder.for_library:
         height, width = (sum(parts) for parts in zip(window.before, window.input, window.after, strict=True))
         x = builder.pad(x, (0, 0, *window.before), (*x.shape[:2], height, width), 0.0, order)
         window = replace(window, input=(height, width), before=(0, 0), after=(0, 0))
     x, y = builder.dense(x, order), View.new(shape, order)
     residual = builder.dense(builder.view(node.residual), order) if node.residual else None
-    for image in range(shape[0]):  # More than one only in a model whose batch size is wired in.
+    images = shape[0] if builder.for_library else 1
+    for first in range(0, shape[0], images):  # More than one only in a model whose batch size is wired in.
         step = Conv(
             layer=node.name,
-            x=x.sliced(0, image, 1),
-            y=y.sliced(0, image, 1),
+            x=x.sliced(0, first, images),
+            y=y.sliced(0, first, images),
             window=window,
             weights=weights.reshape(*weights.shape[:2], *window.kernel),
             bias=bias,
             groups=groups,
-            residual=residual and residual.sliced(0, image, 1),
+            residual=residual and residual.sliced(0, first, images),
             activation=node.activation,
         )
         builder.add(step)
@@ -105,4 +106,25 @@ def _gemm(builder: Builder, node: Node, shape: Shape) -> View:
     return builder.elementwise("mul", shape, *operands)
 
 
-RULES: dict[str, Rule] = {"Conv": _conv, "Gemm": _gemm, "Linear": _linear, "MatMul": _matmul}
+def _attention(builder: Builder, node: Node, shape: Shape) -> View:
+    queries, keys, values = map(builder.view, node.inputs)
+    *outer, heads, rows, depth = range(len(shape))
+    step = Attention(
+        layer=node.name,
+        x=queries,
+        keys=_swapped(keys),
+        values=values,
+        y=View.new(shape, (*outer, rows, heads, depth)),  # As fused kernels write it, and as the next layer reads it.
+        scale=node.attributes["scale"],
+        mask=node.attributes["mask"],
+    )
+    return builder.add(step)
+
+
+RULES: dict[str, Rule] = {
+    "Conv": _conv,
+    "FusedAttention": _attention,
+    "Gemm": _gemm,
+    "Linear": _linear,
+    "MatMul": _matmul,
+}

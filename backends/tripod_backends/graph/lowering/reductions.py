@@ -37,7 +37,7 @@ def _reduced(builder: Builder, op: str, x: View, axes: Collection[int], shape: S
     count, inner = math.prod(x.shape[axis] for axis in axes), math.prod(x.shape[axis] for axis in inner_axes)
     y = View.new(tuple(1 if axis in axes else size for axis, size in enumerate(x.shape)), order)
     part = max(size for size in range(1, math.isqrt(count) + 1) if count % size == 0)
-    if count > _LONGEST_REDUCTION and part > 1 and inner > 1:
+    if count > _LONGEST_REDUCTION and part > 1 and inner > 1 and not builder.for_library:
         x = builder.add(Reduce(layer=builder.layer, op=op, x=x, y=View.new((x.size // part,)), count=part, inner=inner))
         count //= part
     return builder.reshape(builder.add(Reduce(layer=builder.layer, op=op, x=x, y=y, count=count, inner=inner)), shape)

@@ -1,4 +1,7 @@
-"""ONNX's own cases for every operator that OpenCL supports. A case's first input is the image; the rest are weights."""
+"""ONNX's own cases for every operator that is lowered, on OpenCL and on torch.
+
+A case's first input is the image; the rest are weights.
+"""
 
 import warnings
 from pathlib import Path
@@ -11,7 +14,7 @@ from onnx import numpy_helper
 from tripod_backends import UnsupportedModel
 from tripod_backends.graph.lowering import OPERATORS
 
-pytestmark = pytest.mark.needs("opencl")
+needs = pytest.mark.needs
 
 REFUSED = set(Path(__file__).with_name("refused_cases.txt").read_text().split())
 """The cases that are refused at load. Every other must give the right answer."""
@@ -26,11 +29,16 @@ def cases():
         return [case for case in collect_testcases(None) if len(case.model.graph.node) == 1]
 
 
-@pytest.fixture(scope="module")
-def runtime():
-    from tests.support.opencl import Guarded
+@pytest.fixture(scope="module", params=[pytest.param(name, marks=needs(name)) for name in ("opencl", "torch")])
+def run(request):
+    if request.param == "torch":
+        from tests.support.torch_graphs import run
 
-    return Guarded()
+        return run
+    from tests.support import opencl
+
+    runtime = opencl.Guarded()
+    return lambda proto, items: opencl.run(runtime, proto, items)[0]
 
 
 def with_weights(case, output):
@@ -45,9 +53,7 @@ def with_weights(case, output):
 
 
 @pytest.mark.parametrize("operator", sorted(OPERATORS))
-def test_onnx_cases(cases, runtime, operator):
-    from tests.support.opencl import run
-
+def test_onnx_cases(cases, run, operator):
     passed, refused = set(), set()
     for case in cases:
         (inputs, outputs), *_ = case.data_sets
@@ -55,7 +61,7 @@ def test_onnx_cases(cases, runtime, operator):
             continue
         try:
             for index in range(len(outputs) if operator == "Split" else 1):
-                found, _ = run(runtime, with_weights(case, index), np.asarray(inputs[0])[None])
+                found = run(with_weights(case, index), np.asarray(inputs[0])[None])
                 np.testing.assert_allclose(found[0], np.ravel(outputs[index]), rtol=1e-3, atol=1e-5, err_msg=case.name)
             passed.add(case.name)
         except UnsupportedModel as error:

@@ -1,0 +1,1 @@
+"""Runs a lowered ONNX graph on torch."""
