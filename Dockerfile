@@ -77,7 +77,8 @@ CMD ["serve"]
 
 FROM server AS cuda
 RUN mkdir -p /etc/OpenCL/vendors && echo libnvidia-opencl.so.1 > /etc/OpenCL/vendors/nvidia.icd
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver there, and registers it nowhere.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 COPY --from=cuda-dependencies /opt/tripod /opt/tripod
 COPY --from=model /baked /baked
 COPY --from=package /package /opt/tripod
@@ -89,7 +90,7 @@ RUN apt-get update \
     && if [ "$(dpkg --print-architecture)" = amd64 ]; then apt-get install -y --no-install-recommends intel-opencl-icd; fi \
     && rm -rf /var/lib/apt/lists/* \
     && echo libnvidia-opencl.so.1 > /etc/OpenCL/vendors/nvidia.icd
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility RUSTICL_ENABLE=radeonsi
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64 RUSTICL_ENABLE=radeonsi
 COPY --from=small-dependencies /opt/tripod /opt/tripod
 COPY --from=model /baked /baked
 COPY --from=package /package /opt/tripod

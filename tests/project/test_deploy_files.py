@@ -37,6 +37,12 @@ def test_the_dockerfile_passes_hadolint():
     assert (done.returncode, done.stdout) == (0, "")
 
 
+@pytest.mark.parametrize("target", ["cuda", "opencl"])
+def test_gpu_images_look_for_the_driver_where_gke_mounts_it(target):
+    stage = (ROOT / "Dockerfile").read_text().partition(f" AS {target}\n")[2].partition("\nFROM ")[0]
+    assert re.search(r"^ENV .*LD_LIBRARY_PATH=/usr/local/nvidia/lib64\b", stage, re.MULTILINE)
+
+
 @pytest.mark.needs("docker-compose")
 @pytest.mark.parametrize(
     ("overrides", "target"), [([], "cpu"), (["nvidia"], "cuda"), (["dri"], "opencl"), (["dri", "kfd"], "opencl")]
