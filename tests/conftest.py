@@ -11,17 +11,22 @@ import pytest
 @cache
 def _lacking(need):
     """How to get what a test needs, or None if it is here."""
-    if need == "opencl":
+    if need in ("opencl", "opencl-gpu"):
         if importlib.util.find_spec("pyopencl") is None:
             return "pyopencl is not installed; run: pip install pyopencl"
         from tripod_backends import Unavailable
         from tripod_backends.opencl.adapter import OpenClAdapter
 
         try:
-            OpenClAdapter.devices()
+            kinds = [device.kind for device in OpenClAdapter.devices()]
         except Unavailable as error:
             return str(error)
-        return None
+        return None if need == "opencl" or "gpu" in kinds else "OpenCL sees no GPU; install its vendor's driver"
+    if need == "onnxruntime-cuda":
+        import onnxruntime
+
+        has_provider = "CUDAExecutionProvider" in onnxruntime.get_available_providers()
+        return None if has_provider else "this onnxruntime has no CUDA provider; install onnxruntime-gpu"
     if need in ("oclgrind", "chromium", "curl", "openssl", "buildah", "debootstrap"):
         return None if shutil.which(need) else f"{need} is not installed; run: apt-get install {need}"
     if need in ("helm", "docker-compose"):

@@ -14,7 +14,7 @@ from tripod.images.limits import DecodeLimits
 from tripod.models.settings import ModelSettings, Preset
 from tripod.sizes import MemoryLimit, parse_size
 from tripod.text import read_text, read_toml
-from tripod.validation import explain
+from tripod.validation import explain, keyword
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +44,7 @@ Sources = Annotated[
 Size = Annotated[PositiveInt, BeforeValidator(lambda value: parse_size(value) if isinstance(value, str) else value)]
 Seconds = Annotated[float, Field(gt=0, le=1e9)]
 Precision = Literal["fp32", "fp16", "bf16", "fast"]
+Engine = Annotated[Literal["auto", "onnxruntime", "torch", "openvino"], BeforeValidator(keyword)]
 BatchSize = Annotated[int, Field(ge=1, le=1024)]
 
 
@@ -54,6 +55,7 @@ class ModelTable(ModelSettings):
     devices: Names | None = None
     fallback: Names | None = None
     precision: Precision | None = None
+    engine: Engine | None = None
     max_batch: BatchSize | None = None
 
 
@@ -73,7 +75,12 @@ class Settings(BaseSettings):
         (), "[DEVICE=]SIZE, such as 512MiB, 4GB or 50%. Without one, a device takes 80% of what is free."
     )
     precision: Precision = _about("fp32", "fp32, fp16, bf16, or fast for what the device runs fastest.")
-    max_batch: BatchSize | None = _about(None, "Most images in a batch. Without it, 16 on a GPU and 8 elsewhere.")
+    engine: Engine = _about(
+        "auto", "What runs a model on cuda and cpu: onnxruntime, torch, openvino, or auto, which on cuda times them."
+    )
+    max_batch: BatchSize | None = _about(
+        None, "Most images in a batch. Without it, cuda measures one of up to 128; other GPUs take 16, and a CPU 8."
+    )
     labels: str | None = _about(None, "A label file, or imagenet.")
     recipe: Preset | None = _about(None, "A preprocessing preset: torchvision, caffe or inception.")
     architecture: str | None = _about(None, "The network for a state_dict: torchvision:NAME or timm:NAME.")

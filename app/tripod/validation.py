@@ -20,3 +20,8 @@ def explain(error: ValidationError, where: str, known: Iterable[str]) -> UserErr
         else:
             problems.setdefault(key, f"{key} = {item['input']!r}: {message[0].lower()}{message[1:]}")
     return UserError(f"{where}: {'; '.join(problems.values())}")
+
+
+def keyword(value: object) -> object:
+    """One of a few fixed words, in any letter case."""
+    return value.strip().lower() if isinstance(value, str) else value

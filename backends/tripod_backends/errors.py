@@ -25,6 +25,23 @@ class DeviceLost(BackendError):
     """The device's context is dead. Only a new process can use it again."""
 
 
+# Many libraries have no class for it, and TorchScript rethrows whatever it meets as a RuntimeError.
+_MEMORY_TEXTS = (
+    "out of memory",
+    "ALLOC_FAILED",  # cuBLAS, and cuDNN 8
+    "ALLOCATION_FAILED",  # cuDNN 9
+    "Available memory of",  # ONNX Runtime's arena
+    "Failed to allocate",
+    "can't allocate memory",  # torch on the CPU
+    "bad_alloc",
+    "bad allocation",
+)
+
+
+def means_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or any(text in str(error) for text in _MEMORY_TEXTS)
+
+
 def brief(error: BaseException, limit: int = 400) -> str:
     """A vendor's error as one line. Their messages can hold whole stack traces, with the cause at either end."""
     text = " ".join(str(error).split()) or type(error).__name__

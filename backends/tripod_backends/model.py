@@ -1,11 +1,13 @@
 """What an adapter is told about a model, and the data it exchanges with the server."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+
+from tripod_backends.memo import Memo
 
 Batch = NDArray[Any]
 """uint8 pixels as [images, height, width, channels] in RGB order, or a ready float32 tensor in the model's layout."""
@@ -94,3 +96,6 @@ class Model:
     quantised: bool = False
     max_batch: int = 8
     precision: str = "fp32"
+    engine: str = "auto"
+    memo: Memo = field(default_factory=Memo)
+    """Private to the built-in adapters."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal, Self
 
+from tripod_backends.memo import Memo
 from tripod_backends.model import Batch, Model, Scores
 
 API_VERSION = 1
@@ -23,6 +24,8 @@ class Device:
     uuid: str | None = None
     pci_address: str | None = None
     problem: str | None = None
+    default_batch: int | None = None
+    """The `max_batch` of a model for which the operator names none. Without it, 8 on a CPU and 16 elsewhere."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -56,6 +59,8 @@ class Session(ABC):
     """How many batches may be started before the first has been collected."""
     notes: Sequence[str] = ()
     """What the operator should know, such as a fast path that could not be taken."""
+    memo: Memo | None = None
+    """Private to the built-in adapters."""
 
     @abstractmethod
     def run(self, batch: Batch) -> Scores:

@@ -17,12 +17,15 @@ needs, gpu = pytest.mark.needs, pytest.mark.gpu
 BUILT_IN = {"cpu": "CpuAdapter", "cuda": "CudaAdapter", "opencl": "OpenClAdapter"}
 CASES = [
     pytest.param("cpu onnx"),
-    pytest.param("cpu torchscript", marks=needs("torch")),
+    *(pytest.param(f"cpu {source}", marks=needs("torch")) for source in ("torchscript", "onnx torch")),
     *(pytest.param(f"opencl onnx {family}", marks=needs("opencl")) for family in ("vector", "tiled")),
-    *(pytest.param(f"cuda {source} fake", marks=needs("torch")) for source in ("onnx", "torchscript", "export")),
-    *(pytest.param(f"cuda {source}", marks=gpu) for source in ("torchscript", "export")),
-    pytest.param("cuda onnx", marks=[gpu, needs("onnxruntime")]),
-    *(pytest.param(f"opencl onnx {family} card", marks=[gpu, needs("opencl")]) for family in ("vector", "tiled")),
+    *(
+        pytest.param(f"cuda {source} fake", marks=needs("torch"))
+        for source in ("onnx torch", "onnx onnxruntime", "torchscript", "export")
+    ),
+    *(pytest.param(f"cuda {source}", marks=gpu) for source in ("onnx", "onnx torch", "torchscript", "export")),
+    pytest.param("cuda onnx onnxruntime", marks=[gpu, needs("onnxruntime-cuda")]),
+    *(pytest.param(f"opencl onnx {family} card", marks=[gpu, needs("opencl-gpu")]) for family in ("vector", "tiled")),
     *(f"{selector} onnx" for selector in os.environ.get("CONTRACT_DEVICES", "").split(",") if selector),
 ]
 
@@ -33,6 +36,8 @@ def case(request, monkeypatch):
     backend = selector.partition(":")[0]
     if "fake" in more:
         request.getfixturevalue("fake_gpu")
+    elif (chosen := os.environ.get("GPU_DEVICE", "")).startswith(f"{selector}:"):
+        selector = chosen
     if backend == "opencl":
         monkeypatch.setenv("TRIPOD_OPENCL_KERNELS", more[0] if more else "auto")
     # Built-in adapters are imported by name, so that the suite also runs from a checkout that is not installed.
@@ -41,15 +46,13 @@ def case(request, monkeypatch):
         if backend in BUILT_IN
         else adapter_class(backend)
     )
-    if "card" in more:
-        assert kind.devices()[0].kind == "gpu", "OpenCL sees no GPU"
-    return kind, selector, source
+    return kind, selector, source, next((each for each in more if each in ("torch", "onnxruntime")), "auto")
 
 
 @pytest.fixture
 def model(case, tmp_path):
     if case[2] == "onnx":
-        return graphs.network_model(tmp_path)
+        return graphs.network_model(tmp_path, engine=case[3])
     return import_module("tests.support.torch_network").model(tmp_path, case[2])
 
 
@@ -81,6 +84,7 @@ def test_it_opens_what_it_lists_and_nothing_else(case, adapter):
 
 def test_every_batch_size_is_right_as_pixels_and_as_a_tensor(session, model):
     assert 1 <= session.max_batch <= model.max_batch
+    assert model.engine in ("auto", session.engine)
     for images in range(session.max_batch, 0, -1):
         pixels = model.input.sample(images, seed=images)
         assert_right(session.run(pixels), model, pixels)

@@ -76,6 +76,15 @@ def test_weights_rounded_to_bf16_keep_the_answers(case):
     assert relative_difference(scores.reshape(9, -1), expected) < tolerance("bf16")
 
 
+@needs("torch")
+def test_torch_matches_onnx_runtime(case):
+    model, pixels, expected = case
+    session = adapter_class("cpu").open("cpu", Limits()).load(replace(model, engine="torch", max_batch=3, torch=None))
+    for images in (1, 3):
+        assert relative_difference(session.run(pixels[-images:]), expected[-images:]) < 1e-3
+    session.close()
+
+
 @needs("opencl")
 @pytest.mark.parametrize("family", ["vector", pytest.param("tiled", marks=slow)])
 def test_opencl_matches_onnx_runtime(case, family, monkeypatch):

@@ -1,6 +1,7 @@
 import asyncio
 import io
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -25,14 +26,17 @@ def prepared(path, **settings):
 def assert_serves_as(module, model):
     import torch
 
-    from tripod_backends.engines.pytorch import TorchSession
+    from tripod_backends.engines.pytorch import module_pipeline
 
     pixels = model.input.sample(3)
     with torch.no_grad():
         expected = module(torch.from_numpy(model.input.tensor(pixels))).numpy()
     assert relative_difference(expected[0], expected[1]) > 1e-2
     assert relative_difference(adapter_class("cpu").open("cpu", Limits()).load(model).run(pixels), expected) < 1e-3
-    assert relative_difference(TorchSession(model, torch.device("cpu"), max_batch=3).run(pixels), expected) < 1e-3
+    assert relative_difference(module_pipeline(model, torch.device("cpu")).run(pixels), expected) < 1e-3
+    on_torch = adapter_class("cpu").open("cpu", Limits()).load(replace(model, engine="torch", max_batch=3))
+    assert on_torch.engine == "torch"
+    assert relative_difference(on_torch.run(pixels), expected) < 1e-3
 
 
 @pytest.mark.parametrize("kind", ["torchscript", "export"])

@@ -37,7 +37,7 @@ def test_auto_says_why_it_passed_over_a_card(probe, tmp_path):
 @pytest.mark.needs("torch")
 def test_auto_passes_over_a_gpu_that_is_slower_than_the_cpu(probe, tmp_path):
     (tmp_path / "slow").touch()
-    with serving(probe, env=plugins(tmp_path, cuda="fake_cuda:Adapter")) as server:
+    with serving(probe, "--max-batch", 1, env=plugins(tmp_path, cuda="fake_cuda:Adapter")) as server:
         answer, card = server.classify(flat(1)), server.device("cuda:0")
         assert (answer["device"], answer["fallback"], server.health()) == ("cpu", False, "ok")
         assert (card["state"], card["pid"]) == ("unused", None)
@@ -74,3 +74,21 @@ def test_every_model_fits_before_any_grows(tmp_path):
     refused = tripod("serve", path, "--port", 0, "--device", "opencl", "--memory-limit", "opencl=10KiB")
     assert refused.returncode == 1
     assert "(10240 bytes) is left" in refused.stderr
+
+
+@pytest.mark.needs("torch", "openvino", "opencl")
+def test_each_model_runs_on_the_engine_that_is_named(probe, tmp_path):
+    tables = {
+        "torch": "",
+        "openvino": "engine = 'OpenVINO'",
+        "onnxruntime": "engine = 'auto'",
+        "opencl": "devices = 'opencl'",
+    }
+    text = "".join(f"[models.{name}]\nsource = '{probe}'\n{line}\n" for name, line in tables.items())
+    (tmp_path / "config.toml").write_text(text)
+    with serving("--config", tmp_path / "config.toml", "--device", "cpu", "--engine", "torch") as server:
+        for name in tables:
+            (placement,) = server.get(f"/v1/models/{name}").json()["placements"]
+            assert placement["engine"] == name
+            assert ("has no effect" in " ".join(placement["notes"])) == (name == "opencl")
+            assert server.classify(flat(3), model=name, top_k=0)["scores"] == pytest.approx([3] * 12)

@@ -163,7 +163,8 @@ def test_opencl_faults(probe, tmp_path):
 @pytest.mark.needs("torch")
 def test_cuda_faults(probe, tmp_path):
     env = plugins(tmp_path, cuda="fake_cuda:Adapter")
-    with serving(probe, "--device", "cuda", "--fallback", "cpu", env=env) as server:
+    flags = ["--device", "cuda", "--fallback", "cpu", "--engine", "onnxruntime", "--max-batch", "16"]
+    with serving(probe, *flags, env=env) as server:
         assert server.device("cuda:0")["sensors"] == {"utilisation_percent": 12, "temperature_celsius": 55}
         (tmp_path / "no-sensor").touch()
         until(lambda: server.device("cuda:0")["sensors"] == {"utilisation_percent": 12})
@@ -177,6 +178,23 @@ def test_cuda_faults(probe, tmp_path):
                 (tmp_path / "oom").touch()
                 until(lambda: not (tmp_path / "oom").exists())
                 served_by(answers, "cuda:0")
+
+
+@pytest.mark.needs("torch")
+def test_a_failed_capture_costs_one_worker_and_no_model(tmp_path):
+    env = plugins(tmp_path, cuda="fake_cuda:Adapter")
+    (models := tmp_path / "models").mkdir()
+    graphs.save(models, "first")
+    (tmp_path / "no-capture").touch()
+    with serving(models, "--device", "cuda", "--engine", "torch", "--allow-model-control", env=env) as server:
+        graphs.save(models, "later")
+        assert server.post("/v1/models/later/load").status_code == 200
+        assert server.device("cuda:0")["restarts"] == 2
+        for model in server.get("/v1/models").json()["models"]:
+            (placement,) = model["placements"]
+            assert placement["max_batch"] == 128  # On the fake card a batch of any size costs the same.
+            assert "without CUDA graphs" in " ".join(placement["notes"])
+            assert server.classify(flat(3), model=model["name"], top_k=0)["scores"] == [3] * 12
 
 
 def test_the_server_is_live_but_not_ready_while_it_loads(probe, faulty, tmp_path):

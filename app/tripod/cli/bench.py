@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 _WORTH_IT = 1.15
 
 
-@with_settings("device", "precision", "memory_limit", "max_batch", *MODEL_FLAGS)
+@with_settings("device", "precision", "engine", "memory_limit", "max_batch", *MODEL_FLAGS)
 def bench(
     model: OptionalModel = None,
     layers: Annotated[bool, typer.Option("--layers", help="Time each layer on OpenCL.")] = False,
@@ -50,6 +50,7 @@ def bench(
     best = max(working, key=lambda case: case["images_per_second"] * (_WORTH_IT if case["precision"] == "fp32" else 1))
     # A quantised model's precision is in its file, and is no value of the flag.
     advice = f"--device {best['device']}" + f" --precision {best['precision']}" * (best["precision"] != "int8")
+    advice += f" --engine {settings.engine}" * (settings.engine == best["engine"])
     if as_json:
         print_json({"cases": cases, "recommended": advice})
         return
@@ -79,9 +80,9 @@ async def _cases(settings: Settings, precisions: list[str], seconds: float) -> l
     for device in trials.chosen_devices(settings, inventory):
         for precision in precisions:
             case: dict[str, Any] = {"device": device.id, "precision": precision}
+            limits, most = trials.limits_for(device, settings, inventory), entry.max_batch or usual_batch(device)
             try:
-                async with trials.laboratory(device, trials.limits_for(device, settings, inventory)) as child:
-                    trial = await trials.load(child, prepared, precision, entry.max_batch or usual_batch(device))
+                async with trials.loaded(device, limits, prepared, precision, most) as (child, trial):
                     batch = trial.loaded.max_batch
                     one, many = [
                         await child.call("seconds_per_image", trials.KEY, n, seconds, lane=trials.KEY)

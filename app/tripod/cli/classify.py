@@ -71,7 +71,8 @@ def classify(
     if not names:
         raise UserError("there is no image to classify; name files or a folder that holds some, or use --from-list")
     if server:
-        if local := [key for key in (*MODEL_FLAGS, "precision", "memory_limit", "max_batch", "fallback") if flags[key]]:
+        server_flags = *MODEL_FLAGS, "precision", "engine", "memory_limit", "max_batch", "fallback"
+        if local := [key for key in server_flags if flags[key]]:
             raise UserError(f"--{local[0].replace('_', '-')} has no effect with --server; give it to tripod serve")
         query = {"model": model, "top_k": top_k, "device": ",".join(flags["device"] or ()) or None}
         results = _remote(settings, server, query, names)

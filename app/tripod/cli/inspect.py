@@ -14,7 +14,7 @@ from tripod.tools import trials
 from tripod_backends.budget import size_text
 
 
-@with_settings("device", "precision", "memory_limit", *MODEL_FLAGS)
+@with_settings("device", "precision", "engine", "memory_limit", *MODEL_FLAGS)
 def inspect(model: ModelArgument, as_json: JsonFlag = False, **flags: Any) -> None:
     """Show what Tripod found out about a model, and try it on each backend.
 
@@ -59,9 +59,9 @@ async def _examine(settings: Settings) -> dict[str, Any]:
         if backends.get(device.backend, {}).get("runs"):
             continue
         try:
-            async with trials.laboratory(device, trials.limits_for(device, settings, inventory)) as child:
-                trial = await trials.load(child, prepared, entry.precision, 1)
-            verdict = {"runs": True, "reason": None, "engine": trial.loaded.engine, "used_bytes": trial.used_bytes}
+            limits = trials.limits_for(device, settings, inventory)
+            async with trials.loaded(device, limits, prepared, entry.precision, 1) as (_, trial):
+                verdict = {"runs": True, "reason": None, "engine": trial.loaded.engine, "used_bytes": trial.used_bytes}
         except trials.Failed as error:
             verdict = {"runs": False, "reason": str(error)}
         backends[device.backend] = {"backend": device.backend, "device": device.id, **verdict}

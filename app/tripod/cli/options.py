@@ -14,7 +14,7 @@ from tripod.text import shown
 Command = TypeVar("Command", bound=Callable[..., None])
 
 MODEL_FLAGS = ("labels", "recipe", "architecture")
-DEVICE_FLAGS = ("device", "precision", "memory_limit", "max_batch", "batch_timeout")
+DEVICE_FLAGS = ("device", "precision", "engine", "memory_limit", "max_batch", "batch_timeout")
 
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="A model file, a folder or a hub id.")]
 OptionalModel = Annotated[

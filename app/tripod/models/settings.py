@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveInt, ValidationError, field_validator
 
 from tripod.text import read_toml
-from tripod.validation import explain
+from tripod.validation import explain, keyword
 
 Channels = Annotated[tuple[FiniteFloat, ...], Field(min_length=1, max_length=3)]
 Preset = Literal["torchvision", "caffe", "inception"]
@@ -38,7 +38,7 @@ class ModelSettings(BaseModel):
     @field_validator("layout", "recipe", "resize", "interpolation", "channel_order", "activation", mode="before")
     @classmethod
     def _any_case(cls, value: Any) -> Any:
-        return value.strip().lower() if isinstance(value, str) else value
+        return keyword(value)
 
     @field_validator("size", mode="before")
     @classmethod

@@ -1,7 +1,7 @@
 """Which models the settings ask for, and how each is to be placed."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from tripod.errors import UserError
 from tripod.models.prepare import Prepared, prepare
 from tripod.models.sources import DEFAULT_MODEL, default_name, is_collection, members, split_name
 from tripod.serving.plan import Wish
+from tripod_backends.memo import Memo
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -18,11 +19,14 @@ class Entry:
     location: str
     wish: Wish
     precision: str
+    engine: str
     max_batch: int | None
     overrides: tuple[Mapping[str, Any], ...]
 
     async def prepare(self) -> Prepared:
-        return await prepare(self.name, self.location, self.overrides)
+        prepared = await prepare(self.name, self.location, self.overrides)
+        model = replace(prepared.model, engine=self.engine, memo=Memo(sizes_batch=self.max_batch is None))
+        return replace(prepared, model=model)
 
 
 def wish_of(table: ModelTable, settings: Settings) -> Wish:
@@ -79,6 +83,7 @@ def _entry(name: str, location: str, settings: Settings) -> Entry:
         location=location,
         wish=wish_of(table, settings),
         precision=table.precision or settings.precision,
+        engine=table.engine or settings.engine,
         max_batch=table.max_batch or settings.max_batch,
         overrides=(settings.for_every_model(), table.given()),
     )

@@ -7,6 +7,7 @@ import numpy as np
 
 from tripod.serving.messages import Loaded, Order
 from tripod_backends import Adapter, Device, Model, Scores, Session, UnsupportedModel
+from tripod_backends.memo import LoadAgain
 from tripod_backends.tolerance import relative_difference, tolerance
 
 _SAMPLES = 2
@@ -19,7 +20,7 @@ def load_checked(adapter: Adapter, order: Order) -> tuple[Session, Loaded]:
     model = order.model
     if model.precision == "fp32":
         session, loaded = _load(adapter, order)
-        if (fastest := adapter.precisions()[0]) != "fp32" and not model.quantised:
+        if (fastest := adapter.precisions()[0]) != "fp32" and not model.quantised and model.engine == "auto":
             loaded = replace(
                 loaded, notes=(*loaded.notes, f"--precision fast would run {fastest}, which is faster here")
             )
@@ -42,8 +43,7 @@ def _load_reduced(adapter: Adapter, order: Order, plain: Order) -> tuple[Session
         raise UnsupportedModel(f"{device_id} offers only {', '.join(offered)}; choose one with --precision, or fast")
     if order.model.quantised:
         raise UnsupportedModel(f"{order.model.name} is quantised already; leave --precision out")
-    reference, expected = _load(adapter, replace(plain, model=replace(plain.model, max_batch=1)))
-    reference.close()
+    expected = _reference(adapter, plain)
     session, loaded = _load(adapter, replace(order, model=replace(order.model, precision=precision)))
     if (difference := relative_difference(loaded.sample, expected.sample)) > loaded.tolerance:
         session.close()
@@ -52,6 +52,18 @@ def _load_reduced(adapter: Adapter, order: Order, plain: Order) -> tuple[Session
             "use --precision fp32"
         )
     return session, loaded
+
+
+def _reference(adapter: Adapter, plain: Order) -> Loaded:
+    memo = plain.model.memo
+    try:
+        session, loaded = _load(
+            adapter, replace(plain, model=replace(plain.model, max_batch=1, memo=replace(memo, brief=True)))
+        )
+    except LoadAgain as error:
+        raise LoadAgain(str(error), replace(error.memo, brief=memo.brief)) from error
+    session.close()
+    return loaded
 
 
 def _load(adapter: Adapter, order: Order) -> tuple[Session, Loaded]:
@@ -76,6 +88,8 @@ def _check(session: Session, order: Order, device: Device) -> Loaded:
         raise UnsupportedModel(f"{where} answers one image differently each time; call eval() and export it again")
 
     notes = list(session.notes)
+    if model.engine not in ("auto", session.engine):
+        notes.append(f"--engine {model.engine} is for cuda and cpu, and has no effect here")
     max_batch = min(session.max_batch, model.max_batch)
     seconds_per_image = min(single_seconds)
     size = _within(order.longest_seconds, seconds_per_image, max_batch)
@@ -103,6 +117,7 @@ def _check(session: Session, order: Order, device: Device) -> Loaded:
         seconds_per_image=seconds_per_image,
         sample=sample,
         tolerance=allowed,
+        memo=session.memo or model.memo,
     )
 
 

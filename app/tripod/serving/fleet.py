@@ -21,7 +21,7 @@ _SLOWER = 1.25
 
 
 def usual_batch(device: Device) -> int:
-    return 8 if device.kind == "cpu" else 16
+    return device.default_batch or (8 if device.kind == "cpu" else 16)
 
 
 class Fleet:
@@ -105,6 +105,7 @@ class Fleet:
                 host=self.hosts[device.id],
                 fallback=device in route.fallback,
                 max_batch=model.entry.max_batch or usual_batch(device),
+                memo=model.prepared.model.memo,
             )
             for device in route.devices
         ]

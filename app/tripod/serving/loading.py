@@ -9,6 +9,7 @@ from tripod.processes.parent import Child, ChildLost
 from tripod.serving.messages import Loaded
 from tripod.serving.served import Placement
 from tripod_backends import BackendError, DeviceLost, OutOfMemory, Unavailable
+from tripod_backends.memo import LoadAgain
 
 if TYPE_CHECKING:
     from tripod.serving.supervisor import Supervisor
@@ -58,6 +59,11 @@ class Loader:
         order = placement.order(max_batch, self._host.batch_seconds)
         try:
             loaded: Loaded = await self._child.call("load", model.key, order, lane=model.key, seconds=seconds)
+        except LoadAgain as error:
+            log.warning("%s: %s", self._host.device.id, error)
+            placement.memo = error.memo
+            self._host.lose(self._child, str(error))
+            raise ChildLost(str(error)) from error
         except (ChildLost, DeviceLost) as error:
             placement.crashes += 1
             if not placement.loaded or placement.crashes >= _CRASHES:
@@ -75,7 +81,7 @@ class Loader:
             await self.unload(placement)
             return True
         placement.state, placement.reason, placement.crashes = "ready", None, 0
-        placement.loaded, placement.max_batch = loaded, loaded.max_batch
+        placement.loaded, placement.max_batch, placement.memo = loaded, loaded.max_batch, loaded.memo
         placement.load_seconds = max(placement.load_seconds, time.monotonic() - started)
         return True
 

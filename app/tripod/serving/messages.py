@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tripod_backends import Memory, Model, Scores
+from tripod_backends.memo import Memo
 
 RAW = -1
 """As `top_k`: the model's output without Tripod's activation, as float32 bytes. 0 asks for all scores."""
@@ -35,6 +36,7 @@ class Loaded:
     seconds_per_image: float
     sample: Scores
     tolerance: float
+    memo: Memo
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -12,6 +12,7 @@ from tripod.models.prepare import Prepared
 from tripod.serving.catalogue import Entry
 from tripod.serving.jobs import Job, JobQueue, Pin
 from tripod.serving.messages import Loaded, Order
+from tripod_backends.memo import Memo
 from tripod_backends.selection import matching
 from tripod_backends.tolerance import relative_difference
 
@@ -29,6 +30,7 @@ class Placement:
     host: "Supervisor"
     fallback: bool
     max_batch: int
+    memo: Memo
     state: Literal["loading", "ready", "failed", "unused"] = "loading"
     reason: str | None = None
     loaded: Loaded | None = None
@@ -56,7 +58,7 @@ class Placement:
     def order(self, max_batch: int, batch_seconds: float) -> Order:
         prepared = self.model.prepared
         return Order(
-            model=replace(prepared.model, max_batch=max_batch, precision=self.model.entry.precision),
+            model=replace(prepared.model, max_batch=max_batch, precision=self.model.entry.precision, memo=self.memo),
             activation=prepared.activation,
             label_offset=prepared.label_offset,
             longest_seconds=batch_seconds / 3,

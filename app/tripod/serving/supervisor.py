@@ -79,12 +79,16 @@ class Supervisor:
 
     async def add(self, placement: Placement) -> None:
         """Loads one more model, while the others go on answering."""
+        memo = placement.memo
         async with self._lock:
             self.placements.append(placement)  # A device that is down loads it when it comes back.
             if self.state == "ready" and self.child:
                 with suppress(ChildLost):
                     await Loader(self, self.child).load(placement, placement.max_batch)
                     await self._read_status(self.child)
+        # The load asked for a new worker, and its outcome is known once that has loaded the model.
+        while placement.memo is not memo and placement.state != "failed" and self.state == "recovering":
+            await asyncio.sleep(0.05)
 
     async def remove(self, placement: Placement) -> None:
         async with self._lock:

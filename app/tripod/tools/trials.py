@@ -15,6 +15,7 @@ from tripod.serving.catalogue import only_entry
 from tripod.serving.inventory import Inventory, discover
 from tripod.serving.messages import Loaded, Order, Status
 from tripod_backends import BackendError, Device, Limits
+from tripod_backends.memo import LoadAgain
 
 _SECONDS = 1800
 KEY = "trial"
@@ -67,9 +68,25 @@ async def load(child: Child, prepared: Prepared, precision: str, max_batch: int,
         fp32_if_lacking=False,
     )
     before: Status = await child.call("status", lane=KEY)
-    loaded: Loaded = await child.call("load", key, order, lane=KEY, seconds=_SECONDS)
+    found: Loaded = await child.call("load", key, order, lane=KEY, seconds=_SECONDS)
     after: Status = await child.call("status", lane=KEY)
-    return Trial(loaded=loaded, used_bytes=after.memory.used_bytes - before.memory.used_bytes)
+    return Trial(loaded=found, used_bytes=after.memory.used_bytes - before.memory.used_bytes)
+
+
+@asynccontextmanager
+async def loaded(
+    device: Device, limits: Limits, prepared: Prepared, precision: str, max_batch: int
+) -> AsyncIterator[tuple[Child, Trial]]:
+    """A laboratory that holds the model."""
+    while True:
+        async with laboratory(device, limits) as child:
+            try:
+                trial = await load(child, prepared, precision, max_batch)
+            except LoadAgain as error:
+                prepared = replace(prepared, model=replace(prepared.model, memo=error.memo))
+            else:
+                yield child, trial
+                return
 
 
 async def on_opencl(settings: Settings, method: str) -> AsyncIterator[tuple[Device, Any]]:

@@ -3,6 +3,7 @@
 import timeit
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 
 from tripod_backends import host
 from tripod_backends.errors import InferenceFailed, UnsupportedModel
@@ -20,29 +21,37 @@ _WORTH_THREADS_SECONDS = 0.001
 
 
 def engine_for(model: Model) -> Create:
-    if not model.onnx_path:
+    if model.engine == "torch" or (model.engine == "auto" and not model.onnx_path):
         return _torch(model)
-    if model.precision != "fp32":
+    if not model.onnx_path:
+        raise UnsupportedModel(f"{model.name} has no ONNX form, which {model.engine} needs; use --engine torch")
+    if model.engine == "onnxruntime":
+        if model.precision != "fp32":
+            raise UnsupportedModel(f"ONNX Runtime has no {model.precision} on the cpu; use --engine openvino")
+        return _onnx_runtime(model)
+    if model.engine == "openvino" or model.precision != "fp32":
         try:
             return _open_vino(model)
         except ImportError as error:
-            raise UnsupportedModel(f"{model.precision} on the cpu needs OpenVINO ({_GET_OPENVINO})") from error
+            wish = "--engine openvino" if model.engine == "openvino" else f"{model.precision} on the cpu"
+            raise UnsupportedModel(f"{wish} needs OpenVINO ({_GET_OPENVINO})") from error
     # OpenVINO is the faster at int8 with VNNI. Without it, and at fp32, it gains nothing.
     return _quantised(model) if model.quantised and host.has_vnni() else _onnx_runtime(model)
+
+
+def _noting(create: Create, note: str, max_batch: int) -> Session:
+    session = create(max_batch)
+    session.notes = (note,)
+    return session
 
 
 def _quantised(model: Model) -> Create:
     plain = _onnx_runtime(model)
 
-    def noting(note: str, max_batch: int) -> Session:
-        session = plain(max_batch)
-        session.notes = (note,)
-        return session
-
     try:
         faster = _open_vino(model)
     except ImportError:
-        return lambda max_batch: noting(f"OpenVINO would run int8 faster here; run: {_GET_OPENVINO}", max_batch)
+        return partial(_noting, plain, f"OpenVINO would run int8 faster here; run: {_GET_OPENVINO}")
 
     def create(max_batch: int) -> Session:
         sample = model.input.sample(1)
@@ -56,7 +65,7 @@ def _quantised(model: Model) -> Create:
             reason = "OpenVINO gives other scores"
         except (UnsupportedModel, InferenceFailed) as error:
             reason = str(error)
-        return noting(f"runs on ONNX Runtime, because {reason}", max_batch)
+        return _noting(plain, f"runs on ONNX Runtime, because {reason}", max_batch)
 
     return create
 
@@ -83,9 +92,28 @@ def _onnx_runtime(model: Model) -> Create:
 
 
 def _torch(model: Model) -> Create:
-    import torch
+    """The ONNX form where torch can run it, since batch norm is folded there. Otherwise the model's own module."""
+    try:
+        import torch
+    except ImportError as error:
+        raise UnsupportedModel("the torch engine is not installed; run: pip install 'tripod-server[torch]'") from error
 
-    from tripod_backends.engines.pytorch import TorchSession
+    from tripod_backends.engines.pytorch import TorchSession, graph_pipeline, module_pipeline
+    from tripod_backends.engines.torch_graph.module import program_for
 
     torch.set_num_threads(host.compute_threads())
-    return lambda max_batch: TorchSession(model, torch.device("cpu"), max_batch=max_batch)
+    device = torch.device("cpu")
+
+    def own(max_batch: int) -> Session:
+        return TorchSession(module_pipeline(model, device), max_batch=max_batch)
+
+    def lowered(max_batch: int) -> Session:
+        try:
+            return TorchSession(graph_pipeline(model, program_for(model), device), max_batch=max_batch)
+        except UnsupportedModel as error:
+            if not model.torch:
+                raise
+            reason = str(error).partition("; ")[0]
+        return _noting(own, f"runs the model's own module, because {reason}", max_batch)
+
+    return lowered if model.onnx_path else own

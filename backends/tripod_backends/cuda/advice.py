@@ -16,6 +16,7 @@ from tripod_backends.errors import Unavailable
 
 _OLDEST_DRIVER = {12: 525, 13: 580}
 _ORT_FOR_CUDA_12 = "onnxruntime-gpu<1.27"
+_ORT_FOR_CUDA_13 = "onnxruntime-gpu>=1.28"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -52,6 +53,8 @@ def pins_for(card: Card) -> list[str] | None:
 
 def problem_with(card: Card, torch: TorchBuild | None) -> str | None:
     """Why the card cannot be used, with the line that would fix it."""
+    if card.problem:
+        return card.problem
     capability = "{}.{}".format(*card.capability)
     pins = pins_for(card)
     if pins is None:
@@ -74,6 +77,17 @@ def problem_with(card: Card, torch: TorchBuild | None) -> str | None:
     else:
         return None
     return f"{cause}; run: pip uninstall -y torch torchvision && {install}"
+
+
+def runtime_mismatch(torch: TorchBuild | None, runtime_cuda: str) -> str | None:
+    """ONNX Runtime finds its CUDA libraries through torch, so the two must be built for one major version."""
+    if not (torch and torch.cuda and runtime_cuda) or runtime_cuda.partition(".")[0] == str(torch.cuda[0]):
+        return None
+    pin = _ORT_FOR_CUDA_12 if torch.cuda[0] == 12 else _ORT_FOR_CUDA_13
+    return (
+        f"it is built for CUDA {runtime_cuda}, and torch {torch.version} for CUDA {torch.cuda[0]}; "
+        f"run: {shlex.join(['pip', 'install', pin])}"
+    )
 
 
 def main() -> None:

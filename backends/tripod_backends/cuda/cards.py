@@ -3,12 +3,15 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import pynvml
 
+from tripod_backends import host
+from tripod_backends.cuda.order import uuids_in_cuda
 from tripod_backends.errors import Unavailable
 
 
@@ -21,16 +24,21 @@ class Card:
     driver: str
     total_bytes: int
     free_bytes: int
+    host_memory: bool = False
+    problem: str | None = None
+
+
+@cache
+def start_nvml() -> None:
+    """Once for the process, since the sensors are read every second."""
+    pynvml.nvmlInit()
 
 
 @contextmanager
 def nvml() -> Iterator[None]:
     try:
-        pynvml.nvmlInit()
-        try:
-            yield
-        finally:
-            pynvml.nvmlShutdown()
+        start_nvml()
+        yield
     except pynvml.NVMLError as error:
         raise Unavailable(_driver_problem(error)) from error
 
@@ -58,9 +66,22 @@ def visible_cards() -> list[Card]:
     if not cards:
         raise Unavailable("the NVIDIA driver sees no card; check nvidia-smi")
     mask = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible := masked(sorted(cards, key=lambda card: card.pci_address), mask):
+    cards.sort(key=lambda card: card.pci_address)
+    if visible := _as_cuda_numbers(cards) if _numbering_differs(cards, mask) else masked(cards, mask):
         return visible
     raise Unavailable(f"CUDA_VISIBLE_DEVICES={mask!r} hides every card; unset it")
+
+
+def _numbering_differs(cards: Sequence[Card], mask: str | None) -> bool:
+    """CUDA numbers the fastest card first, by a guess of its own, and only cards of one kind in PCI order."""
+    numbered = any(entry.strip().isdecimal() for entry in (mask or "").split(","))
+    unlike = len({(card.name, card.total_bytes) for card in cards}) > 1
+    return numbered and unlike and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
+
+
+def _as_cuda_numbers(cards: Sequence[Card]) -> list[Card]:
+    shown = uuids_in_cuda()
+    return [card for card in cards if card.uuid.partition("-")[2] in shown]
 
 
 def card_at(pci_address: str | None) -> Card | None:
@@ -75,7 +96,7 @@ def sensors(card: Card) -> dict[str, float]:
     """Whatever NVML will say. Consumer cards have no ECC, and a failing driver has nothing."""
     readers: dict[str, Callable[[Any], float]] = {
         "utilisation_percent": lambda handle: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu,
-        "temperature_celsius": lambda handle: pynvml.nvmlDeviceGetTemperature(handle, pynvml.NVML_TEMPERATURE_GPU),
+        "temperature_celsius": _temperature,
         "ecc_errors": lambda handle: pynvml.nvmlDeviceGetTotalEccErrors(
             handle, pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
         ),
@@ -87,6 +108,14 @@ def sensors(card: Card) -> dict[str, float]:
             with suppress(pynvml.NVMLError):
                 found[name] = read(handle)
     return found
+
+
+def _temperature(handle: Any) -> float:
+    """Older drivers have only the second call, which CUDA 14 drops."""
+    for name in ("nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature"):
+        with suppress(AttributeError, pynvml.NVMLError):
+            return float(getattr(pynvml, name)(handle, pynvml.NVML_TEMPERATURE_GPU))
+    raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
 
 
 def masked(cards: Sequence[Card], mask: str | None) -> list[Card]:
@@ -108,23 +137,41 @@ def _cards_of(handle: Any) -> Iterator[Card]:
     """The card itself, or its slices where MIG is on."""
     pci = pynvml.nvmlDeviceGetPciInfo(handle)
     major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
-    for part in _mig_slices(handle) or [handle]:
-        memory = pynvml.nvmlDeviceGetMemoryInfo(part)
-        yield Card(
+    slices = _mig_slices(handle)
+    for part in slices or [handle]:
+        card = Card(
             uuid=pynvml.nvmlDeviceGetUUID(part),
             name=pynvml.nvmlDeviceGetName(part),
             pci_address=f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}",
             capability=(major, minor),
             driver=pynvml.nvmlSystemGetDriverVersion(),
-            total_bytes=memory.total,
-            free_bytes=memory.free,
+            total_bytes=0,
+            free_bytes=0,
         )
+        if slices == []:
+            remedy = "make one with nvidia-smi mig -cgi PROFILE -C, or turn MIG off"
+            yield replace(card, problem=f"{card.name} is in MIG mode and shows no slice; {remedy}")
+        else:
+            yield _with_memory(card, part)
 
 
-def _mig_slices(handle: Any) -> list[Any]:
-    slices = []
+def _with_memory(card: Card, handle: Any) -> Card:
+    try:
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+    except pynvml.NVMLError as error:
+        if error.value != pynvml.NVML_ERROR_NOT_SUPPORTED:
+            raise
+        # A GB10 has no memory of its own.
+        return replace(card, total_bytes=host.total_bytes(), free_bytes=host.free_bytes(), host_memory=True)
+    return replace(card, total_bytes=memory.total, free_bytes=memory.free)
+
+
+def _mig_slices(handle: Any) -> list[Any] | None:
+    """None unless MIG is on."""
+    slices = None
     with suppress(pynvml.NVMLError):  # Most cards answer "not supported".
         if pynvml.nvmlDeviceGetMigMode(handle)[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
+            slices = []
             for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
                 with suppress(pynvml.NVMLError):  # An empty slot.
                     slices.append(pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, index))

@@ -3,9 +3,12 @@
 import gc
 import os
 import sys
+from collections.abc import Callable
+from contextlib import suppress
 
 from tripod_backends.cuda.cards import Card
-from tripod_backends.errors import DeviceLost, Unavailable
+from tripod_backends.cuda.gate import GATE
+from tripod_backends.errors import BackendError, DeviceLost, InferenceFailed, OutOfMemory, Unavailable
 
 
 class Context:
@@ -22,6 +25,7 @@ class Context:
         except (ImportError, OSError) as error:
             raise Unavailable(f"torch failed to import: {error}; reinstall it") from error
 
+        gc.freeze()  # Walking torch's own objects would hold every model up each time that memory is freed.
         self._card = card
         with translated(f"opening {card.name}", Unavailable):
             self.index = self._find_index()
@@ -29,6 +33,12 @@ class Context:
             # TF32 is on by default and keeps ten bits, which would make answers differ from other devices'.
             torch.backends.cudnn.allow_tf32 = False
             torch.backends.cuda.matmul.allow_tf32 = False
+            # Sums stay in fp32 at every precision.
+            torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+            torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+            # All models share these. cuBLAS keeps a workspace, for good, for each stream that it has met.
+            self.upload, self.compute = torch.cuda.Stream(self.device), torch.cuda.Stream(self.device)
+            self._total_bytes = torch.cuda.mem_get_info(self.device)[1]
         try:
             self.prove()
         except DeviceLost as error:
@@ -51,11 +61,33 @@ class Context:
 
         from tripod_backends.engines.pytorch import translated
 
-        with translated(f"in a test convolution on {self._card.name}", DeviceLost):
+        with GATE.using(), translated(f"in a test convolution on {self._card.name}", DeviceLost):
             ones = torch.ones(1, 4, 3, 3).to(self.device)
             result = torch.nn.functional.conv2d(ones, ones).item()
         if result != 36:
             raise DeviceLost(f"a test convolution on {self._card.name} gave {result} instead of 36")
+
+    def check_after(self, error: BackendError) -> None:
+        """Raises `DeviceLost` if the context died. Most CUDA errors do not say; a small computation does."""
+        try:
+            with suppress(OutOfMemory):
+                self.prove()
+        except DeviceLost as lost:
+            raise DeviceLost(f"{self._card.name} stopped working: {error}") from lost
+
+    def seconds(self, work: Callable[[], None]) -> float:
+        """By the card's clock, which also counts the time that the card waits for the host."""
+        import torch
+
+        from tripod_backends.engines.pytorch import translated
+
+        with translated("timing a model", InferenceFailed):
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            start.record(self.compute)
+            work()
+            end.record(self.compute)
+            end.synchronize()
+            return float(start.elapsed_time(end)) / 1000
 
     def free_bytes(self) -> int:
         import torch
@@ -70,11 +102,13 @@ class Context:
     def cap_torch(self, size_bytes: int) -> None:
         import torch
 
-        total_bytes = torch.cuda.mem_get_info(self.device)[1]
-        torch.cuda.set_per_process_memory_fraction(min(1.0, max(0.0, size_bytes / total_bytes)), self.device)
+        torch.cuda.set_per_process_memory_fraction(min(1.0, max(0.0, size_bytes / self._total_bytes)), self.device)
 
     def release_cache(self) -> None:
         import torch
 
+        from tripod_backends.engines.pytorch import translated
+
         gc.collect()
-        torch.cuda.empty_cache()
+        with translated(f"freeing memory on {self._card.name}", DeviceLost):
+            torch.cuda.empty_cache()

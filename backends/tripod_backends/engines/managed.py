@@ -1,7 +1,7 @@
 """An engine's session, tied to the adapter that paid for it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from tripod_backends.errors import InferenceFailed
 from tripod_backends.model import Batch, Scores
@@ -15,14 +15,16 @@ class ManagedSession(Session):
         self,
         inner: Session,
         *,
-        on_close: Callable[[], None],
+        on_close: Callable[[], None] = lambda: None,
         on_failure: Callable[[InferenceFailed], None] | None = None,
+        closing_lock: AbstractContextManager[object] | None = None,
     ) -> None:
         self.max_batch, self.engine, self.precision = inner.max_batch, inner.engine, inner.precision
-        self.in_flight, self.notes = inner.in_flight, inner.notes
+        self.in_flight, self.notes, self.memo = inner.in_flight, inner.notes, inner.memo
         self._inner: Session | None = inner
         self._on_close = on_close
         self._on_failure = on_failure
+        self._closing_lock = closing_lock or nullcontext()
 
     def run(self, batch: Batch) -> Scores:
         return self.start(batch)()
@@ -50,6 +52,7 @@ class ManagedSession(Session):
 
     def close(self) -> None:
         if self._inner is not None:
-            self._inner.close()
-            self._inner = None
-            self._on_close()
+            with self._closing_lock:
+                self._inner.close()
+                self._inner = None
+                self._on_close()

@@ -14,21 +14,12 @@ import onnxruntime
 from tripod_backends.engines import ort_cache
 from tripod_backends.engines.batches import in_fixed_batches
 from tripod_backends.engines.sharing import Sharing, SharingSession, can_work_alone
-from tripod_backends.errors import BackendError, OutOfMemory, Unavailable, UnsupportedModel, brief
+from tripod_backends.errors import BackendError, OutOfMemory, Unavailable, UnsupportedModel, brief, means_out_of_memory
 from tripod_backends.model import Batch, Model, Scores
 
 CPU = "CPUExecutionProvider"
 _WORTH_CACHING_BYTES = 32 << 20
-
-# ONNX Runtime has no exception class for running out of memory.
-_MEMORY_TEXTS = (
-    "Available memory of",
-    "Failed to allocate memory for",
-    "out of memory",
-    "ALLOC_FAILED",
-    "bad_alloc",
-    "bad allocation",
-)
+_GET_LIBRARIES = 'it usually lacks matching CUDA or cuDNN libraries; run: pip install "onnxruntime-gpu[cuda,cudnn]"'
 
 # Shape arithmetic sits on the CPU by design, and is made of these. The model's real work is not.
 _SHAPE_OPERATORS = frozenset({
@@ -44,16 +35,22 @@ class Provider:
     name: str = CPU
     options: Mapping[str, str] = field(default_factory=dict)
     threads: int = 1
+    remedy: str | None = None
+    """What to say if it fails to load, where the likely cause is known."""
+
+
+def check_provider(name: str) -> None:
+    if name not in onnxruntime.get_available_providers():
+        raise Unavailable(
+            f"this onnxruntime has no {name}; run: "
+            "pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu"
+        )
 
 
 def create_session(
     source: str | bytes, provider: Provider, *, is_optimised: bool = False, save_to: Path | None = None
 ) -> Any:
-    if provider.name not in onnxruntime.get_available_providers():
-        raise Unavailable(
-            f"this onnxruntime has no {provider.name}; run: "
-            "pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu"
-        )
+    check_provider(provider.name)
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # Failures arrive as exceptions; logging them too would say each twice.
     options.intra_op_num_threads = provider.threads
@@ -73,10 +70,8 @@ def create_session(
     )
     session.disable_fallback()
     if session.get_providers()[0] != provider.name:
-        raise Unavailable(
-            f"ONNX Runtime could not load its {provider.name}, usually for want of matching CUDA or cuDNN libraries; "
-            'run: pip install "onnxruntime-gpu[cuda,cudnn]"'
-        )
+        remedy = provider.remedy or _GET_LIBRARIES
+        raise Unavailable(f"ONNX Runtime could not load its {provider.name}: {remedy}")
     if provider.name != CPU:
         _refuse_work_on_cpu(session, provider)
     return session
@@ -103,7 +98,7 @@ def translated(doing: str, otherwise: type[BackendError]) -> Iterator[None]:
     except BackendError:
         raise
     except Exception as error:
-        if isinstance(error, MemoryError) or any(text in str(error) for text in _MEMORY_TEXTS):
+        if means_out_of_memory(error):
             raise OutOfMemory(
                 f"ONNX Runtime ran out of memory {doing}; raise --memory-limit or lower --max-batch"
             ) from error

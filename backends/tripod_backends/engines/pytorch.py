@@ -1,20 +1,28 @@
 """torch on one device. The code is the same for the CPU and a GPU."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
 import torch
 
-from tripod_backends.engines.batches import check_batch, in_fixed_batches
-from tripod_backends.engines.streaming import GATE, IN_FLIGHT, Streamer
+from tripod_backends.engines.batches import check_batch, padded
+from tripod_backends.engines.torch_graph.module import GraphModule
 from tripod_backends.engines.torch_modules import Classifier, open_module
-from tripod_backends.errors import BackendError, DeviceLost, InferenceFailed, OutOfMemory, UnsupportedModel, brief
-from tripod_backends.model import Batch, ImageInput, Model, Scores
+from tripod_backends.errors import (
+    BackendError,
+    DeviceLost,
+    InferenceFailed,
+    OutOfMemory,
+    UnsupportedModel,
+    brief,
+    means_out_of_memory,
+)
+from tripod_backends.graph.lowering import Program
+from tripod_backends.model import Batch, Model, Scores
 from tripod_backends.seam import Session
-from tripod_backends.tolerance import differs, tolerance
 
-_DTYPES = {"fp32": None, "fp16": torch.float16, "bf16": torch.bfloat16}
+_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _CUDA_OUT_OF_MEMORY = 2
 # The errors after which CUDA's documentation requires a new process, with ECC (214) and unknown (999) errors.
 _CUDA_STICKY = frozenset({214, 226, 700, 702, 710, *range(714, 720), 721, 810, 911, 999})
@@ -30,145 +38,95 @@ def translated(doing: str, otherwise: type[BackendError]) -> Iterator[None]:
         code = getattr(error, "error_code", None)
         if code in _CUDA_STICKY:
             raise DeviceLost(f"CUDA error {code} {doing}: {brief(error)}") from error
-        if (
-            isinstance(error, torch.OutOfMemoryError | MemoryError)
-            or code == _CUDA_OUT_OF_MEMORY
-            or "ALLOC_FAILED" in str(error)
-        ):
+        if isinstance(error, torch.OutOfMemoryError) or code == _CUDA_OUT_OF_MEMORY or means_out_of_memory(error):
             raise OutOfMemory(f"torch ran out of memory {doing}; raise --memory-limit or lower --max-batch") from error
         raise otherwise(f"torch failed {doing}: {brief(error)}") from error
 
 
 class Pipeline:
-    """Pixels to scores, on the device. Pixels are uploaded as uint8 and normalised there."""
+    """A module on a device, and the way there for a batch. Pixels are normalised on the device."""
 
     def __init__(
-        self, module: torch.nn.Module, image: ImageInput, device: torch.device, dtype: torch.dtype | None = None
+        self,
+        module: torch.nn.Module,
+        model: Model,
+        device: torch.device,
+        *,
+        fixed_batch: int | None,
+        dtype: torch.dtype | None = None,
+        channels_last: bool = False,
     ) -> None:
         """`dtype` replaces the type of a float input."""
         self.module = Classifier(module)
-        self.channels_last = False
-        self._image = image
-        self._device = device
+        self.model, self.device, self.fixed_batch, self.channels_last = model, device, fixed_batch, channels_last
+        image = model.input
         self._dtype = dtype if dtype and image.dtype != "uint8" else getattr(torch, image.dtype)
-        self._scale = torch.tensor(image.scale).to(device)
-        self._bias = torch.tensor(image.bias).to(device)
+        self._scale = torch.tensor(image.scale, dtype=torch.float32).to(device)
+        self._bias = torch.tensor(image.bias, dtype=torch.float32).to(device)
 
-    def __call__(self, batch: torch.Tensor) -> torch.Tensor:
-        batch = batch.to(self._device)
-        if batch.dtype == torch.uint8:
-            batch = (batch.flip(3) if self._image.bgr else batch).float() * self._scale + self._bias
-            if self._image.layout == "nchw":
-                batch = batch.permute(0, 3, 1, 2)
-        if self._image.dtype == "uint8":
-            batch = batch.round().clamp(0, 255)
+    def new_input(self, images: int) -> torch.Tensor:
         order = torch.channels_last if self.channels_last else torch.contiguous_format
-        return self.module.forward(batch.to(self._dtype).contiguous(memory_format=order)).float()
+        return torch.empty(self.model.input.shape(images), dtype=self._dtype, device=self.device, memory_format=order)
+
+    def fill(self, tensor: torch.Tensor, batch: torch.Tensor) -> None:
+        """Makes `tensor` the module's input for the pixels, or the ready tensor, in `batch`."""
+        image = self.model.input
+        if batch.dtype == torch.uint8:
+            batch = torch.addcmul(self._bias, batch.flip(3) if image.bgr else batch, self._scale)
+            if image.layout == "nchw":
+                batch = batch.permute(0, 3, 1, 2)
+        tensor.copy_(batch.round().clamp(0, 255) if image.dtype == "uint8" else batch)
+
+    def forward(self, tensor: torch.Tensor) -> torch.Tensor:
+        """With a `fixed_batch`, the images must be a multiple of it."""
+        parts = tensor.split(self.fixed_batch) if self.fixed_batch else [tensor]
+        scores = [self.module.forward(part).reshape(len(part), self.model.outputs) for part in parts]
+        return (torch.cat(scores) if len(scores) > 1 else scores[0]).float()
+
+    @torch.inference_mode()
+    def run(self, batch: Batch) -> Scores:
+        """The plain way, which waits for each step."""
+        whole = padded(batch, self.fixed_batch or 1)
+        tensor = self.new_input(len(whole))
+        self.fill(tensor, torch.from_numpy(np.require(whole, requirements=["C", "W"])).to(self.device))
+        return self.forward(tensor).cpu().numpy()[: len(batch)].copy()
 
 
-def buckets(max_batch: int) -> list[int]:
-    """The batch sizes that are warmed: powers of two, and the largest."""
-    return sorted({max_batch, *(1 << power for power in range(max_batch.bit_length()))})
+def module_pipeline(model: Model, device: torch.device) -> Pipeline:
+    """The model's own torch module."""
+    assert model.torch is not None
+    dtype = None if model.precision == "fp32" else _DTYPES[model.precision]
+    with translated(f"loading {model.name}", UnsupportedModel):
+        module = open_module(model.torch, device)
+        module = module.to(dtype) if dtype else module
+        return Pipeline(module, model, device, fixed_batch=model.torch_fixed_batch, dtype=dtype)
+
+
+def graph_pipeline(model: Model, program: Program, device: torch.device) -> Pipeline:
+    """The model's ONNX form, lowered."""
+    dtype, channels_last = _DTYPES[model.precision], model.input.layout == "nchw"
+    with translated(f"loading {model.name}", UnsupportedModel):
+        module = GraphModule(program, device, dtype)
+        return Pipeline(module, model, device, fixed_batch=model.fixed_batch, dtype=dtype, channels_last=channels_last)
 
 
 class TorchSession(Session):
+    """One batch at a time, at any size, as suits a CPU."""
+
     engine = "torch"
 
-    def __init__(self, model: Model, device: torch.device, *, max_batch: int, streamed: bool = False) -> None:
-        """`streamed` takes the GPU's fast path. Halves `max_batch` until a batch fits in the device's memory."""
-        self._model, self._device = model, device
-        self._streamer: Streamer | None = None
-        self.precision = model.precision
-        self.notes = []
-        with translated(f"loading {model.name}", UnsupportedModel):
-            self._pipeline = self._open()
-        if streamed:
-            self._try_channels_last()
-        while True:
-            self.max_batch = max_batch
-            # cuDNN plans each new shape when it first meets it, so a GPU sees only warmed sizes.
-            self._sizes = self._warmed_sizes() if streamed else []
-            try:
-                self._warm(streamed and not self._fixed_batch())
-                break
-            except OutOfMemory:
-                if max_batch == 1:
-                    raise
-                self._streamer, max_batch = None, max_batch // 2
-        self._try_graphs()
-
-    def _open(self) -> Pipeline:
-        assert self._model.torch is not None
-        module, dtype = open_module(self._model.torch, self._device), _DTYPES[self._model.precision]
-        return Pipeline(module.to(dtype) if dtype else module, self._model.input, self._device, dtype)
-
-    def _fixed_batch(self) -> int | None:
-        return self._model.torch_fixed_batch
-
-    def _warmed_sizes(self) -> list[int]:
-        return buckets(self.max_batch)
-
-    def _try_channels_last(self) -> None:
-        """Tensor cores want it, and they are used below fp32 only. A model that calls view() may refuse it."""
-        if self._model.precision == "fp32" or self._model.input.layout != "nchw":
-            return
-        pipeline, sample = self._pipeline, self._model.input.sample(self._fixed_batch() or 2)
+    def __init__(self, pipeline: Pipeline, *, max_batch: int) -> None:
+        self._pipeline, self._model = pipeline, pipeline.model
+        self.max_batch, self.precision = max_batch, pipeline.model.precision
         with translated(f"warming {self._model.name}", UnsupportedModel):
-            expected = self._infer(sample)
-        try:
-            with translated("with channels last", InferenceFailed):
-                pipeline.channels_last = True
-                pipeline.module.to(memory_format=torch.channels_last)
-                if differs(self._infer(sample), expected, tolerance(self._model.precision)):
-                    raise InferenceFailed("its scores change with channels last")
-        except InferenceFailed as error:
-            self.notes = [*self.notes, f"runs channels first, because {error}"]
-            pipeline.channels_last = False
-            pipeline.module.to(memory_format=torch.contiguous_format)
-
-    def _warm(self, streamed: bool) -> None:
-        with translated(f"warming {self._model.name}", UnsupportedModel):
-            if streamed:
-                self._streamer = Streamer(self._pipeline, self._model, self._device, self._sizes)
-                self.in_flight = IN_FLIGHT
             # TorchScript profiles its first runs and optimises after them.
-            for images in [*reversed(self._sizes or [1, self.max_batch])] * 2:
-                self._start(self._model.input.sample(images))()
-
-    def _try_graphs(self) -> None:
-        try:
-            with translated("capturing them", InferenceFailed):
-                if self._streamer:
-                    self._streamer.capture()
-        except (InferenceFailed, OutOfMemory) as error:
-            self.notes = [*self.notes, f"runs eagerly, without CUDA graphs, because {error}"]
+            for images in [max_batch, 1] * 2:
+                pipeline.run(self._model.input.sample(images))
 
     def run(self, batch: Batch) -> Scores:
-        return self.start(batch)()
-
-    def start(self, batch: Batch) -> Callable[[], Scores]:
         check_batch(self._model, batch, self.max_batch)
         with translated(f"running {self._model.name}", InferenceFailed):
-            collect = self._start(batch)
-
-        def translated_collect() -> Scores:
-            with translated(f"running {self._model.name}", InferenceFailed):
-                return collect()
-
-        return translated_collect
-
-    def _start(self, batch: Batch) -> Callable[[], Scores]:
-        if self._streamer and batch.dtype == np.uint8:
-            return self._streamer.start(batch)
-        size = self._fixed_batch() or next((size for size in self._sizes if size >= len(batch)), None)
-        scores = in_fixed_batches(self._infer, batch, size)
-        return lambda: scores
-
-    def _infer(self, batch: Batch) -> Scores:
-        with GATE.using(), torch.inference_mode():
-            scores = self._pipeline(torch.from_numpy(np.require(batch, requirements=["C", "W"])))
-            return scores.reshape(len(batch), self._model.outputs).cpu().numpy().copy()
+            return self._pipeline.run(batch)
 
     def close(self) -> None:
-        self._streamer = None
         del self._pipeline

@@ -1,13 +1,14 @@
 """The real CUDA adapter on an absent card: NVML, torch.cuda and the CUDA provider are faked, and the CPU computes."""
 
-import contextlib
 import time
+from functools import cache, partial
 from types import SimpleNamespace
 
 import pynvml
 import pytest
 
 from tests.support.plugins.faults import lasting, once
+from tripod_backends.cuda import cards
 from tripod_backends.cuda.adapter import CudaAdapter
 from tripod_backends.cuda.context import Context
 
@@ -15,13 +16,13 @@ UUID = "GPU-11111111-2222-3333-4444-555555555555"
 TOTAL_BYTES, FREE_BYTES, CONTEXT_BYTES = 16 << 30, 10 << 30, 300 << 20
 
 
-def fake_nvml(patch, capability=(8, 6), driver="580.65", free_bytes=FREE_BYTES):
-    def unsupported(*_):
-        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+def unsupported(*_):
+    raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
 
+
+def fake_nvml(patch, capability=(8, 6), driver="580.65", free_bytes=FREE_BYTES):
     answers = {
         "Init": None,
-        "Shutdown": None,
         "SystemGetDriverVersion": driver,
         "DeviceGetCount": 1,
         "DeviceGetHandleByIndex": 0,
@@ -35,64 +36,85 @@ def fake_nvml(patch, capability=(8, 6), driver="580.65", free_bytes=FREE_BYTES):
     }
     for name, answer in answers.items():
         patch.setattr(pynvml, f"nvml{name}", lambda *_, answer=answer: answer)
-    patch.setattr(pynvml, "nvmlDeviceGetTemperature", lambda *_: unsupported() if lasting("no-sensor") else 55)
-    patch.setattr(pynvml, "nvmlDeviceGetMigMode", unsupported)
-    patch.setattr(pynvml, "nvmlDeviceGetTotalEccErrors", unsupported)
+    patch.setattr(pynvml, "nvmlDeviceGetTemperatureV", lambda *_: unsupported() if lasting("no-sensor") else 55)
+    for name in ("MigMode", "TotalEccErrors", "Temperature"):
+        patch.setattr(pynvml, f"nvmlDeviceGet{name}", unsupported)
+    patch.setattr(cards, "start_nvml", cache(cards.start_nvml.__wrapped__))
 
 
 def fake_runtimes(patch):
-    """Returns what the fakes saw."""
-    import onnxruntime
+    """Returns the card, which also holds what the fakes saw, and what a test may set."""
     import torch
-    from torch.utils._python_dispatch import TorchDispatchMode
-    from torch.utils._pytree import tree_leaves
+    import torch._dynamo  # It reads the real classes as it loads.
 
-    seen = SimpleNamespace(fractions=[], provider_options=[], replays=0, dead=False)
+    import tripod_backends.cuda.race  # noqa: F401  Its annotations name them.
+    from tests.support.plugins.fake_streams import Card, Event, Graph
 
     def check_context():
-        seen.dead = seen.dead or once("sticky")
-        if seen.dead:
+        card.touch()
+        card.dead = card.dead or once("sticky")
+        if card.dead:
             error = RuntimeError("CUDA error: an illegal memory access was encountered")
             error.error_code = 700
             raise error
 
-    class Queue:
-        """A stream or an event. The CPU has finished by the time it is asked."""
+    def on_wait():
+        check_context()
+        time.sleep(0.2 * lasting("slow"))
+        if once("oom"):
+            raise torch.OutOfMemoryError("CUDA out of memory")
 
-        def __init__(self, *_, **__):
-            self.wait_stream = self.record = lambda _: None
+    def on_capture():
+        if lasting("no-capture"):
+            raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
 
-        def synchronize(self):
-            check_context()
-            time.sleep(0.2 * lasting("slow"))
-            if once("oom"):
-                raise torch.OutOfMemoryError("CUDA out of memory")
+    card = Card(on_wait)
+    card.fractions, card.dead, card.on_capture = [], False, on_capture
+    convolve = torch.nn.functional.conv2d
+    fakes = {
+        "init": lambda: None,
+        "device_count": lambda: 1,
+        "get_device_properties": lambda _: SimpleNamespace(uuid=UUID.removeprefix("GPU-")),
+        "mem_get_info": lambda _: (FREE_BYTES - CONTEXT_BYTES, TOTAL_BYTES),
+        "memory_reserved": lambda _: 0,
+        "set_per_process_memory_fraction": lambda fraction, _: card.fractions.append(fraction),
+        "empty_cache": card.touch,
+        "synchronize": card.synchronize,
+        "get_sync_debug_mode": lambda: card.sync_mode,
+        "set_sync_debug_mode": partial(setattr, card, "sync_mode"),
+        "Stream": card.new_stream,
+        "Event": partial(Event, card),
+        "stream": card.stream,
+        "graph_pool_handle": object,
+        "CUDAGraph": partial(Graph, card),
+        "graph": card.graph,
+    }
+    for name, fake in fakes.items():
+        patch.setattr(torch.cuda, name, fake)
+    patch.setattr(torch.Tensor, "pin_memory", lambda self: self)
+    patch.setattr(torch.nn.functional, "conv2d", lambda *arguments: check_context() or convolve(*arguments))
+    patch.setattr(Context, "device", property(lambda _: torch.device("cpu"), lambda *_: None), raising=False)
+    _fake_provider(patch, card)
+    return card
 
-    class Graph(TorchDispatchMode):
-        """Like a real graph, it replays tensor operations into the same buffers and runs no Python."""
 
-        def __init__(self):
-            super().__init__()
-            self._steps = []
+def _fake_provider(patch, card):
+    """A run is queued on the stream that the session was given, and waited for unless its options say otherwise."""
+    import onnxruntime
 
-        def __torch_dispatch__(self, operation, types, arguments=(), options=None):
-            if operation.__name__.startswith(("_local_scalar_dense", "item", "is_nonzero")):
-                raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
-            result = operation(*arguments, **(options or {}))
-            self._steps.append((operation, arguments, options or {}, result))
-            return result
+    card.provider_options, card.provider_runs = [], []
+    card.arena_needed = lambda images: 0
+    card.provider_cost = lambda images: 1e-3
 
-        def replay(self):
-            seen.replays += 1
-            for operation, arguments, options, result in self._steps:
-                for kept, new in zip(tree_leaves(result), tree_leaves(operation(*arguments, **options)), strict=True):
-                    if isinstance(kept, torch.Tensor) and kept.data_ptr() != new.data_ptr():
-                        kept.copy_(new)
+    class Binding(onnxruntime.IOBinding):
+        def bind_input(self, name, device_type, device_id, element_type, shape, buffer_ptr):
+            self.images = shape[0]
+            super().bind_input(name, device_type, device_id, element_type, shape, buffer_ptr)
 
     class Session(onnxruntime.InferenceSession):
         def __init__(self, source, options, providers, **more):
-            self._cuda = providers[0][0] == "CUDAExecutionProvider"
-            seen.provider_options.append(providers[0][1])
+            self._cuda, self._given = providers[0][0] == "CUDAExecutionProvider", providers[0][1]
+            card.provider_options += [self._given] * self._cuda
             super().__init__(source, options, providers=["CPUExecutionProvider"], **more)
 
         def get_providers(self):
@@ -101,41 +123,29 @@ def fake_runtimes(patch):
         def get_provider_graph_assignment_info(self):
             return super().get_provider_graph_assignment_info() if lasting("on-cpu") else []
 
-        def run_with_iobinding(self, *arguments):
+        def io_binding(self):
+            return Binding(self)
+
+        def run_with_iobinding(self, binding, options=None):
             if once("provider"):
-                seen.dead = True
+                card.dead = True
                 raise onnxruntime.capi.onnxruntime_pybind11_state.EPFail("CUDNN_STATUS_EXECUTION_FAILED")
-            super().run_with_iobinding(*arguments)
+            if card.arena_needed(binding.images) > int(self._given["gpu_mem_limit"]):
+                raise RuntimeError("Available memory of 0 is smaller than requested bytes of 1")
+            stream = card.streams.get(int(self._given.get("user_compute_stream", 0))) or card.new_stream()
+            run = super().run_with_iobinding
 
-    convolve = torch.nn.functional.conv2d
-    fakes = {
-        "init": lambda: None,
-        "device_count": lambda: 1,
-        "get_device_properties": lambda _: SimpleNamespace(uuid=UUID.removeprefix("GPU-")),
-        "mem_get_info": lambda _: (FREE_BYTES - CONTEXT_BYTES, TOTAL_BYTES),
-        "memory_reserved": lambda _: 0,
-        "set_per_process_memory_fraction": lambda fraction, _: seen.fractions.append(fraction),
-        "empty_cache": lambda: None,
-        "synchronize": lambda _: None,
-        "Stream": Queue,
-        "Event": Queue,
-        "stream": lambda _: contextlib.nullcontext(),
-        "graph_pool_handle": object,
-        "CUDAGraph": Graph,
-        "graph": lambda graph, **_: graph,
-    }
-    import torch._dynamo  # It reads the real classes as it loads.
+            def work():
+                run(binding)
+                card.provider_runs.append(binding.images)
+                card.seconds += card.provider_cost(binding.images)
 
-    import tripod_backends.engines.pytorch  # noqa: F401
+            stream.put(work)
+            if not (options and options.get_run_config_entry("disable_synchronize_execution_providers") == "1"):
+                stream.finish()
 
-    for name, fake in fakes.items():
-        patch.setattr(torch.cuda, name, fake)
-    patch.setattr(torch.Tensor, "pin_memory", lambda self: self)
-    patch.setattr(torch.nn.functional, "conv2d", lambda *arguments: check_context() or convolve(*arguments))
-    patch.setattr(Context, "device", property(lambda _: torch.device("cpu"), lambda *_: None), raising=False)
     patch.setattr(onnxruntime, "InferenceSession", Session)
     patch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider", "CPUExecutionProvider"])
-    return seen
 
 
 class Adapter(CudaAdapter):

@@ -13,7 +13,7 @@ import openvino
 from tripod_backends.engines.batches import in_fixed_batches
 from tripod_backends.engines.open_vino.bf16 import round_convolutions
 from tripod_backends.engines.sharing import Sharing, SharingSession, can_work_alone
-from tripod_backends.errors import BackendError, OutOfMemory, UnsupportedModel, brief
+from tripod_backends.errors import BackendError, OutOfMemory, UnsupportedModel, brief, means_out_of_memory
 from tripod_backends.model import Batch, Model, Scores
 
 _TYPES = {"fp32": openvino.Type.f32, "bf16": openvino.Type.bf16}
@@ -28,7 +28,7 @@ def _translated(doing: str, otherwise: type[BackendError]) -> Iterator[None]:
     except BackendError:
         raise
     except Exception as error:
-        if isinstance(error, MemoryError) or "Failed to allocate" in str(error):
+        if means_out_of_memory(error):
             raise OutOfMemory(f"OpenVINO ran out of memory {doing}; lower --max-batch") from error
         raise otherwise(f"OpenVINO failed {doing}: {brief(error)}") from error
 

@@ -1,0 +1,60 @@
+"""Captures a pipeline as CUDA graphs."""
+
+import warnings
+from collections.abc import Sequence
+
+import torch
+
+from tripod_backends.cuda.gate import GATE
+from tripod_backends.engines.pytorch import Pipeline, translated
+from tripod_backends.errors import BackendError, DeviceLost, InferenceFailed, OutOfMemory
+
+Graphs = dict[int, tuple[torch.cuda.CUDAGraph, torch.Tensor]]
+"""For each batch size, its graph and the tensor that a replay writes. The next replay of any may overwrite that."""
+
+
+class CaptureFailed(DeviceLost):
+    """Up to torch 2.11, a failed capture leaks its pool and leaves the allocator capturing."""
+
+
+def capture(pipeline: Pipeline, tensor: torch.Tensor, sizes: Sequence[int], stream: torch.cuda.Stream) -> Graphs:
+    """Of the first images of `tensor`, after warm-up on `stream`. Only `DeviceLost` leaves the process unfit."""
+    graphs: Graphs = {}
+    # The outer stream context puts the thread's stream back, which a failed capture does not.
+    with GATE.capturing(), torch.inference_mode(), torch.cuda.stream(stream):
+        _rehearse(pipeline, tensor[: min(sizes)])
+        pool = torch.cuda.graph_pool_handle()
+        for size in sorted(sizes, reverse=True):
+            graphs[size] = _captured(pipeline, tensor[:size], pool, stream)
+    return graphs
+
+
+def _rehearse(pipeline: Pipeline, tensor: torch.Tensor) -> None:
+    """Finds, without the harm of a failed capture, a model that waits for the card. The mode is the whole process's."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # torch calls the mode a prototype.
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        with translated("in a run that may not wait for the card", InferenceFailed):
+            pipeline.forward(tensor)
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+
+
+def _captured(
+    pipeline: Pipeline, tensor: torch.Tensor, pool: "torch.cuda._POOL_HANDLE", stream: torch.cuda.Stream
+) -> tuple[torch.cuda.CUDAGraph, torch.Tensor]:
+    graph, doing = torch.cuda.CUDAGraph(), "capturing a graph"
+    try:
+        with (
+            translated(doing, InferenceFailed),
+            torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"),
+        ):
+            try:
+                with translated(doing, InferenceFailed):
+                    return graph, pipeline.forward(tensor)
+            except OutOfMemory as error:  # The allocator's refusal does no harm if the capture still ends well.
+                refusal = str(error)
+    except BackendError as error:
+        raise CaptureFailed(str(error)) from error
+    raise OutOfMemory(refusal)

@@ -1,0 +1,35 @@
+"""Keeps the rest of the process away from CUDA while a graph is captured."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class CaptureGate:
+    """Any number of users, or one capture. Neither may be entered from inside the other, or from inside itself."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._door = threading.Lock()
+        self._users = 0
+
+    @contextmanager
+    def using(self) -> Iterator[None]:
+        with self._door, self._changed:
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._users -= 1
+                self._changed.notify_all()
+
+    @contextmanager
+    def capturing(self) -> Iterator[None]:
+        with self._door:
+            with self._changed:
+                self._changed.wait_for(lambda: self._users == 0)
+            yield
+
+
+GATE = CaptureGate()

@@ -1,0 +1,144 @@
+"""A batch's way on a card: pinned memory, an upload that overlaps the batch before, and a CUDA graph."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from tripod_backends.cuda.capture import Graphs, capture
+from tripod_backends.cuda.context import Context
+from tripod_backends.cuda.gate import GATE
+from tripod_backends.engines.batches import check_batch
+from tripod_backends.engines.pytorch import Pipeline, translated
+from tripod_backends.errors import InferenceFailed, OutOfMemory, UnsupportedModel
+from tripod_backends.model import Batch, Scores
+from tripod_backends.seam import Session
+from tripod_backends.tolerance import differs, tolerance
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _Slot:
+    """One batch in flight. `pinned` and `uploaded` are bytes, with room for float32 images."""
+
+    pinned: torch.Tensor
+    uploaded: torch.Tensor
+    scores: torch.Tensor
+    done: torch.cuda.Event
+
+
+class StreamedSession(Session):
+    """Runs only warmed batch sizes, since cuDNN plans each new one. A smaller batch is filled with its first image."""
+
+    in_flight = 2
+
+    def __init__(self, pipeline: Pipeline, context: Context, *, engine: str, sizes: Sequence[int]) -> None:
+        self._pipeline, self._context, self._model = pipeline, context, pipeline.model
+        self.engine, self.precision, self.max_batch = engine, self._model.precision, max(sizes)
+        part = pipeline.fixed_batch or 1
+        self._sizes = sorted({math.ceil(size / part) * part for size in sizes})
+        self._graphs: Graphs = {}
+        image = self._model.input
+        with translated(f"warming {self._model.name}", UnsupportedModel):
+            self._input = pipeline.new_input(self._sizes[-1])
+            self._free = [self._new_slot() for _ in range(self.in_flight)]
+            torch.cuda.synchronize(context.device)  # The weights were written on the default stream.
+            pixels = image.sample(self.max_batch)
+            try:
+                # TorchScript profiles its first runs and optimises after them.
+                for images in sorted(sizes, reverse=True) * 2:
+                    self._start(pixels[:images])()
+                self._start(image.tensor(pixels[:1]))()
+            except BaseException:
+                self.close()
+                raise
+
+    def _new_slot(self) -> _Slot:
+        size_bytes = 4 * math.prod(self._model.input.shape(self.max_batch))
+        return _Slot(
+            pinned=torch.empty(size_bytes, dtype=torch.uint8).pin_memory(),
+            uploaded=torch.empty(size_bytes, dtype=torch.uint8, device=self._context.device),
+            scores=torch.empty(self.max_batch, self._model.outputs).pin_memory(),
+            done=torch.cuda.Event(blocking=True),  # Spinning would take a core from the decoders.
+        )
+
+    def capture(self) -> str | None:
+        """Goes over to CUDA graphs, or says why the model stays eager."""
+        # A capture silently leaves out work done on the host, so replays are checked on pixels it has not seen.
+        pixels = self._model.input.sample(self.max_batch, seed=1)
+        samples = [pixels[-size:] for size in self._sizes]
+        expected = [self.run(sample) for sample in samples]
+        self.run(self._model.input.sample(self.max_batch, seed=2))
+        try:
+            self._graphs = capture(self._pipeline, self._input, self._sizes, self._context.compute)
+        except (InferenceFailed, OutOfMemory) as error:
+            return str(error)
+        allowed = tolerance(self._model.precision, self._model.input.dtype)
+        if any(differs(self.run(sample), scores, allowed) for sample, scores in zip(samples, expected, strict=True)):
+            self._graphs = {}
+            return "a replay gave other scores than the model itself"
+        return None
+
+    def run(self, batch: Batch) -> Scores:
+        return self.start(batch)()
+
+    def start(self, batch: Batch) -> Callable[[], Scores]:
+        check_batch(self._model, batch, self.max_batch)
+        doing = f"running {self._model.name}"
+        with translated(doing, InferenceFailed):
+            return translated(doing, InferenceFailed)(self._start(batch))
+
+    def _start(self, batch: Batch) -> Callable[[], Scores]:
+        with ExitStack() as taken:
+            slot, count = taken.enter_context(self._slot()), len(batch)
+            with GATE.using(), torch.inference_mode():
+                self._enqueue(batch, slot)
+            held = taken.pop_all()
+
+        def collect() -> Scores:
+            with held, GATE.using():
+                slot.done.synchronize()
+                return slot.scores.numpy()[:count].copy()
+
+        return collect
+
+    @contextmanager
+    def _slot(self) -> Iterator[_Slot]:
+        """A failed batch may leave work queued on its slot. The next one's comes after it, on the same streams."""
+        if not self._free:
+            raise InferenceFailed(f"{self._model.name} has {self.in_flight} batches in flight; collect one first")
+        slot = self._free.pop()
+        try:
+            yield slot
+        finally:
+            self._free.append(slot)
+
+    def _enqueue(self, batch: Batch, slot: _Slot) -> None:
+        count, upload, compute = len(batch), self._context.upload, self._context.compute
+        size = next(size for size in self._sizes if size >= count)
+        dtype = torch.uint8 if batch.dtype == np.uint8 else torch.float32
+        pinned, uploaded = (each[: batch.nbytes].view(dtype).view(batch.shape) for each in (slot.pinned, slot.uploaded))
+        pinned.numpy()[:] = batch
+        with torch.cuda.stream(upload):
+            uploaded.copy_(pinned, non_blocking=True)
+        compute.wait_stream(upload)
+        with torch.cuda.stream(compute):
+            self._pipeline.fill(self._input[:count], uploaded)
+            if count < size:
+                self._input[count:size].copy_(self._input[:1])
+            if size in self._graphs:
+                graph, scores = self._graphs[size]
+                graph.replay()
+            else:
+                scores = self._pipeline.forward(self._input[:size])
+            slot.scores[:count].copy_(scores[:count], non_blocking=True)
+            slot.done.record(compute)
+
+    def close(self) -> None:
+        # The buffers go back to the default stream's pool, which knows nothing of work queued on the others.
+        with suppress(RuntimeError):  # A dead context has none.
+            torch.cuda.synchronize(self._context.device)
+        self._graphs, self._free = {}, []
+        del self._pipeline, self._input

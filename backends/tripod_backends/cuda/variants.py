@@ -1,0 +1,37 @@
+"""The ways in which a card can run a model."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tripod_backends.errors import UnsupportedModel
+from tripod_backends.model import Model
+
+
+@dataclass(frozen=True, slots=True)
+class Variant:
+    engine: Literal["torch", "onnxruntime"]
+    name: str
+
+
+GRAPH = Variant("torch", "torch with the ONNX graph")
+MODULE = Variant("torch", "torch with the model's own module")
+ORT = Variant("onnxruntime", "ONNX Runtime")
+ORT_CHANNELS_LAST = Variant("onnxruntime", "ONNX Runtime with channels last")
+
+
+def variants_for(model: Model) -> list[Variant]:
+    """Those that `model.engine` allows, the likeliest winner first."""
+    if model.engine not in ("auto", "torch", "onnxruntime"):
+        raise UnsupportedModel(f"cuda has no engine {model.engine}; use --engine auto, torch or onnxruntime")
+    has_onnx = model.onnx_path is not None
+    possible = {
+        GRAPH: has_onnx,
+        MODULE: model.torch is not None,
+        ORT: has_onnx,
+        # Only tensor cores gain from the layout.
+        ORT_CHANNELS_LAST: has_onnx and (model.precision == "fp16" or model.input.dtype == "float16"),
+    }
+    found = [variant for variant, can in possible.items() if can and model.engine in ("auto", variant.engine)]
+    if not found:
+        raise UnsupportedModel(f"{model.name} has no ONNX form, which ONNX Runtime needs; use --engine torch")
+    return found
