@@ -3,9 +3,11 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check
 PINNED := $(PIP) --quiet -c constraints.txt
+KIT_PYTHON ?= 3.12
+KIT_MACHINE ?= x86_64
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: run test lint test-slow test-gpu test-deploy bench bench-opencl bench-endurance bench-gpu constraints
+.PHONY: run test lint test-slow test-gpu test-deploy bench bench-opencl bench-endurance bench-gpu gpu-kit constraints
 
 # Pass flags with ARGS, as in: make run ARGS="--device opencl"
 run: $(VENV)/.run
@@ -24,7 +26,7 @@ test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow $(ARGS)
 
 test-gpu: $(VENV)/.dev $(VENV)/.run
-	$(PYTEST) -m gpu tests/backends $(ARGS)
+	$(PYTEST) -m gpu tests/backends tests/gpu $(ARGS)
 
 test-deploy: $(VENV)/.dev
 	$(PINNED) -e '.[ray]'
@@ -40,7 +42,10 @@ bench-endurance: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.endurance $(ARGS)
 
 bench-gpu: $(VENV)/.dev $(VENV)/.run
-	$(BIN)/python -m benchmarks.gpu $(ARGS)
+	$(BIN)/python -m kit --work $(VENV)/kit --stage host --stage engine-speed --stage server-speed $(ARGS)
+
+gpu-kit: $(VENV)/.base
+	$(BIN)/python -m kit.build gpu-kit --python $(KIT_PYTHON) --machine $(KIT_MACHINE)
 
 # Pins what is installed. KServe's client holds psutil at a release that has no wheel for Arm.
 constraints:

@@ -102,7 +102,7 @@ def test_a_wired_in_batch_is_streamed_too(adapter, tmp_path, engine):
 def test_a_model_that_waits_for_the_card_is_found_without_a_failed_capture(fake_gpu, adapter, tmp_path, monkeypatch):
     model = own_module(monkeypatch, tmp_path, lambda plain, x: plain(x) * (1 if bool(x.sum() > -1e30) else 2))
     session, pixels = adapter.load(model), model.input.sample(3)
-    assert "without CUDA graphs" in session.notes[0]
+    assert "without CUDA graphs, because it waits for the card" in session.notes[0]
     assert (fake_gpu.failed_captures, fake_gpu.sync_mode) == (0, 0)
     assert is_right(session.run(pixels), model, pixels)
 

@@ -37,6 +37,10 @@ def _rehearse(pipeline: Pipeline, tensor: torch.Tensor) -> None:
     try:
         with translated("in a run that may not wait for the card", InferenceFailed):
             pipeline.forward(tensor)
+    except InferenceFailed as error:
+        if "synchronizing" not in str(error.__cause__):
+            raise
+        raise InferenceFailed("it waits for the card between its steps, as traced shape arithmetic does") from error
     finally:
         torch.cuda.set_sync_debug_mode(before)
 

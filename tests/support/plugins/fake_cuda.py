@@ -52,16 +52,17 @@ def fake_runtimes(patch):
 
     def check_context():
         card.touch()
-        card.dead = card.dead or once("sticky")
+        card.dead = card.dead or (once("sticky") and "an illegal memory access was encountered")
         if card.dead:
-            error = RuntimeError("CUDA error: an illegal memory access was encountered")
+            error = RuntimeError(f"CUDA error: {card.dead}")
             error.error_code = 700
             raise error
 
     def on_wait():
         check_context()
         time.sleep(0.2 * lasting("slow"))
-        if once("oom"):
+        if once("oom") or card.full:
+            card.full = False
             raise torch.OutOfMemoryError("CUDA out of memory")
 
     def on_capture():
@@ -69,7 +70,7 @@ def fake_runtimes(patch):
             raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
 
     card = Card(on_wait)
-    card.fractions, card.dead, card.on_capture = [], False, on_capture
+    card.fractions, card.dead, card.full, card.on_capture = [], False, False, on_capture
     convolve = torch.nn.functional.conv2d
     fakes = {
         "init": lambda: None,
@@ -128,7 +129,7 @@ def _fake_provider(patch, card):
 
         def run_with_iobinding(self, binding, options=None):
             if once("provider"):
-                card.dead = True
+                card.dead = "unspecified launch failure"
                 raise onnxruntime.capi.onnxruntime_pybind11_state.EPFail("CUDNN_STATUS_EXECUTION_FAILED")
             if card.arena_needed(binding.images) > int(self._given["gpu_mem_limit"]):
                 raise RuntimeError("Available memory of 0 is smaller than requested bytes of 1")

@@ -95,6 +95,8 @@ class Stream:
                 self._done += 1
                 self._work.popleft()()
 
+    synchronize = finish
+
     def wait_stream(self, other):
         until = other.queued
         self.put(lambda: other.finish(until))
