@@ -24,7 +24,10 @@ def checks(run):
 
 def _measure(run, name, precision):
     (device, environment), on_card = servers.peer_device(run), run.backend == "cuda"
-    sizes, (rounds, seconds) = (1, 16, 64) if on_card else (1, 8), (2, 0.05) if run.quick else (7, 0.3)
+    sizes, (rounds, seconds) = (
+        (1, 16, 64) if on_card and not run.quick else (1, 8),
+        (2, 0.05) if run.quick else (7, 0.3),
+    )
     model = replace(networks.model(name, run.work, run.quick), precision=precision, max_batch=max(sizes))
     entrants = {
         "Tripod": ("Tripod", run, model, {}),

@@ -34,7 +34,7 @@ def _under_load(run, *flags):
     sabotage = servers.with_path(Path(__file__).parents[1] / "sabotage")
     with (
         servers.tripod(run, "resnet", *flags, *["--fallback", "cpu"] * (not on_cpu), env=sabotage) as (server, placed),
-        posting(server.port, cases, tolerance("fp32"), 8 if on_cpu else 64) as tally,
+        posting(server.port, cases, tolerance("fp32"), 8 if on_cpu or run.quick else 64) as tally,
     ):
         _await_answers(run, tally)
         yield server, placed, tally

@@ -74,7 +74,10 @@ def _load(pool, processes, target, cases, clients, seconds):
 
 def _measure(run, precision):
     cases, processes = cases_for("resnet", run), max(1, min(4, host.cpu_count() // 4))
-    clients, (rounds, seconds) = 192 if run.backend == "cuda" else 16, (1, 0.5) if run.quick else (5, 4)
+    clients, (rounds, seconds) = (
+        192 if run.backend == "cuda" and not run.quick else 16,
+        (1, 0.5) if run.quick else (5, 4),
+    )
     with ExitStack() as stack:
         server, placement = stack.enter_context(servers.tripod(run, "resnet", "--precision", precision))
         targets = {"Tripod": (server.port, tolerance(precision))}

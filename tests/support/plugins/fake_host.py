@@ -42,6 +42,18 @@ def _answer_to_cuda(patch, card):
             card.hoarded = card.full = True
         raise torch.OutOfMemoryError("CUDA out of memory")
 
+    def widened(function):
+        """A CPU takes a hundred times as long in fp16."""
+
+        def call(x, weights, bias=None, *more):
+            return function(x.float(), weights.float(), None if bias is None else bias.float(), *more).to(x.dtype)
+
+        return call
+
+    for name in ("conv2d", "linear"):
+        patch.setattr(torch.nn.functional, name, widened(getattr(torch.nn.functional, name)))
+    # With nothing to gain from large batches, the default stays small.
+    card.cost, card.provider_cost = lambda _, result: 1e-9 * result.numel(), lambda images: 0.01 * images
     for owner, name in [(torch, "ones"), (torch, "tensor"), (torch.Tensor, "to")]:
         patch.setattr(owner, name, redirected(getattr(owner, name)))
     patch.setattr(torch, "zeros", zeros)
