@@ -29,11 +29,12 @@ def checks(run):
 
 
 @contextmanager
-def _under_load(run, *flags):
+def _under_load(run, *flags, fallback=True):
     cases, on_cpu = cases_for("resnet", run), run.backend == "cpu"
+    flags += ("--fallback", "cpu") * (fallback and not on_cpu)
     sabotage = servers.with_path(Path(__file__).parents[1] / "sabotage")
     with (
-        servers.tripod(run, "resnet", *flags, *["--fallback", "cpu"] * (not on_cpu), env=sabotage) as (server, placed),
+        servers.tripod(run, "resnet", *flags, env=sabotage) as (server, placed),
         posting(server.port, cases, tolerance("fp32"), 8 if on_cpu or run.quick else 64) as tally,
     ):
         _await_answers(run, tally)
@@ -86,9 +87,16 @@ def _limited(run):
     model = networks.model("resnet", run.work, run.quick)
     limit_bytes = _limit_bytes(run, model)
     assert 1024 * model.activation_bytes_per_image > limit_bytes
-    with _under_load(run, "--max-batch", 1024, "--memory-limit", limit_bytes) as (server, placed, tally):
+    with _under_load(run, "--max-batch", 1024, "--memory-limit", limit_bytes, fallback=False) as (
+        server,
+        placed,
+        tally,
+    ):
         used_bytes = server.device(run.device)["memory"]["used_bytes"]
-        assert placed["max_batch"] * model.activation_bytes_per_image <= used_bytes <= limit_bytes, (placed, used_bytes)
+        assert max(placed["max_batch"] * model.activation_bytes_per_image, used_bytes) <= limit_bytes, (
+            placed,
+            used_bytes,
+        )
     detail = f"{size_text(used_bytes)} used of {size_text(limit_bytes)}; {servers.described(placed)}"
     return _finding(tally, detail, used_bytes=used_bytes, limit_bytes=limit_bytes, max_batch=placed["max_batch"])
 

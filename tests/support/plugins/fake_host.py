@@ -46,6 +46,8 @@ def _answer_to_cuda(patch, card):
         """A CPU takes a hundred times as long in fp16."""
 
         def call(x, weights, bias=None, *more):
+            if x.dtype == torch.float32:
+                return function(x, weights, bias, *more)
             return function(x.float(), weights.float(), None if bias is None else bias.float(), *more).to(x.dtype)
 
         return call
