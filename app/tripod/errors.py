@@ -17,6 +17,7 @@ Code = Literal[
     "damaged_image",
     "load_failed",
     "queue_full",
+    "headers_too_large",
     "inference_failed",
     "no_device",
     "deadline_exceeded",

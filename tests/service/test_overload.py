@@ -73,11 +73,16 @@ def test_a_full_queue_refuses_while_health_answers(small):
     assert [each.result().status_code for each in accepted] == [200] * 3
 
 
-def test_bytes_are_bounded_too(small):
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(slow, small, 4)
+def test_bytes_are_bounded_but_for_one_request_that_the_small_ones_cannot_keep_out(small):
+    large = flat(1) + bytes(1500 << 10)
+    with ThreadPoolExecutor(2) as pool, connect(small, 1000, b"x"):
+        pool.submit(slow, small, 3)
         until(lambda: small.metric("tripod_admitted_requests"))
-        assert "--max-queue-bytes" in small.post("/v1/classify", content=flat(1) + bytes(1500 << 10)).text
+        outsize = pool.submit(small.post, "/v1/classify", files=[("f", large), *[("f", flat(SLOW))] * 3])
+        until(lambda: small.metric("tripod_admitted_requests") == 2 or outsize.done())
+        assert "--max-queue-bytes" in small.post("/v1/classify", content=large).text
+        small.classify(flat(1))
+    assert outsize.result().status_code == 200
 
 
 def test_work_past_its_deadline_is_dropped(small):

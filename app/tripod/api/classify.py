@@ -3,16 +3,16 @@
 import difflib
 from collections.abc import Mapping
 
+import orjson
 from fastapi import APIRouter, Request, Response
 
-from tripod.api import schemas
+from tripod.api import answers, schemas
 from tripod.api.body import while_client_waits
-from tripod.api.intake import classify_upload, read_uploads, service_of
+from tripod.api.intake import classify_upload, read_uploads, service_of, ticket_for
 from tripod.api.openapi import BINARY, DEVICE_IN_QUERY, IMAGE_BODY, IMAGE_ERRORS, MODEL_IN_QUERY, documented, parameter
 from tripod.api.problems import json_response
 from tripod.errors import RequestError
 from tripod.serving import reports
-from tripod.serving.admission import Ticket
 
 router = APIRouter(tags=["Images"])
 
@@ -40,8 +40,12 @@ async def classify(request: Request) -> Response:
         raise RequestError("bad_request", f"top_k is {top_k[:40]!r}; give a whole number, or 0 for every score")
     done = await classify_upload(request, query.get("model"), query.get("device"), int(top_k))
     labels = done.model.prepared.labels
-    results = [reports.result(name, result, labels) for name, result in zip(done.names, done.results, strict=True)]
-    return json_response({"model": done.model.name, "results": results})
+    results = (reports.result(name, result, labels) for name, result in zip(done.names, done.results, strict=True))
+    if not done.is_large:
+        return json_response({"model": done.model.name, "results": list(results)})
+    parts = answers.around({"model": done.model.name, "results": [answers.ITEMS]}, map(orjson.dumps, results))
+    seconds = service_of(request).settings.request_timeout
+    return answers.PacedResponse(await answers.built(parts), "application/json", seconds)
 
 
 @router.post(
@@ -59,11 +63,11 @@ async def preview(request: Request) -> Response:
     """The first image as the model sees it: upright, cropped and resized."""
     service = service_of(request)
     framing = service.model(request.query_params.get("model")).prepared.framing
-    with Ticket(service.admission) as ticket:
-        data = (await read_uploads(request, ticket))[0].data
-        if isinstance(data, RequestError):
-            raise data
-        ticket.admit(framing.size_bytes)
-        async with while_client_waits(request), service.deadline():
-            png = await service.decoders.to_png(await service.decoders.decode(data, framing), framing)
+    ticket = ticket_for(request)
+    data = (await read_uploads(request, ticket))[0].data
+    if isinstance(data, RequestError):
+        raise data
+    ticket.admit(framing.size_bytes)
+    async with while_client_waits(request), service.deadline():
+        png = await service.decoders.to_png(await service.decoders.decode(data, framing), framing)
     return Response(png, media_type="image/png")

@@ -1,79 +1,165 @@
-"""One HTTP connection: uvicorn's protocol, with a limit on slow headers and fewer packets."""
+"""One HTTP connection: uvicorn's protocol, with a limit on everything that a client could make it wait for or hold."""
 
 import asyncio
-from typing import Any, cast
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal, cast
 
+import orjson
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from tripod.api.problems import problem
+from tripod.api.transport import Corked
 
 # Longer than the 60 s after which common load balancers drop an idle connection, so that they close it first.
 KEEP_ALIVE_SECONDS = 75
+MOST_HEADER_BYTES = 64 << 10
+# A client that was active this recently may have its next request on the way when the server stops.
+_PARTING_SECONDS = 1
+_LINGER_SECONDS = 5
 
 
-class _Corked:
-    """A transport that sends what one turn of the event loop wrote together.
+class Connection(HttpToolsProtocol):
+    """`stall_seconds` is how long a client may send or read nothing, and `whole_seconds` how long a body may take."""
 
-    uvicorn writes a response's head and body apart, which is two packets and wakes the client twice.
-    """
+    def __init__(self, *arguments: Any, stall_seconds: float, whole_seconds: float, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._stall_seconds, self._whole_seconds = stall_seconds, whole_seconds
+        self._reading: Literal["nothing", "headers", "body"] = "nothing"
+        self._bare_bytes = 0
+        """Received since the last piece of a body. The parser keeps such bytes, as headers or trailers."""
+        self._read_timer: asyncio.TimerHandle | None = None
+        self._write_timer: asyncio.TimerHandle | None = None
+        self._active_at = self._begun_at = self.loop.time()
 
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport = transport
-        self._loop = asyncio.get_running_loop()
-        self._held: list[bytes] = []
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        self._socket = transport
+        super().connection_made(cast(asyncio.Transport, Corked(transport, self._close)))
+        self._close_after(KEEP_ALIVE_SECONDS)
 
-    def __getattr__(self, name: str) -> Any:
-        attribute = getattr(self._transport, name)
-        setattr(self, name, attribute)
-        return attribute
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._reading = "nothing"
+        super().connection_lost(exc)
+        for timer in (self._read_timer, self._write_timer):
+            if timer:
+                timer.cancel()
 
-    def write(self, data: bytes) -> None:
-        if not self._held:
-            self._loop.call_soon(self._flush)
-        self._held.append(data)
-
-    def _flush(self) -> None:
-        held, self._held = self._held, []
-        if held and not self._transport.is_closing():
-            self._transport.write(b"".join(held))
-
-    def close(self) -> None:
-        self._flush()
-        self._transport.close()
-
-
-def protocol(header_seconds: float) -> type[HttpToolsProtocol]:
-    class Impatient(HttpToolsProtocol):
-        """uvicorn waits for a request's headers for ever."""
-
-        _timer: asyncio.TimerHandle | None = None
-        _reading_headers = False
-
-        def _expect_headers(self, seconds: float | None) -> None:
-            if self._timer:
-                self._timer.cancel()
-            self._timer = None if seconds is None else self.loop.call_later(seconds, self.transport.close)
-
-        def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-            super().connection_made(cast(asyncio.Transport, _Corked(transport)))
-            self._expect_headers(KEEP_ALIVE_SECONDS)
-
-        def data_received(self, data: bytes) -> None:
-            super().data_received(data)
+    def data_received(self, data: bytes) -> None:
+        if self.transport.is_closing():
+            self._await_rest(min(self._stall_seconds, _LINGER_SECONDS))
+            return
+        self._bare_bytes += len(data)
+        super().data_received(data)
+        if self.transport.is_closing():
+            return
+        if self._bare_bytes > MOST_HEADER_BYTES:
+            self._refuse_headers()
+        elif self._reading == "headers":
             # Headers nearly always arrive whole, and then need no timer.
-            if self._reading_headers and not self._timer:
-                self._expect_headers(header_seconds)
+            if not self._read_timer:
+                self._close_after(self._stall_seconds)
+        elif not self._is_answering():
+            self._await_client()
 
-        def on_message_begin(self) -> None:
-            super().on_message_begin()
-            self._reading_headers = True
-            self._expect_headers(None)
+    def _is_answering(self) -> bool:
+        return self.cycle is not None and not self.cycle.response_complete
 
-        def on_headers_complete(self) -> None:
-            self._reading_headers = False
-            self._expect_headers(None)
+    def _await_client(self) -> None:
+        """Any byte ends uvicorn's own timer, and only an answer starts it again."""
+        if self._reading == "body":
+            self._await_rest(self._stall_seconds)
+        elif not self._read_timer:
+            self._close_after(KEEP_ALIVE_SECONDS)
+
+    def _await_rest(self, stall_seconds: float) -> None:
+        """Of a request that has had its answer already."""
+        self._close_after(min(stall_seconds, self._begun_at + self._whole_seconds - self.loop.time()))
+
+    def _close_after(self, seconds: float | None) -> None:
+        if self._read_timer:
+            self._read_timer.cancel()
+        self._read_timer = None if seconds is None else self.loop.call_later(max(0, seconds), self._give_up)
+
+    def _give_up(self) -> None:
+        self._reading = "nothing"
+        self.transport.close()
+        self._close()
+
+    def _close(self) -> None:
+        """Closing on unread bytes resets the connection, and a client that is still sending then loses its answer."""
+        if self._socket.is_closing():
+            return
+        if self._reading == "nothing":
+            self._socket.close()
+            self._expect_reading()  # The socket stays until all is written.
+            return
+        if self._socket.can_write_eof():
+            self._socket.write_eof()
+        self.flow.resume_reading()
+        self._await_rest(min(self._stall_seconds, _LINGER_SECONDS))
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._reading, self._begun_at = "headers", self.loop.time()
+        self._close_after(None)
+
+    def on_headers_complete(self) -> None:
+        self._close_after(None)
+        if len(self.url) + sum(len(name) + len(value) for name, value in self.headers) > MOST_HEADER_BYTES:
+            self._refuse_headers()
+        else:
+            self._reading, self._bare_bytes = "body", 0
             super().on_headers_complete()
 
-        def connection_lost(self, exc: Exception | None) -> None:
-            self._expect_headers(None)
-            super().connection_lost(exc)
+    def on_body(self, body: bytes) -> None:
+        if self._reading == "body":
+            self._bare_bytes = 0
+            super().on_body(body)
 
-    return Impatient
+    def on_message_complete(self) -> None:
+        if self._reading == "body":
+            self._reading, self._bare_bytes = "nothing", 0
+            self._close_after(None)
+            super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        self._active_at = self.loop.time()
+        if self._reading == "body" and not (self._is_answering() or self.transport.is_closing()):
+            self._await_client()
+
+    def _refuse_headers(self) -> None:
+        detail = (
+            f"the URL and headers are over {MOST_HEADER_BYTES >> 10} KiB; send fewer cookies, and images in the body"
+        )
+        body = orjson.dumps(problem("headers_too_large", detail))
+        self.transport.write(
+            b"HTTP/1.1 431 Request Header Fields Too Large\r\ncontent-type: application/problem+json\r\n"
+            b"connection: close\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
+        )
+        self.headers.clear()
+        self.transport.close()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._expect_reading()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        if self._write_timer and not self._socket.is_closing():
+            self._write_timer.cancel()
+            self._write_timer = None
+
+    def _expect_reading(self) -> None:
+        self._write_timer = self._write_timer or self.loop.call_later(self._stall_seconds, self._socket.abort)
+
+    def shutdown(self) -> None:
+        """A request that is on its way is still answered. The answer closes the connection."""
+        if self._is_answering():
+            super().shutdown()
+        elif self._reading == "nothing":
+            self._close_after(self._active_at + _PARTING_SECONDS - self.loop.time())
+
+
+def protocol(stall_seconds: float, whole_seconds: float) -> Callable[..., Connection]:
+    return partial(Connection, stall_seconds=stall_seconds, whole_seconds=whole_seconds)

@@ -1,5 +1,6 @@
 """What every request passes: the API key on the way in; its id, metrics and log line on the way out."""
 
+import asyncio
 import base64
 import hashlib
 import hmac
@@ -65,12 +66,17 @@ class Gate:
                 await response(scope, receive, send_marked)
         except ClientDisconnect:
             pass
+        except asyncio.CancelledError:
+            if not self._service.draining:  # Else the server is leaving without it, and uvicorn would log a traceback.
+                raise
         except Exception:
             log.exception("A request failed", extra={"fields": {"request_id": request_id.decode()}})
             if status == _CLIENT_LEFT:
                 detail = f"Tripod has a bug; please report it with the log of request {request_id.decode()}"
                 await error_response(scope, RequestError("inference_failed", detail))(scope, receive, send_marked)
         finally:
+            if ticket := scope.pop("tripod.ticket", None):
+                ticket.release()
             self._record(scope, status, request_id.decode(), time.monotonic() - started)
 
     def _allowed(self, path: str, headers: dict[bytes, bytes]) -> bool:

@@ -4,29 +4,25 @@ from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from typing import Any
 
-import numpy as np
 import orjson
 from fastapi import APIRouter, Request, Response
 
-from tripod.api import schemas, tensors
+from tripod.api import oip_answers, schemas, tensors
 from tripod.api.body import parsed, read_body, while_client_waits
-from tripod.api.intake import device_headers, service_of
+from tripod.api.intake import service_of, ticket_for
 from tripod.api.openapi import BINARY, CONTROL_ERRORS, IMAGE_ERRORS, MODEL_ERRORS, documented, parameter
 from tripod.api.problems import json_response
 from tripod.api.status import control_of
 from tripod.errors import Code, RequestError
 from tripod.serving import reports
-from tripod.serving.admission import Ticket
 from tripod.serving.jobs import Answer
 from tripod.serving.messages import RAW
-from tripod.serving.scores import best
 from tripod.serving.served import ServedModel
 from tripod.serving.service import failure
 
 router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
 
 _VERSION = "1"
-_JSON_LENGTH = "Inference-Header-Content-Length"
 _EXTENSIONS = ["binary_tensor_data", "classification", "model_configuration", "model_repository", "parameters"]
 _BODY_ERRORS: tuple[Code, ...] = ("bad_request", "upload_timeout", "too_large", "queue_full")
 _OPTIONS_BYTES = 64 << 10
@@ -43,7 +39,7 @@ _TENSOR = {
 }
 _INFER_BODY = {
     "required": True,
-    "description": f"A ready tensor, or image files as BYTES. Binary data follows {_JSON_LENGTH} bytes of JSON.",
+    "description": f"A ready tensor, or image files as BYTES. Binary data follows {tensors.JSON_LENGTH} bytes of JSON.",
     "content": {
         "application/json": {
             "schema": {
@@ -157,54 +153,27 @@ async def infer(request: Request) -> Response:
     """The model's own output, with no activation added. One bad image fails the request."""
     service = service_of(request)
     _model(request)
-    with Ticket(service.admission) as ticket:
-        body = await read_body(request, service, ticket)
-        model = _model(request)
-        prepared = model.prepared
-        with model.in_use():
-            arguments = request.headers.get(_JSON_LENGTH), prepared.model.input, prepared.facts.output_name
-            asked = await parsed(body, lambda: tensors.parse(body, *arguments, service.settings.max_images))
-            ticket.admit(len(asked.images) * prepared.framing.size_bytes * (4 if asked.ready else 1))
-            pin = model.pin(asked.device or request.query_params.get("device"))
-            async with while_client_waits(request):
-                results = await service.classify(model, asked.images, RAW, pin, ready=asked.ready)
+    ticket = ticket_for(request)
+    body = await read_body(request, service, ticket)
+    model = _model(request)
+    prepared = model.prepared
+    with model.in_use():
+        arguments = request.headers.get(tensors.JSON_LENGTH), prepared.model.input, prepared.facts.output_name
+        asked = await parsed(body, lambda: tensors.parse(body, *arguments, service.settings.max_images))
+        answer_bytes = oip_answers.held_bytes(prepared, asked)
+        ticket.admit(len(asked.images) * prepared.framing.size_bytes * (4 if asked.ready else 1) + answer_bytes)
+        pin = model.pin(asked.device or request.query_params.get("device"))
+        async with while_client_waits(request):
+            results = await service.classify(model, asked.images, RAW, pin, ready=asked.ready)
     for index, result in enumerate(results):
         if isinstance(result, RequestError):
             raise RequestError(result.code, f"image {index}: {result.detail}")
-    return _respond(model, asked, [result for result in results if isinstance(result, Answer)])
-
-
-def _respond(model: ServedModel, asked: tensors.Inference, answers: Sequence[Answer]) -> Response:
-    prepared, headers = model.prepared, device_headers(answers)
-    raw = b"".join(answer.outcome for answer in answers if isinstance(answer.outcome, bytes))
-    scores = np.frombuffer(raw, "<f4").reshape(len(answers), prepared.classes)
-    output: dict[str, Any] = {"name": prepared.facts.output_name, "datatype": "FP32", "shape": list(scores.shape)}
-    data: Any = scores.ravel()
-    if asked.classes:
-        ranked = enumerate(best(scores, asked.classes))
-        data = [f"{scores[row, i]:.6f}:{i}:{prepared.labels[i]}" for row, indices in ranked for i in indices]
-        raw = b"".join(tensors.LENGTH.pack(len(text)) + text for text in map(str.encode, data))
-        output |= {"datatype": "BYTES", "shape": [len(answers), len(data) // len(answers)]}
-    output |= {"parameters": {"binary_data_size": len(raw)}} if asked.binary else {"data": data}
-    body = {
-        **({} if asked.id is None else {"id": asked.id}),
-        "model_name": model.name,
-        "model_version": _VERSION,
-        "parameters": {"device": headers["Tripod-Device"], "fallback": any(answer.fallback for answer in answers)},
-        "outputs": [output],
-    }
-    if not asked.binary:
-        return json_response(body, headers=headers)
-    text = orjson.dumps(body)
-    return Response(
-        text + raw, headers={**headers, _JSON_LENGTH: str(len(text))}, media_type="application/octet-stream"
-    )
+    found = [result for result in results if isinstance(result, Answer)]
+    return await oip_answers.respond(model, _VERSION, asked, found, service.settings.request_timeout)
 
 
 async def _options(request: Request) -> dict[str, Any]:
-    service = service_of(request)
-    with Ticket(service.admission) as ticket:
-        body = await read_body(request, service, ticket, _OPTIONS_BYTES)
+    body = await read_body(request, service_of(request), ticket_for(request), _OPTIONS_BYTES)
     try:
         options = orjson.loads(body or b"{}")
     except orjson.JSONDecodeError:

@@ -26,6 +26,7 @@ _STATUS: dict[Code, int] = {
     "damaged_image": 422,
     "load_failed": 422,
     "queue_full": 429,
+    "headers_too_large": 431,
     "inference_failed": 500,
     "no_device": 503,
     "deadline_exceeded": 504,

@@ -10,7 +10,9 @@ import socket
 import ssl
 import time
 from collections.abc import Generator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, cast
 from urllib.parse import quote
 
 import uvicorn
@@ -24,6 +26,7 @@ log = logging.getLogger(__name__)
 
 EXIT_ON_FALLBACK = 3
 _HEAD_START_SECONDS = 0.6
+_HANG_UP_SECONDS = 2
 
 
 class _Server(uvicorn.Server):
@@ -31,6 +34,36 @@ class _Server(uvicorn.Server):
     def capture_signals(self) -> Generator[None, None, None]:
         """`serve` handles them: uvicorn would raise the signal again at the end, and so not exit with 0."""
         yield
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        for listener in sockets or ():
+            await self._stop_listening(listener)
+        await super().shutdown(sockets)
+        # Only a second signal leaves any. Their requests end as they do when a client hangs up.
+        for each in list(self.server_state.connections):
+            each.transport.abort()
+        if self.server_state.tasks:
+            await asyncio.wait(self.server_state.tasks, timeout=_HANG_UP_SECONDS)
+
+    async def _stop_listening(self, listener: socket.socket) -> None:
+        """Closing a listener resets the connections that wait in its queue, so those are taken first."""
+        waiting = []
+        with suppress(OSError), listener.dup() as last:
+            for server in self.servers:
+                server.close()
+            listener.close()
+            last.setblocking(False)
+            while True:
+                waiting.append(last.accept()[0])
+        state = {"config": self.config, "server_state": self.server_state, "app_state": self.lifespan.state}
+        protocol = partial(self.config.http_protocol_class, **state)
+        handshake = _HANG_UP_SECONDS if self.config.ssl else None
+        connect = partial(
+            asyncio.get_running_loop().connect_accepted_socket, ssl=self.config.ssl, ssl_handshake_timeout=handshake
+        )
+        await asyncio.gather(
+            asyncio.sleep(0.01), *(connect(protocol, each) for each in waiting), return_exceptions=True
+        )
 
 
 def _listen(settings: Settings) -> socket.socket:
@@ -55,7 +88,7 @@ def _build(service: Service) -> _Server:
     settings = service.settings
     config = uvicorn.Config(
         create_app(service),
-        http=connection.protocol(settings.upload_timeout),
+        http=cast(Any, connection.protocol(settings.upload_timeout, settings.request_timeout)),
         ws="none",
         lifespan="off",
         log_config=None,
@@ -90,7 +123,8 @@ async def serve(settings: Settings) -> int:
     def on_signal(*_: object) -> None:
         if server and stopping.is_set():  # A second signal does not wait.
             server.force_exit = server.should_exit = True
-        loop.call_soon_threadsafe(stopping.set)
+        if not loop.is_closed():
+            loop.call_soon_threadsafe(stopping.set)
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, on_signal)

@@ -14,6 +14,7 @@ from tripod.errors import RequestError
 from tripod_backends import ImageInput
 from tripod_backends.errors import brief
 
+JSON_LENGTH = "Inference-Header-Content-Length"
 LENGTH = struct.Struct("<I")
 DATATYPES = {"float32": "FP32", "float16": "FP16", "uint8": "UINT8"}
 _NUMBERS = {"FP16": "<f2", "FP32": "<f4", "FP64": "<f8", "UINT8": "u1"}
