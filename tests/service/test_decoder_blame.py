@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from tests.support.decoders import FRAMING, running_pool
-from tests.support.pictures import flat
+from tests.support.pictures import encoded, flat, picture
 from tripod import loop
 from tripod.errors import RequestError
 from tripod.processes.parent import Child
@@ -66,3 +66,24 @@ def test_the_decoder_started_for_an_abandoned_image_serves_the_next(with_pool):
         assert (await pool.decode(flat(2), FRAMING))[0] == 2
 
     with_pool(1, lambda pid, originals: pid in originals, body)
+
+
+def test_a_client_that_leaves_during_a_large_image_costs_no_decoder(monkeypatch):
+    send, large = Child.send, encoded(picture(width=4000, height=3000))
+
+    async def main():
+        async with running_pool(1) as pool, asyncio.timeout(60):
+            given_up = asyncio.create_task(pool.decode(large, FRAMING))
+
+            def leaving(child, method, *arguments, **options):
+                if arguments[-1] > 32 << 20:
+                    given_up.cancel()
+                return send(child, method, *arguments, **options)
+
+            monkeypatch.setattr(Child, "send", leaving)
+            await asyncio.wait([given_up])
+            assert given_up.cancelled()
+            assert len(await pool.decode(large, FRAMING)) == 12
+            assert pool.restarts == 0
+
+    loop.run(main())

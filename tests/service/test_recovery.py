@@ -81,6 +81,8 @@ def test_a_request_waits_out_a_hang_and_running_out_of_memory_lowers_the_batch(p
         results = server.post("/v1/classify", files=[("f", flat(greys.SLOW))] + [("f", flat(1))] * 15).json()["results"]
         assert all("predictions" in each for each in results)
         assert server.get("/v1/models/probe").json()["placements"][0]["max_batch"] <= 2
+        (tmp_path / "tight").unlink()
+        until(lambda: server.get("/v1/models/probe").json()["placements"][0]["max_batch"] > 2)
 
 
 @pytest.mark.parametrize("fault", ["nan", "wrong"])
@@ -124,15 +126,49 @@ def test_a_device_that_disagrees_with_the_cpu_is_left_out(probe, faulty, tmp_pat
         assert "differ from those on cpu" in server.device("faulty:0")["reason"]
 
 
-def test_a_slow_model_gets_a_smaller_batch_and_starves_no_other(probe, faulty, tmp_path):
+def test_a_slow_model_gets_a_smaller_batch_and_nothing_waits_behind_a_long_request(probe, faulty, tmp_path):
     (tmp_path / "slow").touch()
-    with serving(f"a={probe}", f"b={probe}", "--device", "faulty", "--batch-timeout", "1", env=faulty) as server:
-        assert server.get("/v1/models/a").json()["placements"][0]["max_batch"] <= 6
+    models = f"overlapping={probe}", f"b={probe}"
+    with serving(*models, "--device", "faulty", "--batch-timeout", "1.5", env=faulty) as server:
+        assert server.get("/v1/models/b").json()["placements"][0]["max_batch"] <= 10
         with ThreadPoolExecutor(1) as pool:
-            long = pool.submit(server.post, "/v1/classify?model=a", files=[("f", flat(1))] * 60)
-            until(lambda: server.metric("tripod_queue_depth") > 30)
-            server.classify(flat(1), model="b")
-            assert not long.done()
+            pool.submit(server.post, "/v1/classify?model=overlapping", files=[("f", flat(1))] * 140)
+            until(lambda: server.metric("tripod_queue_depth") > 90)
+            for model in ("b", "overlapping"):
+                server.classify(flat(1), model=model)
+                assert server.metric("tripod_queue_depth")
+
+
+def test_a_worker_is_not_reopened_on_other_hardware_that_has_its_id(probe, faulty, tmp_path):
+    with serving(probe, "--device", "faulty", "--fallback", "cpu", env=faulty) as server:
+        (tmp_path / "shifted").touch()
+        os.kill(server.device("faulty:0")["pid"], signal.SIGKILL)
+        until(lambda: "Faulty is no longer listed" in (server.device("faulty:0")["reason"] or ""))
+        assert server.classify(flat(1))["fallback"]
+        (tmp_path / "shifted").unlink()
+        back(server, "faulty:0", 1)
+
+
+def test_a_device_that_fails_to_open_at_the_start_is_tried_again(probe, faulty, tmp_path):
+    (tmp_path / "gone").touch()
+    with serving(probe, "--device", "faulty", "--fallback", "cpu", env=faulty) as server:
+        assert (server.device("faulty:0")["state"], server.classify(flat(1))["device"]) == ("unavailable", "cpu")
+        (tmp_path / "gone").unlink()
+        assert back(server, "faulty:0", 0)["restarts"] == 0
+        assert (server.classify(flat(1))["device"], server.health()) == ("faulty:0", "ok")
+
+
+def test_a_worker_killed_or_frozen_during_a_load_costs_no_model(probe, faulty, tmp_path):
+    flags = "--device", "faulty", "--fallback", "cpu", "--allow-model-control", "--batch-timeout", "1"
+    (tmp_path / "killed").touch()
+    with serving(probe, *flags, env=faulty) as server:
+        assert (server.health(), server.device("faulty:0")["restarts"]) == ("ok", 1)
+        for fault, restarts in [("killed", 2), ("frozen", 3), ("busy", 3)]:
+            # With no model to probe, only the worker's silence can show that it is frozen.
+            assert fault == "killed" or server.post("/v1/models/probe/unload").status_code == 200
+            (tmp_path / fault).touch()
+            assert server.post("/v1/models/probe/load", timeout=60).json()["refusals"] == []
+            assert (server.classify(flat(1))["device"], server.device("faulty:0")["restarts"]) == ("faulty:0", restarts)
 
 
 def test_readiness_can_demand_the_primary_and_a_long_fallback_ends_the_server(probe, faulty, tmp_path):

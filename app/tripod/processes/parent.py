@@ -14,6 +14,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Self, cast
 
+import psutil
+
 from tripod.processes import system
 from tripod.processes.frames import Unpacker, pack
 
@@ -90,6 +92,24 @@ class Child(asyncio.SubprocessProtocol):
         self._pending[number] = answer, timer, then
         self._write((number, lane, method, arguments))
         return answer
+
+    async def kill_if_frozen(self, seconds: float) -> None:
+        """Until it is lost. A long call may hold its interpreter, so silence counts only while it uses no processor."""
+        silent_seconds, used = 0, None
+        answer = self.send("ping")
+        while silent_seconds < seconds:
+            await asyncio.wait([self.lost], timeout=1)
+            if self.lost.done():
+                break
+            if answer.done():
+                silent_seconds, answer = 0, self.send("ping")
+                continue
+            with suppress(psutil.Error):
+                before, used = used, psutil.Process(self.pid).cpu_times()[:2]
+                silent_seconds = silent_seconds + 1 if used == before else 0
+        if not answer.cancel():
+            answer.exception()  # Seen, so that asyncio does not report it.
+        self.kill(f"it was frozen for {seconds:g} s")
 
     def close_lane(self, lane: str) -> None:
         if not self.lost.done():

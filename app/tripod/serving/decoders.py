@@ -6,14 +6,13 @@ Under load a decoder takes several small images in one call. Every process on th
 import asyncio
 import math
 from collections import deque
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
 from tripod.config import Settings
-from tripod.errors import RequestError
+from tripod.errors import RequestError, UserError
 from tripod.images.geometry import Framing
 from tripod.images.limits import DecodeLimits, NeedsMemory
 from tripod.processes.frames import Bug, Bulk
@@ -26,6 +25,7 @@ _OWN_BYTES = 32 << 20
 # Past this many, the server process and not decoding is the limit.
 _MOST_DECODERS = 16
 _START_SECONDS = 60
+_START_ATTEMPTS = 3
 _LARGE_IMAGE_TIME_FACTOR = 4
 _MOST_IN_GROUP = 8
 _MOST_GROUPED_BYTES = 512 << 10
@@ -53,18 +53,16 @@ class _Allowance:
         self._turn = asyncio.Lock()
         self._returned = asyncio.Event()
 
-    @asynccontextmanager
-    async def hold(self, size_bytes: int) -> AsyncIterator[None]:
+    async def take(self, size_bytes: int) -> None:
         async with self._turn:
             while size_bytes > self._free_bytes:
                 self._returned.clear()
                 await self._returned.wait()
             self._free_bytes -= size_bytes
-        try:
-            yield
-        finally:
-            self._free_bytes += size_bytes
-            self._returned.set()
+
+    def give_back(self, size_bytes: int) -> None:
+        self._free_bytes += size_bytes
+        self._returned.set()
 
 
 class DecoderPool:
@@ -80,31 +78,41 @@ class DecoderPool:
         self._waiting: deque[_Waiter] = deque()
         self._retrying: deque[asyncio.Future[Child]] = deque()
         self._keepers: list[asyncio.Task[None]] = []
-        self._started = asyncio.Semaphore(0)
+        self._large_calls: set[asyncio.Task[Any]] = set()
 
     async def start(self) -> None:
-        self._keepers = [asyncio.create_task(self._keep()) for _ in range(self.size)]
-        for _ in self._keepers:
-            await self._started.acquire()
+        """Raises `UserError`. Call `stop` in either case."""
+        started: list[asyncio.Future[str | None]] = [asyncio.Future() for _ in range(self.size)]
+        self._keepers = [asyncio.create_task(self._keep(each)) for each in started]
+        for each in started:
+            if reason := await each:
+                raise UserError(
+                    f"an image decoder cannot start ({reason}); reinstall Tripod, raise the limits on processes, "
+                    "open files and memory, or lower --decoders"
+                )
 
-    async def _keep(self) -> None:
-        pause_seconds = 0.0
+    async def _keep(self, started: asyncio.Future[str | None]) -> None:
+        """`started` gets None when the first decoder works, or the reason why none does."""
+        failures = 0
         while True:
             child = None
             try:
                 child = await Child.start(_TARGET)
                 await child.call("warm", seconds=_START_SECONDS)
-                pause_seconds = 0
-                self._started.release()
+                failures = 0
+                if not started.done():
+                    started.set_result(None)
                 self._give_new(child)
                 await asyncio.shield(child.lost)
-            except (ChildLost, Bug, OSError):
-                pause_seconds = min(2 * pause_seconds + 0.1, 10)
+            except (ChildLost, Bug, OSError) as error:
+                failures += 1
+                if failures >= _START_ATTEMPTS and not started.done():
+                    started.set_result(str(error))
             finally:
                 if child:
                     await child.close()
             self.restarts += 1
-            await asyncio.sleep(pause_seconds)
+            await asyncio.sleep(min(0.1 * (2 ** min(failures, 8) - 1), 10))
 
     def _give_new(self, child: Child) -> None:
         while self._retrying:
@@ -183,10 +191,6 @@ class DecoderPool:
                 return await child.send(method, *arguments, seconds=seconds, then=self._give)
             except ChildLost as error:
                 reason = error
-            except asyncio.CancelledError:
-                if large:  # Its memory is about to be granted to another image.
-                    child.kill("its request was given up")
-                raise
         raise RequestError("damaged_image", f"this image stopped a decoder twice ({reason}); convert it to JPEG or PNG")
 
     async def decode(self, data: bytes, framing: Framing) -> memoryview:
@@ -195,21 +199,36 @@ class DecoderPool:
         if isinstance(result, Child):
             (result,) = await self._call(result, "decode", [image], self._limits, _OWN_BYTES)
         if isinstance(result, NeedsMemory):
-            async with self._large, self._allowance.hold(result.size_bytes):
-                arguments = [image], self._limits, result.size_bytes
-                (result,) = await self._call(await self._take(), "decode", *arguments, large=True)
+            result = await self._decode_large(image, result.size_bytes)
         if isinstance(result, RequestError):
             raise RequestError(result.code, result.detail)  # Raising `result` would tie it and this frame in a cycle.
         assert isinstance(result, memoryview)
         return result
 
+    async def _decode_large(self, image: _Image, size_bytes: int) -> _Outcome:
+        """Once begun it runs to its end, and keeps its memory, even if its client leaves: a new decoder costs more."""
+        with ExitStack() as taken:
+            await self._large.acquire()
+            taken.callback(self._large.release)
+            await self._allowance.take(size_bytes)
+            taken.callback(self._allowance.give_back, size_bytes)
+            child = await self._take()
+            call = asyncio.create_task(self._call(child, "decode", [image], self._limits, size_bytes, large=True))
+            held = taken.pop_all()
+        self._large_calls.add(call)
+        call.add_done_callback(self._large_calls.discard)
+        call.add_done_callback(lambda _: held.close())
+        outcomes: list[_Outcome] = await asyncio.shield(call)
+        return outcomes[0]
+
     async def to_png(self, pixels: memoryview, framing: Framing) -> bytes:
         return bytes(await self._call(await self._take(), "to_png", Bulk(pixels), framing))
 
     async def stop(self) -> None:
-        for keeper in self._keepers:
-            keeper.cancel()
-        await asyncio.gather(*self._keepers, return_exceptions=True)
+        tasks = [*self._keepers, *self._large_calls]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 def pool_for(settings: Settings) -> DecoderPool:

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_FIRST_SQUEEZE_SECONDS = 5
+_LONGEST_SQUEEZE_SECONDS = 300
+
 
 class Dispatcher:
     def __init__(self, host: "Supervisor") -> None:
@@ -51,7 +54,11 @@ class Dispatcher:
         for step in range(1, len(placements) + 1):
             index = (self._turn + step) % len(placements)
             placement = placements[index]
-            if not (placement.ready and placement.loaded) or len(self._running) >= placement.loaded.in_flight:
+            if not (placement.ready and placement.loaded):
+                continue
+            if len(self._running) >= placement.loaded.in_flight:
+                if placement.model.queue.has(placement.accepts):
+                    return None  # It keeps its turn, or a model with more batches in flight would never leave it room.
                 continue
             jobs = placement.model.queue.take(placement.accepts, placement.max_batch)
             if jobs and self._running and (self._suspect_running or jobs[0].largest_batch is not None):
@@ -88,7 +95,7 @@ class Dispatcher:
         except OutOfMemory:
             if len(jobs) == 1:
                 raise  # A new worker starts with a new budget, from what is free then.
-            placement.max_batch = min(placement.max_batch, len(jobs) // 2)
+            self._squeeze(placement, len(jobs) // 2)
             log.warning(
                 "%s ran out of memory; max_batch of %s is now %d", host.device.id, model.name, placement.max_batch
             )
@@ -113,6 +120,24 @@ class Dispatcher:
             job.finish(
                 _not_finite(job, placement) if result is None else Answer(host.device.id, placement.fallback, result)
             )
+
+    def _squeeze(self, placement: Placement, max_batch: int) -> None:
+        """The shortage may be another job's, and pass. If it is back soon after a try, the next try waits longer."""
+        now, pause = time.monotonic(), placement.squeeze_seconds
+        if placement.loaded and placement.max_batch == placement.loaded.max_batch:
+            again = now < placement.squeezed_until + pause
+            placement.squeeze_seconds = min(2 * pause, _LONGEST_SQUEEZE_SECONDS) if again else _FIRST_SQUEEZE_SECONDS
+        placement.max_batch = min(placement.max_batch, max_batch)
+        placement.squeezed_until = now + placement.squeeze_seconds
+
+    def restore_batches(self) -> None:
+        for placement in self._host.placements:
+            loaded = placement.loaded
+            if loaded and placement.max_batch < loaded.max_batch and time.monotonic() > placement.squeezed_until:
+                placement.max_batch = loaded.max_batch
+                log.info(
+                    "%s has batches of %d again on %s", placement.model.name, loaded.max_batch, self._host.device.id
+                )
 
     async def probe(self, child: Child, placement: Placement) -> None:
         key = placement.model.key

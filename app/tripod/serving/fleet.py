@@ -86,6 +86,8 @@ class Fleet:
         for model in models:
             await self._settle(model)
         for host in self.hosts.values():
+            if host.state == "unavailable" and not host.device.problem:  # It was listed as usable, and did not open.
+                host.keep_up()
             passed_over = host.placements and all(placement.state == "unused" for placement in host.placements)
             if passed_over and not self._settings.allow_model_control:
                 await host.stop(host.placements[0].reason or "")

@@ -1,8 +1,9 @@
 """A model's waiting images."""
 
 import asyncio
+import heapq
+import itertools
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -20,6 +21,13 @@ class Answer:
     outcome: Outcome
 
 
+@dataclass(slots=True, eq=False)
+class Turns:
+    """Shared by one request's images. Each has its turn in the round after the one before."""
+
+    last_round: int = 0
+
+
 @dataclass(slots=True, kw_only=True, eq=False)
 class Job:
     """One image: pixels, or a `ready` tensor. A job whose future is done, or cancelled, is never run."""
@@ -29,6 +37,9 @@ class Job:
     top_k: int
     pin: Pin
     future: asyncio.Future[Answer | RequestError]
+    turns: Turns
+    place: tuple[int, int] = (0, 0)
+    """Its round, and its number among all that the queue has had."""
     queued_at: float = field(default_factory=time.monotonic)
     largest_batch: int | None = None
     """Set once the job has been in a batch that failed."""
@@ -39,42 +50,56 @@ class Job:
             self.future.set_result(result)
 
 
+_Line = list[tuple[tuple[int, int], Job]]
+"""A heap of jobs by their places."""
+
+
 class JobQueue:
-    """First in, first out, except that a job waiting for one device holds up no job for another."""
+    """Requests take turns, an image each. A job that waits for one device holds up no job for another."""
 
     def __init__(self) -> None:
-        self._lines: dict[Pin, deque[Job]] = {}
+        self._lines: dict[Pin, _Line] = {}
+        self._round = 0
+        self._numbers = itertools.count()
 
     def __len__(self) -> int:
-        return sum(not job.future.done() for line in self._lines.values() for job in line)
+        return sum(not job.future.done() for line in self._lines.values() for _, job in line)
 
     def put(self, job: Job) -> None:
-        line = self._lines.setdefault(job.pin, deque())
-        while line and line[0].future.done():
-            line.popleft()
-        line.append(job)
+        job.turns.last_round = max(self._round, job.turns.last_round) + 1
+        job.place = job.turns.last_round, next(self._numbers)
+        self.put_back([job])
 
     def put_back(self, jobs: Sequence[Job]) -> None:
-        for job in reversed(jobs):
-            self._lines[job.pin].appendleft(job)
+        """They keep their places."""
+        for job in jobs:
+            heapq.heappush(_alive(self._lines.setdefault(job.pin, [])), (job.place, job))
+
+    def has(self, accepts: Callable[[Pin], bool]) -> bool:
+        return any(_alive(line) and accepts(pin) for pin, line in self._lines.items())
 
     def take(self, accepts: Callable[[Pin], bool], most: int) -> list[Job]:
         lines = [line for pin, line in self._lines.items() if line and accepts(pin)]
         batch: list[Job] = []
-        while len(batch) < most and (lines := [line for line in lines if line]):
-            line = min(lines, key=lambda line: line[0].queued_at)
-            job = line[0]
-            if not job.future.done():
-                # Suspects run apart from the rest, so that each failure narrows the search.
-                if batch and (job.ready, job.largest_batch) != (batch[0].ready, batch[0].largest_batch):
-                    break
-                batch.append(job)
-                most = min(most, job.largest_batch or most)
-            line.popleft()
+        while len(batch) < most and (lines := [line for line in lines if _alive(line)]):
+            line = min(lines, key=lambda line: line[0][0])
+            job = line[0][1]
+            # Suspects run apart from the rest, so that each failure narrows the search.
+            if batch and (job.ready, job.largest_batch) != (batch[0].ready, batch[0].largest_batch):
+                break
+            batch.append(heapq.heappop(line)[1])
+            most, self._round = min(most, job.largest_batch or most), max(self._round, job.place[0])
         return batch
 
     def refuse(self, reason_for: Callable[[Pin], RequestError | None]) -> None:
         for pin, line in self._lines.items():
             if line and (error := reason_for(pin)):
                 while line:
-                    line.popleft().finish(error)
+                    line.pop()[1].finish(error)
+
+
+def _alive(line: _Line) -> _Line:
+    """The line, without the finished jobs at its head."""
+    while line and line[0][1].future.done():
+        heapq.heappop(line)
+    return line

@@ -18,8 +18,9 @@ log = logging.getLogger(__name__)
 
 _FIRST_LOAD_SECONDS = 1800
 _LEAST_RELOAD_SECONDS = 60
-# A model that has worked here before is not blamed at once: someone else may have ended the worker.
+# No model is blamed at once, since someone else may have ended the worker; still less one that has worked here.
 _CRASHES = 3
+_FIRST_LOAD_CRASHES = 2
 
 
 class Loader:
@@ -37,7 +38,7 @@ class Loader:
             if placement.crashes < _CRASHES or all(other.crashes >= _CRASHES for other in proven):
                 placement.state = "loading"
         placements = [each for each in self._host.placements if each.state in ("loading", "ready")]
-        wanted = [placement.max_batch for placement in placements]
+        wanted = [each.loaded.max_batch if each.loaded else each.max_batch for each in placements]
         fitted = [await self.load(placement, size) for placement, size in zip(placements, wanted, strict=True)]
         if not all(fitted) and len(placements) > 1:
             for placement in placements:
@@ -66,7 +67,7 @@ class Loader:
             raise ChildLost(str(error)) from error
         except (ChildLost, DeviceLost) as error:
             placement.crashes += 1
-            if not placement.loaded or placement.crashes >= _CRASHES:
+            if placement.crashes >= (_CRASHES if placement.loaded else _FIRST_LOAD_CRASHES):
                 reason = (
                     f"{model.name} stopped its worker while loading ({error}); export it again, or use another device"
                 )

@@ -36,6 +36,9 @@ class Placement:
     loaded: Loaded | None = None
     load_seconds: float = 0
     crashes: int = 0
+    squeeze_seconds: float = 0
+    squeezed_until: float = 0
+    """When `max_batch`, lowered for want of memory, goes back to what was loaded."""
 
     @property
     def ready(self) -> bool:

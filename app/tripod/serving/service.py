@@ -13,7 +13,7 @@ from tripod.serving import catalogue
 from tripod.serving.admission import Admission
 from tripod.serving.decoders import pool_for
 from tripod.serving.fleet import Fleet
-from tripod.serving.jobs import Answer, Job, Pin
+from tripod.serving.jobs import Answer, Job, Pin, Turns
 from tripod.serving.metrics import Metrics
 from tripod.serving.served import ServedModel
 
@@ -119,7 +119,7 @@ class Service:
             raise error
         loop = asyncio.get_running_loop()
         futures: list[asyncio.Future[Result]] = [loop.create_future() for _ in images]
-        waiting = zip(images, futures, strict=True)
+        waiting, turns = zip(images, futures, strict=True), Turns()
 
         async def feed() -> None:
             for data, future in waiting:
@@ -135,7 +135,7 @@ class Service:
                     # Without its frames, which hold the body.
                     future.set_result(RequestError(error.code, error.detail))
                 else:
-                    model.submit(Job(data=pixels, ready=ready, top_k=top_k, pin=pin, future=future))
+                    model.submit(Job(data=pixels, ready=ready, top_k=top_k, pin=pin, future=future, turns=turns))
 
         try:
             with model.in_use():

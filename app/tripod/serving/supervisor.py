@@ -23,6 +23,7 @@ State = Literal["starting", "ready", "recovering", "failed", "unavailable", "unu
 _OPEN_SECONDS = 180
 _WATCH_SECONDS = 1
 _IDLE_SECONDS = 3
+_LEAST_FROZEN_SECONDS = 3
 _FIRST_PAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 30
 # After this many restarts in a row that do not reach ready, requests stop waiting. The restarts go on.
@@ -46,6 +47,7 @@ class Supervisor:
         self.dispatcher = Dispatcher(self)
         self._lock = asyncio.Lock()
         self._watcher: asyncio.Task[None] | None = None
+        self._watchdog: asyncio.Task[None] | None = None
 
     async def open(self) -> Child:
         """Raises `Unavailable`."""
@@ -53,12 +55,14 @@ class Supervisor:
             await self.child.close()
         try:
             child = self.child = await Child.start(TARGET)
-            selector = f"{self.device.backend}:{self.device.uuid}" if self.device.backend == "cuda" else self.device.id
-            await child.call("open", selector, self.limits, lane="device", seconds=_OPEN_SECONDS)
+            self._watchdog = asyncio.create_task(child.kill_if_frozen(max(self.batch_seconds, _LEAST_FROZEN_SECONDS)))
+            await child.call("open", self.device, self.limits, lane="device", seconds=_OPEN_SECONDS)
         except (BackendError, ChildLost, Bug, OSError) as error:
             if self.child:
                 await self.child.close()
             failed = f"its worker failed ({error}); run tripod doctor"
+            if isinstance(error, OSError):
+                failed = f"no process could be started ({error}); raise the limits on open files and processes"
             raise Unavailable(str(error) if isinstance(error, BackendError) else failed) from error
         child.lost.add_done_callback(lambda lost: self.lose(child, lost.result()))
         return child
@@ -75,19 +79,22 @@ class Supervisor:
             self._become("failed", str(error))
         else:
             self._become("ready", None)
+        self.keep_up()
+
+    def keep_up(self) -> None:
+        """From now on the worker is watched, and replaced until one works."""
         self._watcher = asyncio.create_task(self._watch())
 
     async def add(self, placement: Placement) -> None:
         """Loads one more model, while the others go on answering."""
-        memo = placement.memo
         async with self._lock:
             self.placements.append(placement)  # A device that is down loads it when it comes back.
             if self.state == "ready" and self.child:
                 with suppress(ChildLost):
                     await Loader(self, self.child).load(placement, placement.max_batch)
                     await self._read_status(self.child)
-        # The load asked for a new worker, and its outcome is known once that has loaded the model.
-        while placement.memo is not memo and placement.state != "failed" and self.state == "recovering":
+        # If the worker was lost, whether the model loads is known once the next has tried.
+        while placement.state != "failed" and self.state == "recovering":
             await asyncio.sleep(0.05)
 
     async def remove(self, placement: Placement) -> None:
@@ -138,6 +145,7 @@ class Supervisor:
             assert self.child is not None
             child = self.child
             await asyncio.wait([child.lost], timeout=_WATCH_SECONDS)
+            self.dispatcher.restore_batches()
             try:
                 await self._read_status(child)
                 await self._probe_if_idle(child)
@@ -156,19 +164,24 @@ class Supervisor:
         attempts = 0
         while True:
             await asyncio.sleep(min(_LONGEST_PAUSE_SECONDS, _FIRST_PAUSE_SECONDS * 2 ** min(self.failures, 16)))
+            # A device that has never opened has no worker to replace, and requests do not wait for it.
+            is_new, last_reason = self.state == "unavailable", self.reason
             self.failures += 1
-            self.restarts += 1
+            self.restarts += not is_new
             attempts += 1
             async with self._lock:
                 try:
                     if await self._fill(await self.open()):
-                        log.info("%s is ready again", self.device.id)
+                        log.info("%s is ready%s", self.device.id, "" if is_new else " again")
                         self._become("ready", None)
                         return
                 except Unavailable as error:
                     self.reason = str(error)
-            log.warning("%s did not come back: %s", self.device.id, self.reason)
-            self._become("failed" if attempts >= _ATTEMPTS else self.state, self.reason)
+            if not is_new or self.reason != last_reason:
+                log.warning(
+                    "%s %s: %s", self.device.id, "is unavailable" if is_new else "did not come back", self.reason
+                )
+            self._become("failed" if attempts >= _ATTEMPTS and not is_new else self.state, self.reason)
 
     async def stop(self, reason: str = "the server is stopping") -> None:
         if self._watcher:
@@ -178,3 +191,5 @@ class Supervisor:
         self.status = None
         if self.child:
             await self.child.close()
+        if self._watchdog:
+            await asyncio.wait([self._watchdog])

@@ -9,9 +9,8 @@ import numpy as np
 from tripod.serving.checks import load_checked, still_right
 from tripod.serving.messages import Loaded, Order, Outcome, Status
 from tripod.serving.scores import outcomes
-from tripod_backends import Adapter, Device, DeviceLost, InferenceFailed, Limits, Session
+from tripod_backends import Adapter, Device, DeviceLost, InferenceFailed, Limits, Session, Unavailable
 from tripod_backends.registry import adapter_class
-from tripod_backends.selection import backend_of
 
 TARGET = "tripod.serving.worker:Worker"
 
@@ -21,6 +20,11 @@ class _Held:
     order: Order
     session: Session
     loaded: Loaded
+
+
+def _identity(device: Device) -> tuple[str, str | None]:
+    """A processor's name may count its threads, which a new quota changes."""
+    return device.kind, device.uuid or device.pci_address or (None if device.kind == "cpu" else device.name)
 
 
 class Worker:
@@ -33,8 +37,19 @@ class Worker:
     def devices(self, backend: str) -> list[Device]:
         return list(adapter_class(backend).devices())
 
-    def open(self, selector: str, limits: Limits) -> None:
-        self.adapter = adapter_class(backend_of(selector)).open(selector, limits)
+    def ping(self) -> None:
+        """Its answer shows that the process runs."""
+
+    def open(self, device: Device, limits: Limits) -> None:
+        """Ids are positions in a list, and so move to other hardware when a device goes."""
+        kind = adapter_class(device.backend)
+        found = [each for each in kind.devices() if _identity(each) == _identity(device)]
+        if not found:
+            raise Unavailable(
+                f"{device.name} is no longer listed; check its driver, and that the container still has it"
+            )
+        now = max(found, key=lambda each: (each.name == device.name, each.id == device.id))
+        self.adapter = kind.open(now.id, limits)
 
     def status(self) -> Status:
         return Status(memory=self.adapter.memory(), sensors=self.adapter.sensors())

@@ -49,7 +49,7 @@ async def laboratory(device: Device, limits: Limits) -> AsyncIterator[Child]:
         raise Failed(device.problem)
     child = await Child.start("tripod.tools.laboratory:Laboratory")
     try:
-        await child.call("open", device.id, limits, lane=KEY, seconds=_SECONDS)
+        await child.call("open", device, limits, lane=KEY, seconds=_SECONDS)
         yield child
     except BackendError as error:
         raise Failed(str(error)) from error

@@ -1,6 +1,8 @@
 """A third-party adapter, on the public interface alone, that computes `graphs.quadrants` and misbehaves on request."""
 
 import os
+import signal
+import sys
 import time
 
 import numpy as np
@@ -26,6 +28,7 @@ class FaultySession(Session):
 
     def __init__(self, model):
         self.max_batch, self._model = model.max_batch, model
+        self.in_flight = 2 if model.name == "overlapping" else 1
 
     def run(self, batch):
         greys = set(batch.reshape(len(batch), -1).min(axis=1).tolist())
@@ -45,11 +48,20 @@ class FaultySession(Session):
         self._model = None
 
 
+def _hold_the_interpreter(seconds):
+    sys.setswitchinterval(3600)
+    until = time.monotonic() + seconds
+    while time.monotonic() < until:
+        pass
+
+
 class FaultyAdapter(Adapter):
     api_version = 1
 
     @classmethod
     def devices(cls):
+        if lasting("shifted"):  # The card has gone, and the next in the list has its id.
+            return [Device(id="faulty:0", backend="faulty", name="A processor", kind="cpu", total_bytes=1 << 30)]
         return [Device(id="faulty:0", backend="faulty", name="Faulty", kind="accelerator", total_bytes=1 << 30)]
 
     @classmethod
@@ -63,6 +75,12 @@ class FaultyAdapter(Adapter):
     def load(self, model):
         if model.name == "killer":
             os._exit(9)
+        if once("killed"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        if once("frozen"):
+            os.kill(os.getpid(), signal.SIGSTOP)
+        if once("busy"):
+            _hold_the_interpreter(6)
         while lasting("loading"):
             time.sleep(0.02)
         return FaultySession(model)
