@@ -4,6 +4,7 @@ import asyncio
 import os
 import threading
 from collections.abc import Coroutine, Iterable
+from concurrent.futures import CancelledError, Future
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -16,6 +17,7 @@ from tripod.serving.stream import classify_all
 
 T = TypeVar("T")
 Image = str | os.PathLike[str] | bytes
+_CLOSED = "this Classifier is closed; make a new one"
 
 
 class Classifier:
@@ -25,6 +27,8 @@ class Classifier:
         checked = load_settings({**settings, "model": None if model is None else [os.fspath(model)]})
         self._service = Service(checked, [only_entry(checked)])
         self._loop = asyncio.new_event_loop()  # Two of uvloop's cannot start processes at the same time.
+        self._lock, self._closed = threading.Lock(), False
+        self._calls: set[Future[Any]] = set()
         self._thread = threading.Thread(target=self._loop.run_forever, name="tripod", daemon=True)
         self._thread.start()
         try:
@@ -53,9 +57,13 @@ class Classifier:
         return self._wait(work())
 
     def close(self) -> None:
-        """Ends the worker processes."""
-        if not self._loop.is_closed():
-            self._wait(self._service.stop())
+        """Ends the worker processes. Calls that other threads are waiting in raise `UserError`."""
+        with self._lock:
+            was_closed, self._closed = self._closed, True
+            for future in self._calls:
+                future.cancel()
+        if not was_closed:
+            asyncio.run_coroutine_threadsafe(self._service.stop(), self._loop).result()
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
             self._loop.close()
@@ -67,11 +75,17 @@ class Classifier:
         self.close()
 
     def _wait(self, work: Coroutine[Any, Any, T]) -> T:
-        if self._loop.is_closed():
-            work.close()
-            raise UserError("this Classifier is closed; make a new one")
-        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        with self._lock:
+            if self._closed:
+                work.close()
+                raise UserError(_CLOSED)
+            future = asyncio.run_coroutine_threadsafe(work, self._loop)
+            self._calls.add(future)
         try:
             return future.result()
+        except CancelledError:
+            raise UserError(_CLOSED) from None
         finally:
-            future.cancel()
+            with self._lock:
+                future.cancel()
+                self._calls.remove(future)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import sys
 from datetime import UTC, datetime
 
@@ -33,7 +34,15 @@ class _Stderr(logging.Handler):
     """Looks the stream up each time, so that lines stay above a progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(self.format(record), file=sys.stderr, flush=True)
+        if sys.stderr is None:
+            return
+        try:
+            print(self.format(record), file=sys.stderr, flush=True)
+        except BrokenPipeError:  # Its reader has gone for good. New workers and the exit would fail on it too.
+            with open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), sys.stderr.fileno())
+        except OSError:
+            pass  # A full disk is no reason to stop serving.
 
 
 def configure(log_format: str = "text", level: str = "info") -> None:

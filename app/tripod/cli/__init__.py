@@ -9,7 +9,7 @@ import typer
 
 from tripod.cli import bench, classify, devices, doctor, evaluate, inspect, quantize, serve, tune
 from tripod.errors import UserError
-from tripod.processes.system import reuse_buffers
+from tripod.processes import system
 from tripod.text import printable
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -42,7 +42,9 @@ app.command()(bench.bench)
 
 
 def main() -> None:
-    reuse_buffers()
+    system.fill_standard_streams()
+    system.raise_open_files_limit()
+    system.reuse_buffers()
     if isinstance(sys.stdout, io.TextIOWrapper):  # A label may not fit the locale's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

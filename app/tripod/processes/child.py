@@ -8,6 +8,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -60,7 +61,8 @@ class _Server:
         except BaseException as error:
             ours = type(error).__module__.partition(".")[0] in ("tripod", "tripod_backends")
             if not ours:
-                traceback.print_exc()
+                with suppress(OSError):
+                    traceback.print_exc()
             frames = pack((number, None, error if ours else Bug(f"{type(error).__name__}: {error}")))
         with self._lock:
             try:

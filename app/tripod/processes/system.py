@@ -12,6 +12,7 @@ _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _F_SETPIPE_SZ = 1031
 _CHANNEL_BYTES = 1 << 20
+_MOST_OPEN_FILES = 1 << 16
 
 
 def _call(name: str, *arguments: int) -> None:
@@ -41,6 +42,24 @@ def widen(descriptor: int) -> None:
                 channel.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _CHANNEL_BYTES)
         else:
             _call("fcntl", descriptor, _F_SETPIPE_SZ, _CHANNEL_BYTES)
+
+
+def raise_open_files_limit() -> None:
+    """Connections would otherwise use up a shell's 256 or 1,024, and leave none for a new worker's pipes."""
+    with suppress(ImportError, OSError, ValueError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        most = _MOST_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _MOST_OPEN_FILES)
+        if 0 <= soft < most:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
+
+
+def fill_standard_streams() -> None:
+    """A socket would take the number of one that is closed, and get what children and libraries print."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
 
 
 def wait_your_turn() -> None:
