@@ -74,6 +74,8 @@ class _Streams:
 
     def warm(self, most: int) -> None:
         """Kernels are generated for each new batch size, and a request must not be the first to bring one."""
+        # OpenVINO's bindings can deadlock if two threads make a process's first call together.
+        self.infer(self._model.input.sample(1))
         with ThreadPoolExecutor(self._count) as pool:
             for images in [1] if self._model.fixed_batch else range(min(most, _MOST_AT_ONCE), 0, -1):
                 list(pool.map(self.infer, [self._model.input.sample(images)] * self._count))
