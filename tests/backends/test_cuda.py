@@ -128,6 +128,15 @@ def test_a_capture_that_lacks_memory_costs_no_worker(fake_gpu, adapter, tmp_path
     assert "ran out of memory capturing" in adapter.load(own_module(monkeypatch, tmp_path, forward)).notes[0]
 
 
+def test_closing_one_models_graphs_frees_nothing_that_anothers_use(adapter, tmp_path):
+    model = graphs.network_model(tmp_path, engine="torch", max_batch=1)
+    first, second, third = (adapter.load(model) for _ in range(3))
+    second.close()
+    for session in (first, third):
+        assert session.notes == []
+        assert is_right(session.run(model.input.sample(1)), model, model.input.sample(1))
+
+
 def test_testing_the_card_waits_for_another_models_capture(fake_gpu, adapter, tmp_path):
     model, errors = graphs.network_model(tmp_path, engine="torch", max_batch=1), []
     session = adapter.load(model)

@@ -21,11 +21,20 @@ def capture(pipeline: Pipeline, tensor: torch.Tensor, sizes: Sequence[int], stre
     """Of the first images of `tensor`, after warm-up on `stream`. Only `DeviceLost` leaves the process unfit."""
     graphs: Graphs = {}
     # The outer stream context puts the thread's stream back, which a failed capture does not.
-    with GATE.capturing(), torch.inference_mode(), torch.cuda.stream(stream):
+    with GATE.alone(), torch.inference_mode(), torch.cuda.stream(stream):
         _rehearse(pipeline, tensor[: min(sizes)])
         pool = torch.cuda.graph_pool_handle()
-        for size in sorted(sizes, reverse=True):
-            graphs[size] = _captured(pipeline, tensor[:size], pool, stream)
+        # Destroying any graph frees cuBLAS's workspaces for its stream, which other models' graphs would still use.
+        # Dropped now, they are made again inside this pool; dropped after, they stay this pool's alone.
+        torch._C._cuda_clearCublasWorkspaces()
+        try:
+            for size in sorted(sizes, reverse=True):
+                graphs[size] = _captured(pipeline, tensor[:size], pool, stream)
+        except BaseException:
+            graphs.clear()
+            raise
+        finally:
+            torch._C._cuda_clearCublasWorkspaces()
     return graphs
 
 

@@ -36,7 +36,7 @@ class Context:
             # Sums stay in fp32 at every precision.
             torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
             torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
-            # All models share these. cuBLAS keeps a workspace, for good, for each stream that it has met.
+            # All models share these. cuBLAS keeps a workspace for each stream that it has met.
             self.upload, self.compute = torch.cuda.Stream(self.device), torch.cuda.Stream(self.device)
             self._total_bytes = torch.cuda.mem_get_info(self.device)[1]
         try:

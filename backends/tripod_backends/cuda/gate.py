@@ -1,4 +1,4 @@
-"""Keeps the rest of the process away from CUDA while a graph is captured."""
+"""Keeps the rest of the process away from CUDA while graphs are captured or destroyed."""
 
 import threading
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 class CaptureGate:
-    """Any number of users, or one capture. Neither may be entered from inside the other, or from inside itself."""
+    """Any number of users, or one alone. Neither may be entered from inside the other, or from inside itself."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
@@ -25,7 +25,7 @@ class CaptureGate:
                 self._changed.notify_all()
 
     @contextmanager
-    def capturing(self) -> Iterator[None]:
+    def alone(self) -> Iterator[None]:
         with self._door:
             with self._changed:
                 self._changed.wait_for(lambda: self._users == 0)

@@ -77,9 +77,13 @@ class StreamedSession(Session):
             return str(error)
         allowed = tolerance(self._model.precision, self._model.input.dtype)
         if any(differs(self.run(sample), scores, allowed) for sample, scores in zip(samples, expected, strict=True)):
-            self._graphs = {}
+            self._drop_graphs()
             return "a replay gave other scores than the model itself"
         return None
+
+    def _drop_graphs(self) -> None:
+        with GATE.alone():  # It frees workspaces that an eager model may be about to use.
+            self._graphs.clear()
 
     def run(self, batch: Batch) -> Scores:
         return self.start(batch)()
@@ -140,5 +144,5 @@ class StreamedSession(Session):
         # The buffers go back to the default stream's pool, which knows nothing of work queued on the others.
         with suppress(RuntimeError):  # A dead context has none.
             torch.cuda.synchronize(self._context.device)
-        self._graphs, self._free = {}, []
-        del self._pipeline, self._input
+        self._drop_graphs()
+        del self._pipeline, self._input, self._free

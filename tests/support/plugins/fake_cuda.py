@@ -92,6 +92,7 @@ def fake_runtimes(patch):
     }
     for name, fake in fakes.items():
         patch.setattr(torch.cuda, name, fake)
+    patch.setattr(torch._C, "_cuda_clearCublasWorkspaces", card.clear_workspace, raising=False)
     patch.setattr(torch.Tensor, "pin_memory", lambda self: self)
     patch.setattr(torch.nn.functional, "conv2d", lambda *arguments: check_context() or convolve(*arguments))
     patch.setattr(Context, "device", property(lambda _: torch.device("cpu"), lambda *_: None), raising=False)

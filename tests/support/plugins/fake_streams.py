@@ -8,6 +8,7 @@ import threading
 from collections import deque
 from contextlib import contextmanager, nullcontext
 from itertools import count
+from types import SimpleNamespace
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -27,7 +28,7 @@ class Card:
         self.seconds = 0.0
         self.cost = lambda operation, result: 1e-5
         self.sync_mode = 0
-        self.capture = None
+        self.capture = self.workspace = None
         self.replays = self.failed_captures = 0
         self.on_capture = lambda: None
         self._handles = count(1)
@@ -39,6 +40,16 @@ class Card:
         """Any call that a capture on another thread would not allow."""
         if self.capture and self.capture.thread != threading.get_ident():
             raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
+
+    def use_workspace(self):
+        """cuBLAS's. One that a capture makes lives in that graph's pool, and lasts as long."""
+        self.workspace = self.workspace or SimpleNamespace(pool=self.capture and self.capture.pool, freed=False)
+        if self.capture:
+            self.capture.workspaces.append(self.workspace)
+
+    def clear_workspace(self):
+        if self.workspace:
+            self.workspace.freed, self.workspace = True, None
 
     def new_stream(self, *_):
         stream = Stream(self, next(self._handles))
@@ -61,6 +72,7 @@ class Card:
     @contextmanager
     def graph(self, graph, pool, stream, capture_error_mode="global"):
         self.synchronize()
+        graph.pool = pool
         graph.thread, graph.error_mode, self.capture = threading.get_ident(), capture_error_mode, graph
         try:
             with self.stream(stream):
@@ -124,9 +136,14 @@ class Graph:
     """Like a real graph, it repeats tensor operations on the same buffers and runs no Python."""
 
     def __init__(self, card):
-        self._card, self.work, self.spoilt = card, [], False
+        self._card, self.work, self.workspaces, self.spoilt = card, [], [], False
+
+    def __del__(self):
+        self._card.clear_workspace()
 
     def replay(self):
+        if any(each.freed and each.pool is not self.pool for each in self.workspaces):
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
         self._card.replays += 1
         for work in self.work:
             self._card.current().put(work)
@@ -146,6 +163,8 @@ class _Deferring(TorchDispatchMode):
         if name in _WAITING:
             self._wait()
             return operation(*arguments, **options)
+        if name in ("linear", "matmul", "mm", "addmm"):
+            card.use_workspace()
         if operation._schema.is_mutable:
             result, made = options.get("out", arguments[0]), []
         else:
