@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shlex
 import shutil
 import subprocess
 import sys
@@ -68,7 +69,8 @@ def main():
             sys.exit(f"The kit would be {size_bytes >> 20} MiB, over {MOST_BYTES >> 20}; leave more to the host")
         shutil.rmtree(given.folder, ignore_errors=True)
         shutil.move(fresh, given.folder)
-    print(f"{given.folder} holds {size_bytes / 2**20:.1f} MiB. On the host, run: sh {given.folder.name}/run.sh")
+    script = shlex.quote(f"{given.folder.name}/run.sh")
+    print(f"{given.folder} holds {size_bytes / 2**20:.1f} MiB. On the host, run: sh {script}")
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ def on_device(network, device, precision):
 
 class Tripod:
     def __init__(self, run, model, *, search=False):
-        adapter = adapter_class(run.backend).open(run.device, Limits(share=0.25))
+        adapter = adapter_class(run.backend).open(run.backend, Limits(share=0.25))
         torch.backends.cudnn.benchmark = search
         self._session = adapter.load(model)
         assert self._session.max_batch == model.max_batch, f"the device has room for only {self._session.max_batch}"

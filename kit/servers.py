@@ -28,11 +28,9 @@ def card(run):
     return select_device(run.device, adapter_class(run.backend).devices())
 
 
-def peer_device(run):
-    """Where plain torch runs, and the environment in which that is the device under test."""
-    if run.backend == "cuda":
-        return "cuda", {"CUDA_VISIBLE_DEVICES": card(run).uuid}
-    return "cpu", {}
+def only_card(run):
+    """The environment in which `cuda` is the card under test, as it is in a worker."""
+    return {"CUDA_VISIBLE_DEVICES": card(run).uuid} if run.backend == "cuda" else {}
 
 
 def lacking_peer(run, precision):

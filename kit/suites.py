@@ -7,12 +7,14 @@ import sys
 import pytest
 
 from kit.checks import FAILED, NOT_RUN, PASSED, Finding, NotRun, Run
+from kit.servers import only_card
 
 
 def run_tests(run, path, keywords):
     """In a process of its own, since a test may leave the card's context dead."""
     command = [sys.executable, "-m", "pytest", "-q", "-p", __name__, "-p", "no:cacheprovider", "-m", "", "--tb=short"]
-    own = {"GPU_DEVICE": run.device, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    mask = only_card(run)
+    own = {**mask, "GPU_DEVICE": "cuda" if mask else run.device, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     before = len(run.journal.read_text().splitlines())
     status = subprocess.run([*command, path, "-k", keywords], env=os.environ | own).returncode
     # A failed test is a check of its own. Any other ending has hidden some.

@@ -34,6 +34,11 @@ def _lacking(need):
     return None if importlib.util.find_spec(need) else f"{need} is not installed; run: make test"
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files start first, so that neither of two workers is left to finish one alone."""
+    items.sort(key=lambda item: item.path.stem not in ("test_gpu_kit", "test_opencl", "test_recovery"))
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     for need in (need for mark in item.iter_markers("needs") for need in mark.args):

@@ -23,7 +23,7 @@ def checks(run):
 
 
 def _measure(run, name, precision):
-    (device, environment), on_card = servers.peer_device(run), run.backend == "cuda"
+    device, on_card = run.backend, run.backend == "cuda"
     sizes, (rounds, seconds) = (
         (1, 16, 64) if on_card and not run.quick else (1, 8),
         (2, 0.05) if run.quick else (7, 0.3),
@@ -38,7 +38,7 @@ def _measure(run, name, precision):
     with ExitStack() as stack:
         pools, notes = {}, {}
         for label, entry in entrants.items():  # One at a time, since Tripod times its engines as it loads.
-            start = partial(_set_environment, environment if label == _PEER else {})
+            start = partial(_set_environment, servers.only_card(run))
             pools[label] = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), start))
             notes[label] = pools[label].submit(contenders.enter, *entry).result()
         rows = [_at_size(pools, images, precision, rounds, seconds) for images in sizes]

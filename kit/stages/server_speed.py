@@ -34,7 +34,7 @@ def checks(run):
 
 @contextmanager
 def _peer(run, precision, workers):
-    device, environment = servers.peer_device(run)
+    device, environment = run.backend, servers.only_card(run)
     with tempfile.TemporaryDirectory() as ready, socket.create_server(("127.0.0.1", 0)) as free:
         port, threads = free.getsockname()[1], 1 if device == "cuda" else max(1, host.compute_threads() // workers)
         free.close()

@@ -38,6 +38,8 @@ def case(request, monkeypatch):
         request.getfixturevalue("fake_gpu")
     elif (chosen := os.environ.get("GPU_DEVICE", "")).startswith(f"{selector}:"):
         selector = chosen
+        if backend == "cuda":
+            import_module("torch")  # Else the adapter takes this for a worker, and hides the other cards.
     if backend == "opencl":
         monkeypatch.setenv("TRIPOD_OPENCL_KERNELS", more[0] if more else "auto")
     # Built-in adapters are imported by name, so that the suite also runs from a checkout that is not installed.

@@ -91,7 +91,9 @@ def test_on_a_cpu_it_runs_what_a_cpu_can_and_passes_nothing_else(run_kit, tmp_pa
     for stage in STAGES:
         found = statuses(written, stage)
         assert ("recorded" if "speed" in stage else "passed") in found.values(), stage
-        assert {status for name, status in found.items() if "cuda" in name.lower() or "fp16" in name} <= {"not run"}
+        # The contract's fp16 case passes on a CPU, by being refused.
+        of_a_card = [name for name in found if "cuda" in name.lower() or ("fp16" in name and stage != "contract")]
+        assert {found[name] for name in of_a_card} == (set() if stage in ("host", "server-speed") else {"not run"})
     assert list(statuses(written, "faults").values()) == ["passed", "not run", "passed", "not run"]
     assert "| a sticky CUDA error | not run | needs --device cuda |" in (tmp_path / "gpu-report/report.md").read_text()
 
