@@ -58,7 +58,7 @@ def _platforms():
 def _computes(run):
     async def prove(device):
         async with trials.laboratory(device, Limits()) as child:
-            await child.call("prove", lane=trials.KEY)
+            await child.prove()
 
     if run.problem:
         raise Unavailable(run.problem)

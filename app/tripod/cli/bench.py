@@ -84,10 +84,7 @@ async def _cases(settings: Settings, precisions: list[str], seconds: float) -> l
             try:
                 async with trials.loaded(device, limits, prepared, precision, most) as (child, trial):
                     batch = trial.loaded.max_batch
-                    one, many = [
-                        await child.call("seconds_per_image", trials.KEY, n, seconds, lane=trials.KEY)
-                        for n in (1, batch)
-                    ]
+                    one, many = [await child.seconds_per_image(n, seconds) for n in (1, batch)]
                 case |= {"precision": trial.loaded.precision, "engine": trial.loaded.engine, "ms_for_one": one * 1000}
                 case |= {"batch": batch, "images_per_second": 1 / many, "used_bytes": trial.used_bytes}
             except trials.Failed as error:

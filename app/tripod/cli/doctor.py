@@ -10,7 +10,7 @@ from tripod import loop
 from tripod.cli.output import print_table
 from tripod.serving.inventory import discover
 from tripod.tools import host_checks
-from tripod.tools.trials import KEY, Failed, laboratory
+from tripod.tools.trials import Failed, laboratory
 from tripod_backends import Limits
 from tripod_backends.folders import cache_folder
 
@@ -30,7 +30,7 @@ async def _examine() -> list[tuple[str, str, str]]:
     for device in inventory.devices:
         try:
             async with laboratory(device, Limits()) as child:
-                await child.call("prove", lane=KEY, seconds=_SECONDS)
+                await child.prove(seconds=_SECONDS)
             rows.append(("ok", device.id, f"{device.name} ran a test network correctly"))
         except Failed as error:
             rows.append(("problem", device.id, str(error)))

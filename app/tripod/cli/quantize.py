@@ -142,16 +142,14 @@ async def _compare(original: Prepared, quantised: Prepared, pixels: list[bytes])
         with progress_bar("Comparing", len(pixels)) as advance:
             for start in range(0, len(pixels), size):
                 batch = pixels[start : start + size]
-                first, second = [
-                    await child.call("run", key, batch, False, [1] * len(batch), lane=trials.KEY) for key in models
-                ]
+                first, second = [await child.run(key, batch, [1] * len(batch), ready=False) for key in models]
                 same += sum(
-                    bool(a and b) and _decision(original, a) == _decision(original, b)
+                    isinstance(a, tuple) and isinstance(b, tuple) and _decision(original, a) == _decision(original, b)
                     for a, b in zip(first, second, strict=True)
                 )
                 advance(start + len(batch), len(pixels))
         for key in [*models] * 3:
-            times[key] = min(times[key], await child.call("seconds_per_image", key, size, 0.3, lane=trials.KEY))
+            times[key] = min(times[key], await child.seconds_per_image(size, 0.3, key))
     return same / len(pixels), times["original"] / times["int8"]
 
 

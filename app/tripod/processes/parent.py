@@ -14,8 +14,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Self, cast
 
-import psutil
-
 from tripod.processes import system
 from tripod.processes.frames import Unpacker, pack
 
@@ -24,7 +22,6 @@ _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1"}
 # A process stuck inside a driver can outlive SIGKILL, and must not hold up its replacement.
 _EXIT_SECONDS = 5
 _LOWEST_PRIORITY = 19
-_WORKING_SHARE = 0.05
 # A closed pipe nearly always means an exit, whose status is the better reason.
 _LAST_WORDS_SECONDS = 0.5
 
@@ -93,29 +90,6 @@ class Child(asyncio.SubprocessProtocol):
         self._pending[number] = answer, timer, then
         self._write((number, lane, method, arguments))
         return answer
-
-    async def kill_if_frozen(self, seconds: float) -> None:
-        """Until it is lost. A long call may hold its interpreter, so silence counts only while it does no work.
-
-        Threads that wait for a deadlocked interpreter use a little time, and so does a read from a slow disk. That
-        silence may last ten times as long.
-        """
-        silent_seconds = used_seconds = 0.0
-        answer = self.send("ping")
-        while silent_seconds < seconds:
-            await asyncio.wait([self.lost], timeout=1)
-            if self.lost.done():
-                break
-            if answer.done():
-                silent_seconds, answer = 0, self.send("ping")
-                continue
-            with suppress(psutil.Error):
-                before_seconds, used_seconds = used_seconds, sum(psutil.Process(self.pid).cpu_times()[:2])
-                share = used_seconds - before_seconds
-                silent_seconds = 0 if share > _WORKING_SHARE else silent_seconds + (0.1 if share else 1)
-        if not answer.cancel():
-            answer.exception()  # Seen, so that asyncio does not report it.
-        self.kill("it froze")
 
     def close_lane(self, lane: str) -> None:
         if not self.lost.done():

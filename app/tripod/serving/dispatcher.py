@@ -6,11 +6,11 @@ import time
 from typing import TYPE_CHECKING
 
 from tripod.errors import RequestError
-from tripod.processes.frames import Bug, Bulk
-from tripod.processes.parent import Child, ChildLost
+from tripod.processes.frames import Bug
+from tripod.processes.parent import ChildLost
 from tripod.serving.jobs import Answer, Job
-from tripod.serving.messages import Outcome
 from tripod.serving.served import Placement
+from tripod.serving.worker_client import WorkerClient
 from tripod_backends import BackendError, DeviceLost, OutOfMemory
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ class Dispatcher:
                 return placement, jobs
         return None
 
-    async def _run(self, child: Child, placement: Placement, jobs: list[Job]) -> None:
+    async def _run(self, child: WorkerClient, placement: Placement, jobs: list[Job]) -> None:
         try:
             await self._attempt(child, placement, jobs)
         except (ChildLost, DeviceLost, OutOfMemory) as error:
@@ -82,14 +82,12 @@ class Dispatcher:
             placement.model.stir()
             self._feed()
 
-    async def _attempt(self, child: Child, placement: Placement, jobs: list[Job]) -> None:
+    async def _attempt(self, child: WorkerClient, placement: Placement, jobs: list[Job]) -> None:
         host, model = self._host, placement.model
         started = time.monotonic()
-        arguments = [Bulk(job.data) for job in jobs], jobs[0].ready, [job.top_k for job in jobs]
+        images, top_ks = [job.data for job in jobs], [job.top_k for job in jobs]
         try:
-            results: list[Outcome] = await child.call(
-                "run", model.key, *arguments, lane=model.key, seconds=host.batch_seconds
-            )
+            results = await child.run(model.key, images, top_ks, ready=jobs[0].ready, seconds=host.batch_seconds)
         except DeviceLost:
             raise
         except OutOfMemory:
@@ -139,10 +137,9 @@ class Dispatcher:
                     "%s has batches of %d again on %s", placement.model.name, loaded.max_batch, self._host.device.id
                 )
 
-    async def probe(self, child: Child, placement: Placement) -> None:
-        key = placement.model.key
+    async def probe(self, child: WorkerClient, placement: Placement) -> None:
         try:
-            await child.call("probe", key, lane=key, seconds=self._host.batch_seconds)
+            await child.probe(placement.model.key, seconds=self._host.batch_seconds)
         except (BackendError, Bug) as error:
             raise DeviceLost(str(error)) from error
         self.last_success = time.monotonic()

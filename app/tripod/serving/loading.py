@@ -5,9 +5,9 @@ import time
 from typing import TYPE_CHECKING
 
 from tripod.processes.frames import Bug
-from tripod.processes.parent import Child, ChildLost
-from tripod.serving.messages import Loaded
+from tripod.processes.parent import ChildLost
 from tripod.serving.served import Placement
+from tripod.serving.worker_client import WorkerClient
 from tripod_backends import BackendError, DeviceLost, OutOfMemory, Unavailable
 from tripod_backends.memo import LoadAgain
 
@@ -26,7 +26,7 @@ _FIRST_LOAD_CRASHES = 2
 class Loader:
     """Its methods raise only `ChildLost`, and `fill` also `Unavailable`."""
 
-    def __init__(self, host: "Supervisor", child: Child) -> None:
+    def __init__(self, host: "Supervisor", child: WorkerClient) -> None:
         self._host = host
         self._child = child
 
@@ -59,7 +59,7 @@ class Loader:
         seconds = max(_LEAST_RELOAD_SECONDS, 5 * placement.load_seconds) if placement.loaded else _FIRST_LOAD_SECONDS
         order = placement.order(max_batch, self._host.batch_seconds)
         try:
-            loaded: Loaded = await self._child.call("load", model.key, order, lane=model.key, seconds=seconds)
+            loaded = await self._child.load(model.key, order, seconds=seconds)
         except LoadAgain as error:
             log.warning("%s: %s", self._host.device.id, error)
             placement.memo = error.memo
@@ -87,11 +87,8 @@ class Loader:
         return True
 
     async def unload(self, placement: Placement) -> None:
-        key = placement.model.key
         try:
-            await self._child.call("unload", key, lane=key, seconds=_LEAST_RELOAD_SECONDS)
+            await self._child.unload(placement.model.key, seconds=_LEAST_RELOAD_SECONDS)
         except (BackendError, Bug) as error:
             self._host.lose(self._child, f"unloading {placement.model.name} failed: {error}")
             raise ChildLost(str(error)) from error
-        finally:
-            self._child.close_lane(key)

@@ -7,13 +7,14 @@ from contextlib import suppress
 from typing import Literal
 
 from tripod.processes.frames import Bug
-from tripod.processes.parent import Child, ChildLost
+from tripod.processes.parent import ChildLost
 from tripod.serving.dispatcher import Dispatcher
 from tripod.serving.loading import Loader
 from tripod.serving.messages import Status
 from tripod.serving.metrics import Metrics
 from tripod.serving.served import Placement
 from tripod.serving.worker import TARGET
+from tripod.serving.worker_client import WorkerClient
 from tripod_backends import BackendError, Device, DeviceLost, Limits, Unavailable
 
 log = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ class Supervisor:
         self.metrics = metrics
         self.state: State = "unavailable" if device.problem else "starting"
         self.reason = device.problem
-        self.child: Child | None = None
+        self.child: WorkerClient | None = None
         self.status: Status | None = None
         self.placements: list[Placement] = []
         self.restarts = 0
@@ -49,14 +50,14 @@ class Supervisor:
         self._watcher: asyncio.Task[None] | None = None
         self._watchdog: asyncio.Task[None] | None = None
 
-    async def open(self) -> Child:
+    async def open(self) -> WorkerClient:
         """Raises `Unavailable`."""
         if self.child:
             await self.child.close()
         try:
-            child = self.child = await Child.start(TARGET)
+            child = self.child = await WorkerClient.start(TARGET)
             self._watchdog = asyncio.create_task(child.kill_if_frozen(max(self.batch_seconds, _LEAST_FROZEN_SECONDS)))
-            await child.call("open", self.device, self.limits, lane="device", seconds=_OPEN_SECONDS)
+            await child.open(self.device, self.limits, seconds=_OPEN_SECONDS)
         except (BackendError, ChildLost, Bug, OSError) as error:
             if self.child:
                 await self.child.close()
@@ -112,7 +113,7 @@ class Supervisor:
                     await Loader(self, self.child).unload(placement)
                     await self._read_status(self.child)
 
-    def lose(self, child: Child, reason: str) -> None:
+    def lose(self, child: WorkerClient, reason: str) -> None:
         child.kill(reason)
         if child is self.child and self.state == "ready":
             reason = f"its worker was lost: {child.lost.result()}"
@@ -124,7 +125,7 @@ class Supervisor:
         for placement in self.placements:
             placement.model.stir()
 
-    async def _fill(self, child: Child) -> bool:
+    async def _fill(self, child: WorkerClient) -> bool:
         try:
             await Loader(self, child).fill()
             await self._read_status(child)
@@ -132,11 +133,11 @@ class Supervisor:
             self.reason = f"its worker was lost while loading: {error}"
         return not child.lost.done()
 
-    async def _read_status(self, child: Child) -> None:
+    async def _read_status(self, child: WorkerClient) -> None:
         # A sensor that fails or hangs says nothing about whether the device computes.
         with suppress(BackendError, Bug, TimeoutError):
             async with asyncio.timeout(_WATCH_SECONDS):
-                self.status = await child.call("status", lane="device")
+                self.status = await child.status()
 
     async def _watch(self) -> None:
         while True:
@@ -152,7 +153,7 @@ class Supervisor:
             except (ChildLost, DeviceLost) as error:
                 self.lose(child, str(error))
 
-    async def _probe_if_idle(self, child: Child) -> None:
+    async def _probe_if_idle(self, child: WorkerClient) -> None:
         idle_seconds = time.monotonic() - self.dispatcher.last_success
         ready = [placement for placement in self.placements if placement.ready and placement.loaded]
         if ready and idle_seconds >= _IDLE_SECONDS and not self.dispatcher.busy():

@@ -3,22 +3,23 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from tripod.config import Settings
 from tripod.errors import UserError
 from tripod.models.prepare import Prepared
 from tripod.processes.frames import Bug
-from tripod.processes.parent import Child, ChildLost
+from tripod.processes.parent import ChildLost
 from tripod.serving import plan
 from tripod.serving.catalogue import only_entry
 from tripod.serving.inventory import Inventory, discover
-from tripod.serving.messages import Loaded, Order, Status
+from tripod.serving.messages import Loaded, Order
+from tripod.serving.worker_client import WorkerClient
 from tripod_backends import BackendError, Device, Limits
 from tripod_backends.memo import LoadAgain
 
 _SECONDS = 1800
-KEY = "trial"
+_KEY = "trial"
 
 
 class Failed(UserError):
@@ -29,6 +30,16 @@ class Failed(UserError):
 class Trial:
     loaded: Loaded
     used_bytes: int
+
+
+class LaboratoryClient(WorkerClient):
+    """A worker that can also measure."""
+
+    async def seconds_per_image(self, images: int, seconds: float, key: str = _KEY) -> float:
+        return float(await self.call("seconds_per_image", key, images, seconds, lane=key))
+
+    async def prove(self, *, seconds: float | None = None) -> None:
+        await self.call("prove", lane=_KEY, seconds=seconds)
 
 
 def chosen_devices(settings: Settings, inventory: Inventory) -> list[Device]:
@@ -44,12 +55,12 @@ def limits_for(device: Device, settings: Settings, inventory: Inventory) -> Limi
 
 
 @asynccontextmanager
-async def laboratory(device: Device, limits: Limits) -> AsyncIterator[Child]:
+async def laboratory(device: Device, limits: Limits) -> AsyncIterator[LaboratoryClient]:
     if device.problem:
         raise Failed(device.problem)
-    child = await Child.start("tripod.tools.laboratory:Laboratory")
+    child = await LaboratoryClient.start("tripod.tools.laboratory:Laboratory")
     try:
-        await child.call("open", device, limits, lane=KEY, seconds=_SECONDS)
+        await child.open(device, limits, seconds=_SECONDS)
         yield child
     except BackendError as error:
         raise Failed(str(error)) from error
@@ -59,7 +70,7 @@ async def laboratory(device: Device, limits: Limits) -> AsyncIterator[Child]:
         await child.close()
 
 
-async def load(child: Child, prepared: Prepared, precision: str, max_batch: int, key: str = KEY) -> Trial:
+async def load(child: WorkerClient, prepared: Prepared, precision: str, max_batch: int, key: str = _KEY) -> Trial:
     order = Order(
         model=replace(prepared.model, precision=precision, max_batch=max_batch),
         activation=prepared.activation,
@@ -67,16 +78,16 @@ async def load(child: Child, prepared: Prepared, precision: str, max_batch: int,
         longest_seconds=_SECONDS,
         fp32_if_lacking=False,
     )
-    before: Status = await child.call("status", lane=KEY)
-    found: Loaded = await child.call("load", key, order, lane=KEY, seconds=_SECONDS)
-    after: Status = await child.call("status", lane=KEY)
+    before = await child.status()
+    found = await child.load(key, order, seconds=_SECONDS)
+    after = await child.status()
     return Trial(loaded=found, used_bytes=after.memory.used_bytes - before.memory.used_bytes)
 
 
 @asynccontextmanager
 async def loaded(
     device: Device, limits: Limits, prepared: Prepared, precision: str, max_batch: int
-) -> AsyncIterator[tuple[Child, Trial]]:
+) -> AsyncIterator[tuple[LaboratoryClient, Trial]]:
     """A laboratory that holds the model."""
     while True:
         async with laboratory(device, limits) as child:
@@ -89,14 +100,14 @@ async def loaded(
                 return
 
 
-async def on_opencl(settings: Settings, method: str) -> AsyncIterator[tuple[Device, Any]]:
+async def on_opencl(settings: Settings, method: Literal["layers", "tune"]) -> AsyncIterator[tuple[Device, Any]]:
     """What one of the laboratory's methods finds for the model, on each OpenCL device in turn."""
     entry, inventory = only_entry(settings), await discover()
     devices = _opencl_devices(settings, inventory)
     model = replace((await entry.prepare()).model, max_batch=entry.max_batch or 1)
     for device in devices:
         async with laboratory(device, limits_for(device, settings, inventory)) as child:
-            found = await child.call(method, model, lane=KEY)
+            found = await child.call(method, model, lane=_KEY)
         yield device, found
 
 
