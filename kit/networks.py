@@ -39,8 +39,9 @@ def module(name, quick):
         built = timm.create_model("test_resnet" if quick else _TIMM[name])
     for layer in built.modules():
         if isinstance(layer, torch.nn.BatchNorm2d):
-            # With half of every ReLU off, random layers magnify rounding far more than trained ones do.
-            torch.nn.init.constant_(layer.bias, 1.0)
+            # With half of every ReLU off, random layers magnify rounding far more than trained ones do. With
+            # nearly all of it on, their answers hardly depend on the image.
+            torch.nn.init.constant_(layer.bias, 0.5)
     return architectures.seeded(built)
 
 
