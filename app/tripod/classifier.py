@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from tripod.config import load_settings
+from tripod.devices.catalogue import only_entry
 from tripod.errors import UserError
-from tripod.serving import reports
-from tripod.serving.catalogue import only_entry
-from tripod.serving.service import Service
-from tripod.serving.stream import classify_all
+from tripod.inference import reports
+from tripod.inference.service import Service
+from tripod.inference.stream import classify_all
 
 T = TypeVar("T")
 Image = str | os.PathLike[str] | bytes
@@ -47,8 +47,9 @@ class Classifier:
         sources = [image if isinstance(image, bytes) else Path(image) for image in given]
 
         async def work() -> list[dict[str, Any]]:
-            model = self._service.model(None)
-            results = [each async for each in classify_all(self._service, model, sources, top_k, model.pin(device))]
+            front = self._service.front
+            model = front.model(None)
+            results = [each async for each in classify_all(front, model, sources, top_k, model.pin(device))]
             return [
                 reports.result(None if isinstance(source, bytes) else str(source), result, model.prepared.labels)
                 for source, result in zip(sources, results, strict=True)

@@ -96,15 +96,18 @@ class Settings(BaseSettings):
 
     request_timeout: Seconds = _about(60, "Seconds that a request may take; its upload and its answer too.")
     upload_timeout: Seconds = _about(15, "Seconds that a client may send nothing of a request, or read nothing.")
-    batch_timeout: Seconds = _about(15, "Seconds after which a silent worker or decoder is replaced.")
+    batch_timeout: Seconds = _about(15, "Seconds after which a silent worker, decoder or front is replaced.")
     max_queue: PositiveInt = _about(256, "Most requests admitted at once.")
     max_queue_bytes: Size = _about(192 << 20, "Most bytes of bodies, pixels and answers at once, besides one request.")
     max_body: Size = _about(64 << 20, "The largest request body, after decompression.")
     max_images: PositiveInt = _about(256, "Most images in a request.")
     max_pixels: PositiveInt = _about(DecodeLimits().max_pixels, "Most pixels in an image.")
     decode_memory: Size = _about(DecodeLimits().memory_bytes, "Memory shared by all large images being decoded.")
+    fronts: Annotated[int, Field(ge=1, le=64)] | None = _about(
+        None, "HTTP processes on the one port. Without it, 1; with a GPU and over 4 cores, one for every 4, up to 8."
+    )
     decoders: Annotated[int, Field(ge=1, le=256)] | None = _about(
-        None, "Decoder processes. Without it, one for each core of the CPU quota, up to 16."
+        None, "Decoder processes. Without it, one for each core of the CPU quota, up to 16 for each front."
     )
 
     ready: Literal["any", "all", "primary"] = _about(

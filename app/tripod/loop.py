@@ -13,3 +13,13 @@ def run(work: Coroutine[Any, Any, T]) -> T:
     except ImportError:  # It does not exist for Windows.
         return asyncio.run(work)
     return uvloop.run(work)
+
+
+async def together(*steps: Coroutine[Any, Any, None]) -> None:
+    """The first failure stops the rest, and is raised as itself."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            for step in steps:
+                group.create_task(step)
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None

@@ -58,7 +58,7 @@ def _application(given: Mapping[str, Any], has_gpu: bool) -> Any:
 
     from tripod.api.mounting import attach
     from tripod.config import load_settings
-    from tripod.serving.service import Service
+    from tripod.inference.service import Service
 
     # A CPU fallback would hide a dead GPU from Ray.
     defaults = {"ready": "primary"} if has_gpu else {}
@@ -70,11 +70,9 @@ def _application(given: Mapping[str, Any], has_gpu: bool) -> Any:
 
 def _problem() -> tuple[bool, str] | None:
     """Whether the replica is past hope, and why it is not ready."""
-    from tripod.serving import reports
-
     service = _services[-1]
-    if reports.is_ready(service):
+    if service.front.is_ready:
         return None
-    hosts = [host for host in service.fleet.hosts.values() if host.state not in ("ready", "unused")]
-    reasons = "; ".join(f"{host.device.id} is {host.state}: {host.reason}" for host in hosts)
-    return not any(host.state == "recovering" for host in hosts), reasons or "no model can answer"
+    down = [state for state in service.supervisor.fleet.states.values() if state.phase not in ("ready", "unused")]
+    reasons = "; ".join(f"{state.device.id} is {state.phase}: {state.reason}" for state in down)
+    return not any(state.phase == "recovering" for state in down), reasons or "no model can answer"

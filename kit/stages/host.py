@@ -7,7 +7,7 @@ from importlib.metadata import distributions
 
 from kit.checks import RECORDED, Check, Finding, NotRun
 from kit.servers import card
-from tripod.tools import trials
+from tripod.trials import runs
 from tripod_backends import Limits, Unavailable, host
 from tripod_backends.budget import size_text
 from tripod_backends.cuda.cards import visible_cards
@@ -57,7 +57,7 @@ def _platforms():
 
 def _computes(run):
     async def prove(device):
-        async with trials.laboratory(device, Limits()) as child:
+        async with runs.laboratory(device, Limits()) as child:
             await child.prove()
 
     if run.problem:

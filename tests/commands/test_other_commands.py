@@ -9,7 +9,7 @@ from tests.support import graphs
 from tests.support.graphs import graph, node
 from tests.support.pictures import encoded, picture
 from tests.support.processes import plugins, tripod
-from tripod.tools import host_checks
+from tripod.trials import host_checks
 
 opencl = pytest.mark.needs("opencl")
 

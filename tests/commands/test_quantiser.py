@@ -7,8 +7,8 @@ import pytest
 
 from tests.support import graphs
 from tests.support.graphs import graph, node
-from tripod.tools import quantiser
-from tripod.tools.rounding import passing_errors_on
+from tripod.quantising import quantiser
+from tripod.quantising.rounding import passing_errors_on
 from tripod_backends import ImageInput, Model
 from tripod_backends.tolerance import relative_difference
 

@@ -6,9 +6,9 @@ import pytest
 
 from tripod import UserError
 from tripod.config import load_settings
+from tripod.evaluation.labelled import read_examples
 from tripod.models.labels import load_labels
 from tripod.models.settings import read_settings
-from tripod.tools.labelled import read_examples
 
 NAMES = ["crème brûlée", "tench, Tinca tinca", "7 up"]
 SAVED = {

@@ -11,9 +11,10 @@ import pytest
 import yaml
 
 from tests.support.processes import ROOT
+from tests.support.surface import metric_families
 from tripod.api.app import create_app
 from tripod.config import KEYS, Settings, load_settings
-from tripod.serving.service import Service
+from tripod.inference.service import Service
 
 DEPLOY = ROOT / "deploy"
 EVERYTHING = (
@@ -82,10 +83,9 @@ def test_the_chart_fits_the_kubernetes_schemas(vendor, resource):
 
 def test_every_flag_variable_route_and_metric_exists():
     text = "\n".join(path.read_text() for path in DEPLOY.rglob("*") if path.is_file())
-    service = Service(Settings())
-    routes = create_app(service).openapi()["paths"]
+    routes = create_app(Service(Settings()).front).openapi()["paths"]
     suffixes = {"counter": ["_total"], "histogram": ["_bucket", "_sum", "_count"], "gauge": [""]}
-    metrics = {each.name + suffix for each in service.metrics.registry.collect() for suffix in suffixes[each.type]}
+    metrics = {each.name + suffix for each in metric_families() for suffix in suffixes[each.type]}
     variables = re.findall(r"\bTRIPOD_\w+", text + (ROOT / "Dockerfile").read_text())
     for named, known in [
         (

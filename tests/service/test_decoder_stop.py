@@ -4,8 +4,8 @@ import pytest
 
 from tripod import loop
 from tripod.images.limits import DecodeLimits
+from tripod.images.pool import DecoderPool
 from tripod.processes.parent import Child
-from tripod.serving.decoders import DecoderPool
 
 
 @pytest.mark.parametrize("turns", range(3))

@@ -7,8 +7,8 @@ import pytest
 
 from tests.support import graphs
 from tests.support.graphs import graph, node
-from tripod.serving.checks import load_checked
-from tripod.serving.messages import Order
+from tripod.worker.checks import load_checked
+from tripod.worker.messages import Order
 from tripod_backends import ImageInput, Limits, Model, UnsupportedModel, host
 from tripod_backends.cpu.adapter import CpuAdapter
 from tripod_backends.tolerance import relative_difference

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from tripod import UserError
-from tripod.serving.inventory import Inventory
-from tripod.serving.plan import Wish, limits, route
+from tripod.devices.inventory import Inventory
+from tripod.devices.plan import Selection, choose, limits
 from tripod_backends import Device, Limits
 
 
@@ -25,7 +25,7 @@ EVERYTHING = [CPU, *CUDA, *OPENCL, POCL]
 
 def planned(devices, wanted="auto", fallback=""):
     inventory = Inventory(devices=tuple(devices), absent={})
-    return route(Wish(devices=tuple(wanted.split()), fallback=tuple(fallback.split())), inventory), inventory
+    return choose(Selection(devices=tuple(wanted.split()), fallback=tuple(fallback.split())), inventory), inventory
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from tripod.serving.messages import RAW
-from tripod.serving.scores import outcomes
+from tripod.worker.scores import outcomes
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -10,7 +9,7 @@ def test_each_image_gets_its_own_top_k_whatever_its_neighbours_ask(seed):
     rng = np.random.default_rng(seed)
     output = rng.integers(-40, 40, (5, rng.choice([2, 7, 300]))).astype(np.float32)  # Whole numbers, for ties.
     output[0, 1] = rng.choice([np.nan, np.inf, -np.inf])
-    top_ks = [5, RAW, 0, *rng.choice([1, 5, 100, 101, 1000], 2).tolist()]
+    top_ks = [5, "raw", "scores", *rng.choice([1, 5, 100, 101, 1000], 2).tolist()]
     broken, raw, every, *ranked = outcomes(output.copy(), "none", 1, top_ks)
     assert (broken, raw, every) == (None, output[1, 1:].tobytes(), output[2, 1:].tolist())
     for found, row, top_k in zip(ranked, output[3:, 1:].tolist(), top_ks[3:], strict=True):

@@ -4,7 +4,7 @@ from contextlib import asynccontextmanager
 
 from tripod.images.geometry import Framing
 from tripod.images.limits import DecodeLimits
-from tripod.serving.decoders import DecoderPool
+from tripod.images.pool import DecoderPool
 
 FRAMING = Framing(height=2, width=2)
 

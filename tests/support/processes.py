@@ -92,7 +92,13 @@ class Server:
         return [own, *found]
 
     def decoders(self):
-        return [each for each in self.family() if each.status() != "zombie" and "Decoder" in each.cmdline()[-1]]
+        return self._holding("Decoder")
+
+    def fronts(self):
+        return sorted(self._holding("FrontProcess"), key=lambda each: each.pid)
+
+    def _holding(self, name):
+        return [each for each in self.family() if each.status() != "zombie" and name in "".join(each.cmdline()[-1:])]
 
     def resident_bytes(self):
         return sum(each.memory_info().rss for each in self.family())

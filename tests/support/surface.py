@@ -1,5 +1,6 @@
 """Every name that a release offers. Run as a module, it prints them for `tests/project/released.txt`."""
 
+import asyncio
 import dataclasses
 import inspect
 import re
@@ -8,9 +9,10 @@ from importlib import import_module
 import typer
 
 from tripod.api.app import create_app
+from tripod.api.metrics import Everything
 from tripod.cli import app as commands
 from tripod.config import KEYS, ModelTable, Settings
-from tripod.serving.service import Service
+from tripod.inference.service import Service
 
 
 def _fields(schema, schemas, path):
@@ -23,7 +25,7 @@ def _fields(schema, schemas, path):
 
 
 def _http():
-    document = create_app(Service(Settings())).openapi()
+    document = create_app(Service(Settings()).front).openapi()
     schemas = document["components"]["schemas"]
     for path, methods in document["paths"].items():
         for method, operation in methods.items():
@@ -36,10 +38,13 @@ def _http():
     yield from (f"code {code}" for code in schemas["Problem"]["properties"]["code"]["enum"])
 
 
+def metric_families():
+    front = Service(Settings()).front
+    return Everything(front, asyncio.run(front.supervisor.census())).collect()
+
+
 def _metrics():
-    service = Service(Settings())
-    create_app(service)
-    for family in service.metrics.registry.collect():
+    for family in metric_families():
         yield f"metric {family.name} {family.type}"
 
 

@@ -1,4 +1,4 @@
-"""The FastAPI application around a service. Starting and stopping the service is the caller's job."""
+"""The FastAPI application around a front. Starting and stopping the front is the caller's job."""
 
 from functools import cache
 from importlib.metadata import version
@@ -14,11 +14,10 @@ from tripod.api.gate import Gate
 from tripod.api.openapi import describe
 from tripod.api.problems import error_response, own_path
 from tripod.errors import RequestError
-from tripod.serving.control import ModelControl
-from tripod.serving.service import Service
+from tripod.inference.front import Front
 
 
-def create_app(service: Service) -> FastAPI:
+def create_app(front: Front) -> FastAPI:
     app = FastAPI(
         title="Tripod",
         summary="An inference server for image classifiers",
@@ -29,15 +28,13 @@ def create_app(service: Service) -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False},
         exception_handlers={RequestError: _refused, HTTPException: _unrouted},
     )
-    app.state.service = service
-    app.state.control = ModelControl(service)
-    service.metrics.registry.register(metrics.Gauges(service))
+    app.state.front = front
     for module in (classify, status, metrics, oip, torchserve, pages):
         app.include_router(module.router)
-    keyed = service.settings.key() is not None
+    keyed = front.settings.key() is not None
     app.add_middleware(_Shortcut)
-    app.add_middleware(Gate, service=service)
-    if origins := service.settings.cors_origin:
+    app.add_middleware(Gate, front=front)
+    if origins := front.settings.cors_origin:
         exposed = ["X-Request-ID", "Retry-After", "Tripod-Device", "Tripod-Fallback", "Inference-Header-Content-Length"]
         app.add_middleware(
             CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed

@@ -10,8 +10,8 @@ from typing import TypeVar
 from starlette.requests import ClientDisconnect, Request
 
 from tripod.errors import RequestError
-from tripod.serving.admission import Ticket
-from tripod.serving.service import Service
+from tripod.inference.admission import Ticket
+from tripod.inference.front import Front
 from tripod_backends.budget import size_text
 
 T = TypeVar("T")
@@ -20,8 +20,8 @@ _INFLATE_STEP_BYTES = 1 << 20
 _LONG_BODY_BYTES = 1 << 20
 
 
-async def read_body(request: Request, service: Service, ticket: Ticket, limit_bytes: int | None = None) -> bytes:
-    settings, started = service.settings, time.monotonic()
+async def read_body(request: Request, front: Front, ticket: Ticket, limit_bytes: int | None = None) -> bytes:
+    settings, started = front.settings, time.monotonic()
     limit_bytes = limit_bytes or settings.max_body
     declared = request.headers.get("content-length", "")
     if declared.isdecimal() and int(declared) > limit_bytes:
@@ -59,7 +59,7 @@ async def read_body(request: Request, service: Service, ticket: Ticket, limit_by
         chunks.append(inflater.flush())
         if not inflater.eof:
             raise RequestError("bad_request", "the compressed body is cut short; send it again")
-    service.metrics.upload.observe(time.monotonic() - started)
+    front.metrics.upload.observe(time.monotonic() - started)
     return b"".join(chunks)
 
 

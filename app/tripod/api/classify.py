@@ -8,11 +8,12 @@ from fastapi import APIRouter, Request, Response
 
 from tripod.api import answers, schemas
 from tripod.api.body import while_client_waits
-from tripod.api.intake import classify_upload, read_uploads, service_of, ticket_for
+from tripod.api.intake import classify_upload, front_of, read_uploads, ticket_for
 from tripod.api.openapi import BINARY, DEVICE_IN_QUERY, IMAGE_BODY, IMAGE_ERRORS, MODEL_IN_QUERY, documented, parameter
 from tripod.api.problems import json_response
 from tripod.errors import RequestError
-from tripod.serving import reports
+from tripod.inference import reports
+from tripod.inference.request import Unreadable
 
 router = APIRouter(tags=["Images"])
 
@@ -44,7 +45,7 @@ async def classify(request: Request) -> Response:
     if not done.is_large:
         return json_response({"model": done.model.name, "results": list(results)})
     parts = answers.around({"model": done.model.name, "results": [answers.ITEMS]}, map(orjson.dumps, results))
-    seconds = service_of(request).settings.request_timeout
+    seconds = front_of(request).settings.request_timeout
     return answers.PacedResponse(await answers.built(parts), "application/json", seconds)
 
 
@@ -61,13 +62,13 @@ async def classify(request: Request) -> Response:
 )
 async def preview(request: Request) -> Response:
     """The first image as the model sees it: upright, cropped and resized."""
-    service = service_of(request)
-    framing = service.model(request.query_params.get("model")).prepared.framing
+    front = front_of(request)
+    framing = front.model(request.query_params.get("model")).prepared.framing
     ticket = ticket_for(request)
-    data = (await read_uploads(request, ticket))[0].data
-    if isinstance(data, RequestError):
-        raise data
+    file = (await read_uploads(request, ticket))[0]
+    if isinstance(file, Unreadable):
+        raise file.error
     ticket.admit(framing.size_bytes)
-    async with while_client_waits(request), service.deadline():
-        png = await service.decoders.to_png(await service.decoders.decode(data, framing), framing)
+    async with while_client_waits(request), front.deadline():
+        png = await front.decoders.to_png(await front.decoders.decode(file.data, framing), framing)
     return Response(png, media_type="image/png")

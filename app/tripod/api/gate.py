@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tripod.api.problems import error_response, own_path
 from tripod.errors import RequestError
-from tripod.serving.service import Service
+from tripod.inference.front import Front
 
 log = logging.getLogger(__name__)
 
@@ -27,10 +27,12 @@ _CLIENT_LEFT = 499
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, service: Service) -> None:
+    """The outermost middleware."""
+
+    def __init__(self, app: ASGIApp, front: Front) -> None:
         self._app = app
-        self._service = service
-        key = service.settings.key()
+        self._front = front
+        key = front.settings.key()
         self._digest = hashlib.sha256(key.encode()).digest() if key else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -50,7 +52,7 @@ class Gate:
             if message["type"] == "http.response.start":
                 status = message["status"]
                 added = [(b"x-request-id", request_id), (b"x-content-type-options", b"nosniff")]
-                if self._service.draining:  # Kept-alive clients then reconnect, to another replica.
+                if self._front.routes.draining:  # Kept-alive clients then reconnect, to another replica.
                     added.append((b"connection", b"close"))
                 message["headers"] = [*message["headers"], *added]
             await send(message)
@@ -67,7 +69,9 @@ class Gate:
         except ClientDisconnect:
             pass
         except asyncio.CancelledError:
-            if not self._service.draining:  # Else the server is leaving without it, and uvicorn would log a traceback.
+            if (
+                not self._front.routes.draining
+            ):  # Else the server is leaving without it, and uvicorn would log a traceback.
                 raise
         except Exception:
             log.exception("A request failed", extra={"fields": {"request_id": request_id.decode()}})
@@ -93,7 +97,7 @@ class Gate:
         return any(hmac.compare_digest(hashlib.sha256(each).digest(), self._digest) for each in offered)
 
     def _record(self, scope: Scope, status: int, request_id: str, seconds: float) -> None:
-        metrics = self._service.metrics
+        metrics = self._front.metrics
         metrics.requests.labels(getattr(scope.get("route"), "path", "other"), status).inc()
         code, detail = scope.get("tripod.error", (None, None))
         if code:
@@ -101,7 +105,7 @@ class Gate:
         elif scope["method"] in ("POST", "PUT") and status == 200:
             metrics.total.observe(seconds)
         serious = code in ("inference_failed", "deadline_exceeded")
-        if serious or self._service.settings.access_log:
+        if serious or self._front.settings.access_log:
             fields = {"request_id": request_id, "method": scope["method"], "path": scope["path"], "status": status}
             fields["ms"] = round(seconds * 1000, 1)
             log.log(logging.WARNING if serious else logging.INFO, "%s", detail or "request", extra={"fields": fields})

@@ -8,42 +8,48 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from tripod.api.intake import service_of
+from tripod.api.intake import front_of
 from tripod.api.openapi import documented
-from tripod.serving import reports
-from tripod.serving.service import Service
+from tripod.devices.fronts import Census
+from tripod.inference.front import Front
+from tripod.inference.metrics import DECODER_RESTARTS
 
 router = APIRouter(tags=["Health, devices and models"])
 
 
-class Gauges(Collector):
-    def __init__(self, service: Service) -> None:
-        self._service = service
+class Everything(Collector):
+    """The metrics of the whole server, at the moment of one census."""
+
+    def __init__(self, front: Front, census: Census) -> None:
+        self._front, self._census = front, census
 
     def collect(self) -> Iterator[Metric]:
-        service = self._service
-        yield GaugeMetricFamily("tripod_ready", "1 while /health/ready answers 200", reports.is_ready(service))
-        yield GaugeMetricFamily("tripod_admitted_requests", "Requests being worked on", service.admission.requests)
-        yield GaugeMetricFamily("tripod_admitted_bytes", "Bytes that they hold", service.admission.size_bytes)
-        yield CounterMetricFamily("tripod_decoder_restarts", "Decoders replaced", service.decoders.restarts)
+        front, census, tally = self._front, self._census, self._census.tally
+        yield from front.metrics.families(tally)
+        yield GaugeMetricFamily("tripod_ready", "1 while /health/ready answers 200", front.is_ready)
+        yield GaugeMetricFamily("tripod_admitted_requests", "Requests being worked on", front.admission.requests)
+        yield GaugeMetricFamily("tripod_admitted_bytes", "Bytes that they hold", front.admission.size_bytes)
+        yield CounterMetricFamily(DECODER_RESTARTS[0], "Decoders replaced", tally.counts.get(DECODER_RESTARTS, 0))
+        yield CounterMetricFamily("tripod_front_restarts", "Fronts replaced", census.fronts_replaced)
         depth = GaugeMetricFamily("tripod_queue_depth", "Decoded images waiting for a device", labels=["model"])
         standby = GaugeMetricFamily("tripod_on_fallback", "1 while only a fallback can answer", labels=["model"])
-        for model in service.models.values():
-            depth.add_metric([model.name], len(model.queue))
-            standby.add_metric([model.name], model.ready and not model.on_primary)
+        for name, model in front.routes.models.items():
+            depth.add_metric([name], tally.waiting.get(name, 0))
+            standby.add_metric([name], model.ready and not model.on_primary)
         up = GaugeMetricFamily("tripod_device_up", "1 while a wanted device is ready", labels=["device"])
         restarts = CounterMetricFamily("tripod_worker_restarts", "Workers replaced", labels=["device"])
         used = GaugeMetricFamily("tripod_device_memory_used_bytes", "Memory in use", labels=["device"])
         limit = GaugeMetricFamily("tripod_device_memory_limit_bytes", "The memory budget", labels=["device"])
         sensors = GaugeMetricFamily("tripod_device_sensor", "What the driver reports", labels=["device", "sensor"])
-        for name, host in service.fleet.hosts.items():
-            if host.state != "unused":
-                up.add_metric([name], host.state == "ready")
-                restarts.add_metric([name], host.restarts)
-            if host.status:
-                used.add_metric([name], host.status.memory.used_bytes)
-                limit.add_metric([name], host.status.memory.limit_bytes)
-                for sensor, value in host.status.sensors.items():
+        for each in census.devices:
+            name = each.device.id
+            if each.phase != "unused":
+                up.add_metric([name], each.phase == "ready")
+                restarts.add_metric([name], each.restarts)
+            if each.status:
+                used.add_metric([name], each.status.memory.used_bytes)
+                limit.add_metric([name], each.status.memory.limit_bytes)
+                for sensor, value in each.status.sensors.items():
                     sensors.add_metric([name, sensor], value)
         yield from (depth, standby, up, restarts, used, limit, sensors)
 
@@ -51,5 +57,6 @@ class Gauges(Collector):
 @router.get("/metrics", response_class=PlainTextResponse, **documented(None))
 async def metrics(request: Request) -> Response:
     """Prometheus text."""
-    text = generate_latest(service_of(request).metrics.registry)
+    front = front_of(request)
+    text = generate_latest(Everything(front, await front.supervisor.census()))
     return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")

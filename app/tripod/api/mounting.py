@@ -8,7 +8,7 @@ from starlette.applications import Starlette
 
 from tripod.api.app import create_app
 from tripod.config import load_settings
-from tripod.serving.service import Service
+from tripod.inference.service import Service
 
 
 def mount(app: Starlette, path: str = "/tripod", **settings: Any) -> None:
@@ -17,7 +17,7 @@ def mount(app: Starlette, path: str = "/tripod", **settings: Any) -> None:
 
 
 def attach(app: Starlette, path: str, service: Service) -> None:
-    app.mount(path, create_app(service))
+    app.mount(path, create_app(service.front))
     own_lifespan = app.router.lifespan_context
 
     @asynccontextmanager

@@ -9,16 +9,14 @@ from fastapi import APIRouter, Request, Response
 
 from tripod.api import oip_answers, schemas, tensors
 from tripod.api.body import parsed, read_body, while_client_waits
-from tripod.api.intake import service_of, ticket_for
+from tripod.api.intake import front_of, ticket_for
 from tripod.api.openapi import BINARY, CONTROL_ERRORS, IMAGE_ERRORS, MODEL_ERRORS, documented, parameter
 from tripod.api.problems import json_response
 from tripod.api.status import control_of
+from tripod.devices.routes import ServedModel
 from tripod.errors import Code, RequestError
-from tripod.serving import reports
-from tripod.serving.jobs import Answer
-from tripod.serving.messages import RAW
-from tripod.serving.served import ServedModel
-from tripod.serving.service import failure
+from tripod.inference.request import Answer
+from tripod.inference.request import Request as Inference
 
 router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
 
@@ -72,7 +70,7 @@ def _model_route(method: str, suffix: str, answer: Any, errors: Sequence[Code], 
 
 
 def _model(request: Request) -> ServedModel:
-    model = service_of(request).model(request.path_params["name"])
+    model = front_of(request).model(request.path_params["name"])
     if request.path_params.get("version", _VERSION) != _VERSION:
         raise RequestError("model_not_found", f"{model.name} has only version {_VERSION}; ask for that, or for none")
     return model
@@ -87,13 +85,13 @@ async def server() -> Response:
 @router.get("/health/live", **documented(schemas.OipHealth, protocol="oip", public=True))
 async def live(request: Request) -> Response:
     """Liveness."""
-    return json_response({"live": True, "ready": reports.is_ready(service_of(request))})
+    return json_response({"live": True, "ready": front_of(request).is_ready})
 
 
 @router.get("/health/ready", **documented(schemas.OipHealth, protocol="oip", public=True, also=503))
 async def ready(request: Request) -> Response:
     """Readiness."""
-    is_ready = reports.is_ready(service_of(request))
+    is_ready = front_of(request).is_ready
     return json_response({"live": True, "ready": is_ready}, 200 if is_ready else 503)
 
 
@@ -102,7 +100,7 @@ async def model_ready(request: Request) -> Response:
     """200 while the model has a working device."""
     model = _model(request)
     if not model.ready:
-        raise RequestError("no_device", failure(model))
+        raise RequestError("no_device", model.failure)
     return json_response({"name": model.name, "ready": True})
 
 
@@ -134,7 +132,7 @@ async def config(request: Request) -> Response:
         {
             "name": model.name,
             "platform": "tripod",
-            "max_batch_size": service_of(request).settings.max_images,
+            "max_batch_size": front_of(request).settings.max_images,
             "input": [{"name": image.name, **described, "dims": image.shape(1)[1:]}],
             "output": [{"name": prepared.facts.output_name, "data_type": "TYPE_FP32", "dims": [prepared.classes]}],
         }
@@ -151,29 +149,29 @@ async def config(request: Request) -> Response:
 )
 async def infer(request: Request) -> Response:
     """The model's own output, with no activation added. One bad image fails the request."""
-    service = service_of(request)
+    front = front_of(request)
     _model(request)
     ticket = ticket_for(request)
-    body = await read_body(request, service, ticket)
+    body = await read_body(request, front, ticket)
     model = _model(request)
     prepared = model.prepared
-    with model.in_use():
+    with front.using(model):
         arguments = request.headers.get(tensors.JSON_LENGTH), prepared.model.input, prepared.facts.output_name
-        asked = await parsed(body, lambda: tensors.parse(body, *arguments, service.settings.max_images))
+        asked = await parsed(body, lambda: tensors.parse(body, *arguments, front.settings.max_images))
         answer_bytes = oip_answers.held_bytes(prepared, asked)
-        ticket.admit(len(asked.images) * prepared.framing.size_bytes * (4 if asked.ready else 1) + answer_bytes)
         pin = model.pin(asked.device or request.query_params.get("device"))
+        inference = Inference(model=model, images=asked.images, output="raw", pin=pin, answer_bytes=answer_bytes)
         async with while_client_waits(request):
-            results = await service.classify(model, asked.images, RAW, pin, ready=asked.ready)
+            results = await front.classify(inference, ticket)
     for index, result in enumerate(results):
         if isinstance(result, RequestError):
             raise RequestError(result.code, f"image {index}: {result.detail}")
     found = [result for result in results if isinstance(result, Answer)]
-    return await oip_answers.respond(model, _VERSION, asked, found, service.settings.request_timeout)
+    return await oip_answers.respond(model, _VERSION, asked, found, front.settings.request_timeout)
 
 
 async def _options(request: Request) -> dict[str, Any]:
-    body = await read_body(request, service_of(request), ticket_for(request), _OPTIONS_BYTES)
+    body = await read_body(request, front_of(request), ticket_for(request), _OPTIONS_BYTES)
     try:
         options = orjson.loads(body or b"{}")
     except orjson.JSONDecodeError:
@@ -187,10 +185,10 @@ async def _options(request: Request) -> dict[str, Any]:
 async def index(request: Request) -> Response:
     """The models that are served or, with model control, could be. `{"ready": true}` lists only those that answer."""
     only_ready = (await _options(request)).get("ready") is True
-    service = service_of(request)
-    on_disk = control_of(request).available() if service.settings.allow_model_control else {}
+    front = front_of(request)
+    on_disk = await control_of(request).available() if front.settings.allow_model_control else []
     reasons = dict.fromkeys(on_disk, "unloaded")
-    reasons |= {name: "" if model.ready else failure(model) for name, model in service.models.items()}
+    reasons |= {name: "" if model.ready else model.failure for name, model in front.routes.models.items()}
     return json_response(
         [
             {"name": name, "version": _VERSION, "state": "UNAVAILABLE" if reason else "READY", "reason": reason}

@@ -9,23 +9,21 @@ from starlette.responses import Response
 
 from tripod.api import answers
 from tripod.api.intake import device_headers
-from tripod.api.tensors import JSON_LENGTH, LENGTH, Inference
+from tripod.api.tensors import JSON_LENGTH, LENGTH, Asked
+from tripod.devices.routes import ServedModel
+from tripod.inference.request import Answer
 from tripod.models.prepare import Prepared
-from tripod.serving.jobs import Answer
-from tripod.serving.scores import best
-from tripod.serving.served import ServedModel
+from tripod.worker.scores import best
 
 
-def held_bytes(prepared: Prepared, asked: Inference) -> int:
+def held_bytes(prepared: Prepared, asked: Asked) -> int:
     """The scores come from the worker as float32, whatever is made of them."""
     raw_bytes = 4 * len(asked.images) * prepared.classes
     rendered_bytes = answers.held_bytes(len(asked.images), prepared.classes, asked.classes)
     return raw_bytes + rendered_bytes * (bool(asked.classes) or not asked.binary)
 
 
-async def respond(
-    model: ServedModel, version: str, asked: Inference, found: Sequence[Answer], seconds: float
-) -> Response:
+async def respond(model: ServedModel, version: str, asked: Asked, found: Sequence[Answer], seconds: float) -> Response:
     prepared, headers = model.prepared, device_headers(found)
     rows = (_row(answer.outcome, asked, prepared.labels) for answer in found if isinstance(answer.outcome, bytes))
     output: dict[str, Any] = {
@@ -53,7 +51,7 @@ async def respond(
     return Response(b"".join(parts), headers=headers, media_type=media_type)
 
 
-def _row(raw: bytes, asked: Inference, labels: Sequence[str]) -> bytes:
+def _row(raw: bytes, asked: Asked, labels: Sequence[str]) -> bytes:
     """One image's part of the tensor: binary, or JSON values without their brackets."""
     scores = np.frombuffer(raw, "<f4")
     if not asked.classes:

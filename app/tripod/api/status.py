@@ -3,24 +3,23 @@
 from fastapi import APIRouter, Request, Response
 
 from tripod.api import schemas
-from tripod.api.intake import service_of
+from tripod.api.intake import front_of
 from tripod.api.openapi import CONTROL_ERRORS, MODEL_ERRORS, documented
 from tripod.api.problems import json_response
+from tripod.devices.fronts import SupervisorHandle
 from tripod.errors import RequestError
-from tripod.serving import reports
-from tripod.serving.control import ModelControl
+from tripod.inference import reports
 
 router = APIRouter(tags=["Health, devices and models"])
 
 
-def control_of(request: Request) -> ModelControl:
+def control_of(request: Request) -> SupervisorHandle:
     """Browsers send a cross-site POST without asking, so any page could otherwise unload a local server's models."""
-    origins = service_of(request).settings.cors_origin
+    origins = front_of(request).settings.cors_origin
     foreign = request.headers.get("sec-fetch-site") in ("cross-site", "same-site")
     if foreign and "*" not in origins and request.headers.get("origin") not in origins:
         raise RequestError("forbidden", "a page of another site may not control models; add it with --cors-origin")
-    control: ModelControl = request.app.state.control
-    return control
+    return front_of(request).supervisor
 
 
 @router.get("/health/live", **documented(schemas.Status, public=True))
@@ -32,7 +31,7 @@ async def live() -> Response:
 @router.get("/health/ready", **documented(schemas.Status, public=True, also=503))
 async def ready(request: Request) -> Response:
     """200 while the server should be sent traffic."""
-    if reports.is_ready(service_of(request)):
+    if front_of(request).is_ready:
         return json_response({"status": "ready"})
     return json_response({"status": "not ready"}, 503)
 
@@ -40,27 +39,28 @@ async def ready(request: Request) -> Response:
 @router.get("/health", **documented(schemas.Health, also=503))
 async def health(request: Request) -> Response:
     """`degraded` is ready, but a wanted device is not, or a model is missing from one."""
-    body = reports.health(service_of(request))
+    body = await reports.health(front_of(request))
     return json_response(body, 503 if body["status"] == "down" else 200)
 
 
 @router.get("/v1/devices", **documented(schemas.Devices))
 async def devices(request: Request) -> Response:
     """Every device, used or not."""
-    return json_response({"devices": reports.devices(service_of(request))})
+    front = front_of(request)
+    return json_response({"devices": reports.devices(await front.supervisor.census(), front.routes)})
 
 
 @router.get("/v1/models", **documented(schemas.Models))
 async def models(request: Request) -> Response:
     """Every model that is served."""
-    return json_response({"models": [reports.model(each) for each in service_of(request).models.values()]})
+    return json_response({"models": [reports.model(each) for each in front_of(request).routes.models.values()]})
 
 
 @router.get("/v1/models/{name}", **documented(schemas.Model, MODEL_ERRORS))
 async def model(request: Request, name: str) -> Response:
     """One model's input, recipe and devices."""
-    service = service_of(request)
-    return json_response(reports.model(service.models.get(name) or service.model(name)))
+    front = front_of(request)
+    return json_response(reports.model(front.routes.models.get(name) or front.model(name)))
 
 
 @router.post("/v1/models/{name}/load", **documented(schemas.Model, CONTROL_ERRORS))

@@ -2,6 +2,7 @@
 
 import math
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -11,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from tripod.api.uploads import check_count, from_base64
 from tripod.errors import RequestError
+from tripod.inference.request import ImageFile, Tensor, Upload
 from tripod_backends import ImageInput
 from tripod_backends.errors import brief
 
@@ -63,11 +65,10 @@ class InferRequest(_Strict):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Inference:
-    """`images` are float32 tensors if `ready`, and image files if not."""
+class Asked:
+    """A request's images, and how it wants its answer written."""
 
-    images: list[bytes | RequestError]
-    ready: bool
+    images: Sequence[Upload | Tensor]
     id: str | None = None
     classes: int = 0
     binary: bool = True
@@ -78,7 +79,7 @@ def _bad(detail: str) -> RequestError:
     return RequestError("bad_request", detail)
 
 
-def parse(body: bytes, json_length: str | None, image: ImageInput, output_name: str, max_images: int) -> Inference:
+def parse(body: bytes, json_length: str | None, image: ImageInput, output_name: str, max_images: int) -> Asked:
     if json_length is not None and not (
         json_length.isdecimal() and len(json_length) < 20 and int(json_length) <= len(body)
     ):
@@ -86,7 +87,7 @@ def parse(body: bytes, json_length: str | None, image: ImageInput, output_name: 
     end = len(body) if json_length is None else int(json_length)
     if json_length is not None and end == 0:
         bare = _Input(name=image.name, shape=list(image.shape(1)), datatype=DATATYPES[image.dtype])
-        return Inference(images=_tensors(bare, body, image, max_images), ready=True)
+        return Asked(images=_tensors(bare, body, image, max_images))
     request = _request(body[:end])
     (tensor,) = request.inputs
     size_bytes = tensor.parameters.binary_data_size if tensor.parameters else None
@@ -100,9 +101,8 @@ def parse(body: bytes, json_length: str | None, image: ImageInput, output_name: 
         raise _bad(f"the model has no output {output.name!r}; ask for {output_name!r}")
     wishes, general = output.parameters or _OutputParameters(), request.parameters or _Parameters()
     encoded = tensor.datatype == "BYTES"
-    return Inference(
+    return Asked(
         images=_files(tensor, raw, max_images) if encoded else _tensors(tensor, raw, image, max_images),
-        ready=not encoded,
         id=request.id,
         classes=wishes.classification,
         binary=general.binary_data_output if wishes.binary_data is None else wishes.binary_data,
@@ -124,10 +124,10 @@ def _request(text: bytes) -> InferRequest:
         raise _bad(f"{'.'.join(map(str, first['loc'])) or 'the body'}: {first['msg']}; see /docs") from None
 
 
-def _files(tensor: _Input, raw: bytes | None, max_images: int) -> list[bytes | RequestError]:
+def _files(tensor: _Input, raw: bytes | None, max_images: int) -> list[Upload]:
     count = math.prod(tensor.shape)
     check_count(count, max_images)
-    files: list[bytes | RequestError] = []
+    files: list[Upload] = []
     if raw is None:
         texts = [each[0] if isinstance(each, list) and len(each) == 1 else each for each in _list(tensor.data)]
         if len(texts) == count and all(isinstance(text, str) for text in texts):
@@ -137,7 +137,7 @@ def _files(tensor: _Input, raw: bytes | None, max_images: int) -> list[bytes | R
         while position + LENGTH.size <= len(raw) and len(files) < count:
             start = position + LENGTH.size
             position = start + LENGTH.unpack_from(raw, position)[0]
-            files.append(raw[start:position])
+            files.append(ImageFile(raw[start:position]))
         if position != len(raw):
             raise _bad("the BYTES data does not match its shape and length prefixes; give each file a 4-byte length")
     if len(files) != count or not count:
@@ -151,7 +151,7 @@ def _list(data: Any) -> list[Any]:
     return data
 
 
-def _tensors(tensor: _Input, raw: bytes | None, image: ImageInput, max_images: int) -> list[bytes | RequestError]:
+def _tensors(tensor: _Input, raw: bytes | None, image: ImageInput, max_images: int) -> list[Tensor]:
     if tensor.name != image.name:
         raise _bad(f"the model has no input {tensor.name!r}; its input is {image.name!r}")
     if tensor.datatype not in _NUMBERS or (tensor.datatype == "UINT8") != (image.dtype == "uint8"):
@@ -178,4 +178,4 @@ def _tensors(tensor: _Input, raw: bytes | None, image: ImageInput, max_images: i
         raise _bad("the input holds NaN or infinite values; check its preprocessing")
     if tensor.datatype == "UINT8" and raw is None and not np.array_equal(rows, rows.clip(0, 255).round()):
         raise _bad("UINT8 values must be whole numbers from 0 to 255")
-    return [row.tobytes() for row in rows]
+    return [Tensor(row.tobytes()) for row in rows]

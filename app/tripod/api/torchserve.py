@@ -3,11 +3,10 @@
 from fastapi import APIRouter, Request, Response
 
 from tripod.api import schemas
-from tripod.api.intake import classify_upload, device_headers, service_of
+from tripod.api.intake import classify_upload, device_headers, front_of
 from tripod.api.openapi import DEVICE_IN_QUERY, IMAGE_BODY, IMAGE_ERRORS, documented, parameter
 from tripod.api.problems import json_response
-from tripod.serving import reports
-from tripod.serving.jobs import Answer
+from tripod.inference.request import Answer
 
 router = APIRouter(tags=["TorchServe"])
 
@@ -15,7 +14,7 @@ router = APIRouter(tags=["TorchServe"])
 @router.get("/ping", **documented(schemas.Status, protocol="torchserve", public=True, also=500))
 async def ping(request: Request) -> Response:
     """Readiness."""
-    if reports.is_ready(service_of(request)):
+    if front_of(request).is_ready:
         return json_response({"status": "Healthy"})
     return json_response({"status": "Unhealthy"}, 500)
 

@@ -13,6 +13,7 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 
 from tripod.errors import RequestError
 from tripod.images.signatures import format_of, is_file_name, is_url
+from tripod.inference.request import ImageFile, Unreadable, Upload
 from tripod.text import decode_text
 
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
@@ -25,16 +26,10 @@ _JSON_SHAPE = 'send {"images": ["<base64>", ...]}'
 _SPARE_PARTS = 64
 
 
-@dataclass(frozen=True, slots=True)
-class Upload:
-    name: str | None
-    data: bytes | RequestError
-
-
 def find_images(body: bytes, content_type: str, max_images: int, fields: Collection[str] = ()) -> list[Upload]:
     """At least one. With `fields`, a form's other parts are passed over if one of these is there."""
     if format_of(body) or not body:
-        return [Upload(None, body)]
+        return [ImageFile(body)]
     kind, options = parse_options_header(content_type)
     opening = _BOUNDARY.match(body)
     if opening or (kind == b"multipart/form-data" and options.get(b"boundary")):
@@ -43,7 +38,7 @@ def find_images(body: bytes, content_type: str, max_images: int, fields: Collect
         uploads = _json(body.removeprefix(codecs.BOM_UTF8), max_images)
     else:
         field = _FORM_FIELD.match(body)
-        uploads = [Upload(None, _image_in_text(unquote_to_bytes(body[field.end() :]) if field else body) or body)]
+        uploads = [ImageFile(_image_in_text(unquote_to_bytes(body[field.end() :]) if field else body) or body)]
     if not uploads:
         raise RequestError("empty_image", "the request holds no image; send one with curl -F image=@FILE")
     check_count(len(uploads), max_images)
@@ -58,22 +53,23 @@ def check_count(images: int, max_images: int) -> None:
         )
 
 
-def from_base64(text: bytes) -> bytes | RequestError:
+def from_base64(text: bytes) -> Upload:
     """Takes a data URL, line breaks, the URL-safe alphabet and missing padding."""
     if is_url(text) or is_file_name(text):
-        return text  # The decoder says what to send instead.
+        return ImageFile(text)  # The decoder says what to send instead.
     if prefix := _DATA_URL.match(text):
         text = text[prefix.end() :]
     text = text.translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
     try:
-        return binascii.a2b_base64(text + b"=" * (-len(text) % 4), strict_mode=True)
+        return ImageFile(binascii.a2b_base64(text + b"=" * (-len(text) % 4), strict_mode=True))
     except binascii.Error as error:
-        return RequestError("bad_request", f"the image is not valid base64 ({error}); encode the file's bytes again")
+        detail = f"the image is not valid base64 ({error}); encode the file's bytes again"
+        return Unreadable(RequestError("bad_request", detail))
 
 
 def _image_in_text(text: bytes) -> bytes | None:
-    data = from_base64(text)
-    return data if isinstance(data, bytes) and format_of(data) else None
+    file = from_base64(text)
+    return file.data if isinstance(file, ImageFile) and format_of(file.data) else None
 
 
 def _json(body: bytes, max_images: int) -> list[Upload]:
@@ -89,7 +85,7 @@ def _json(body: bytes, max_images: int) -> list[Upload]:
         raise RequestError("bad_request", f"the JSON has no list of base64 strings called images; {_JSON_SHAPE}")
     _refuse_parameters(value)
     check_count(len(images), max_images)
-    return [Upload(None, from_base64(image.encode())) for image in images]
+    return [from_base64(image.encode()) for image in images]
 
 
 def _refuse_parameters(names: Collection[str]) -> None:
@@ -117,7 +113,7 @@ def _multipart(body: bytes, boundary: bytes, max_images: int, fields: Collection
             continue
         data = data if format_of(data) else _image_in_text(data) or data
         meant = part.file_name is not None or format_of(data) or is_file_name(data) or is_url(data) or b"\0" in data
-        (uploads if meant else texts).append(Upload(part.file_name or None, data))
+        (uploads if meant else texts).append(ImageFile(data, part.file_name or None))
     return uploads or texts[:1]
 
 

@@ -9,11 +9,11 @@ from tripod import loop
 from tripod.cli.options import MODEL_FLAGS, JsonFlag, OptionalModel, settings_from, with_settings
 from tripod.cli.output import print_json, print_table
 from tripod.config import Settings
+from tripod.devices.catalogue import only_entry
+from tripod.devices.inventory import discover
+from tripod.devices.plan import usual_batch
 from tripod.errors import UserError
-from tripod.serving.catalogue import only_entry
-from tripod.serving.fleet import usual_batch
-from tripod.serving.inventory import discover
-from tripod.tools import trials
+from tripod.trials import runs
 from tripod_backends.budget import size_text
 
 log = logging.getLogger(__name__)
@@ -77,17 +77,17 @@ async def _cases(settings: Settings, precisions: list[str], seconds: float) -> l
     entry, inventory = only_entry(settings), await discover()
     prepared = await entry.prepare()
     cases = []
-    for device in trials.chosen_devices(settings, inventory):
+    for device in runs.chosen_devices(settings, inventory):
         for precision in precisions:
             case: dict[str, Any] = {"device": device.id, "precision": precision}
-            limits, most = trials.limits_for(device, settings, inventory), entry.max_batch or usual_batch(device)
+            limits, most = runs.limits_for(device, settings, inventory), entry.max_batch or usual_batch(device)
             try:
-                async with trials.loaded(device, limits, prepared, precision, most) as (child, trial):
+                async with runs.loaded(device, limits, prepared, precision, most) as (child, trial):
                     batch = trial.loaded.max_batch
                     one, many = [await child.seconds_per_image(n, seconds) for n in (1, batch)]
                 case |= {"precision": trial.loaded.precision, "engine": trial.loaded.engine, "ms_for_one": one * 1000}
                 case |= {"batch": batch, "images_per_second": 1 / many, "used_bytes": trial.used_bytes}
-            except trials.Failed as error:
+            except runs.Failed as error:
                 case["reason"] = str(error)
             cases.append(case)
             if "reason" in case and precision == "fp32":
@@ -96,7 +96,7 @@ async def _cases(settings: Settings, precisions: list[str], seconds: float) -> l
 
 
 async def _layers(settings: Settings) -> dict[str, list[dict[str, Any]]]:
-    return {device.id: found async for device, found in trials.on_opencl(settings, "layers")}
+    return {device.id: found async for device, found in runs.on_opencl(settings, "layers")}
 
 
 def _print_layers(found: dict[str, list[dict[str, Any]]], as_json: bool) -> None:

@@ -12,13 +12,13 @@ from tripod import loop
 from tripod.cli.options import DEVICE_FLAGS, MODEL_FLAGS, settings_from, with_settings
 from tripod.cli.writers import WRITERS
 from tripod.config import Settings
+from tripod.devices.catalogue import only_entry
 from tripod.errors import RequestError, UserError
+from tripod.images import files
+from tripod.inference import reports
+from tripod.inference.service import Service
+from tripod.inference.stream import Image, classify_all, in_order
 from tripod.progress import progress_bar
-from tripod.serving import reports
-from tripod.serving.catalogue import only_entry
-from tripod.serving.service import Service
-from tripod.serving.stream import Image, classify_all, in_order
-from tripod.tools import files
 
 Results = AsyncIterator[tuple[str, dict[str, Any]]]
 
@@ -87,14 +87,14 @@ def _sources(names: list[str]) -> Iterator[Image]:
 
 async def _local(settings: Settings, top_k: int, names: list[str]) -> Results:
     entry = only_entry(settings)
-    async with Service(settings, [entry]) as service:
-        model = service.model(entry.name)
-        async for result in classify_all(service, model, _sources(names), top_k):
+    async with Service(settings, [entry]) as front:
+        model = front.model(entry.name)
+        async for result in classify_all(front, model, _sources(names), top_k):
             yield model.name, reports.result(None, result, model.prepared.labels)
 
 
 async def _remote(settings: Settings, url: str, query: dict[str, Any], names: list[str]) -> Results:
-    from tripod.tools.remote import CONNECTIONS, Remote
+    from tripod.cli.remote import CONNECTIONS, Remote
 
     remote = Remote(url, settings.key(), query, settings.request_timeout)
     async for result in in_order(_sources(names), remote.classify, CONNECTIONS, settings.max_body):

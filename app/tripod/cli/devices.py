@@ -3,8 +3,9 @@
 from tripod import loop
 from tripod.cli.options import JsonFlag
 from tripod.cli.output import print_json, print_table
-from tripod.serving import plan, reports
-from tripod.serving.inventory import discover
+from tripod.devices import plan
+from tripod.devices.inventory import discover
+from tripod.inference import reports
 from tripod_backends.budget import size_text
 
 
@@ -14,7 +15,7 @@ def devices(as_json: JsonFlag = False) -> None:
     if as_json:
         print_json({"devices": [*map(reports.idle_device, inventory.devices)], "absent": inventory.absent})
         return
-    auto = plan.route(plan.Wish(devices=("auto",), fallback=()), inventory)
+    auto = plan.choose(plan.Selection(devices=("auto",), fallback=()), inventory)
     roles = {d.id: "auto's fallback" for d in auto.fallback} | {d.id: "chosen by auto" for d in auto.primary}
     rows = [
         (each.id, each.kind, each.name, size_text(each.total_bytes), each.problem or roles.get(each.id, ""))

@@ -8,9 +8,9 @@ import typer
 
 from tripod import loop
 from tripod.cli.output import print_table
-from tripod.serving.inventory import discover
-from tripod.tools import host_checks
-from tripod.tools.trials import Failed, laboratory
+from tripod.devices.inventory import discover
+from tripod.trials import host_checks
+from tripod.trials.runs import Failed, laboratory
 from tripod_backends import Limits
 from tripod_backends.folders import cache_folder
 

@@ -11,16 +11,17 @@ from tripod import loop
 from tripod.cli.options import DEVICE_FLAGS, MODEL_FLAGS, JsonFlag, ModelArgument, settings_from, with_settings
 from tripod.cli.output import print_json, print_table
 from tripod.config import Settings
+from tripod.devices.catalogue import only_entry
+from tripod.devices.routes import Placement, ServedModel
 from tripod.errors import RequestError, UserError
+from tripod.evaluation import recipe_search
+from tripod.evaluation.labelled import Example, read_examples
+from tripod.inference.front import Front
+from tripod.inference.service import Service
+from tripod.inference.stream import classify_all
 from tripod.models.labels import OffsetMissing
 from tripod.progress import progress_bar
-from tripod.serving.catalogue import only_entry
-from tripod.serving.served import Placement, ServedModel
-from tripod.serving.service import Service
-from tripod.serving.stream import classify_all
 from tripod.text import shown
-from tripod.tools import recipe_search
-from tripod.tools.labelled import Example, read_examples
 
 log = logging.getLogger(__name__)
 
@@ -69,11 +70,11 @@ def evaluate(
 
 async def _measure(settings: Settings, images: Path) -> dict[str, Any]:
     entry = only_entry(settings)
-    async with Service(settings, [entry]) as service:
-        model = service.model(entry.name)
+    async with Service(settings, [entry]) as front:
+        model = front.model(entry.name)
         examples = read_examples(images, model.prepared.labels)
-        placements = [each for each in model.placements if each.ready and each.accepts(None)]
-        answers = [await _best_five(service, placement, examples) for placement in placements]
+        placements = model.answering
+        answers = [await _best_five(front, model, placement, examples) for placement in placements]
     rows = []
     for placement, found in zip(placements, answers, strict=True):
         judged = [
@@ -85,7 +86,7 @@ async def _measure(settings: Settings, images: Path) -> dict[str, Any]:
             raise UserError(f"none of the images of {images} could be classified; see the reasons above")
         rows.append(
             {
-                "device": placement.host.device.id,
+                "device": placement.device.id,
                 "images": len(judged),
                 "failed": len(examples) - len(judged),
                 "top_1": sum(best[0] in classes for best, classes, _ in judged) / len(judged),
@@ -96,13 +97,13 @@ async def _measure(settings: Settings, images: Path) -> dict[str, Any]:
     return {"model": entry.name, "devices": rows}
 
 
-async def _best_five(service: Service, placement: Placement, examples: list[Example]) -> list[list[int]]:
-    device_id = placement.host.device.id
+async def _best_five(
+    front: Front, model: ServedModel, placement: Placement, examples: list[Example]
+) -> list[list[int]]:
+    device_id = placement.device.id
     found: list[list[int]] = []
     with progress_bar(device_id, len(examples)) as advance:
-        async for result in classify_all(
-            service, placement.model, (each.path for each in examples), 5, frozenset({device_id})
-        ):
+        async for result in classify_all(front, model, (each.path for each in examples), 5, frozenset({device_id})):
             if isinstance(result, RequestError):
                 log.warning("%s: %s", examples[len(found)].path, result)
                 found.append([])
@@ -118,11 +119,11 @@ async def _find(settings: Settings, images: Path, output: Path | None) -> dict[s
         await entry.prepare()
     except OffsetMissing:
         entry = replace(entry, overrides=(*entry.overrides, {"label_offset": 1}))
-    async with Service(settings, [entry]) as service:
-        model = service.model(entry.name)
+    async with Service(settings, [entry]) as front:
+        model = front.model(entry.name)
         examples = read_examples(images, model.prepared.labels)
         with progress_bar("Trying recipes", None) as advance:
-            candidates = await recipe_search.search(service, model, examples, advance)
+            candidates = await recipe_search.search(front, model, examples, advance)
     if not candidates[0].top_1:
         raise UserError("no recipe gets any image right; check that the labels are this model's, and in its order")
     path = _save(model, candidates[0].settings, output)
@@ -133,7 +134,7 @@ async def _find(settings: Settings, images: Path, output: Path | None) -> dict[s
 
 
 def _save(model: ServedModel, values: dict[str, Any], output: Path | None) -> Path:
-    from tripod.tools.settings_file import write_settings
+    from tripod.models.settings_file import write_settings
 
     source, location = model.prepared.source, Path(model.entry.location).expanduser()
     if location.exists():

@@ -6,11 +6,11 @@ from tripod import loop
 from tripod.cli.options import MODEL_FLAGS, JsonFlag, ModelArgument, settings_from, with_settings
 from tripod.cli.output import print_json, print_table
 from tripod.config import Settings
-from tripod.serving import reports
-from tripod.serving.catalogue import only_entry
-from tripod.serving.inventory import discover
+from tripod.devices.catalogue import only_entry
+from tripod.devices.inventory import discover
+from tripod.inference import reports
 from tripod.text import printable, shown
-from tripod.tools import trials
+from tripod.trials import runs
 from tripod_backends.budget import size_text
 
 
@@ -55,14 +55,14 @@ async def _examine(settings: Settings) -> dict[str, Any]:
     prepared = await entry.prepare()
     inventory = await discover()
     backends: dict[str, dict[str, Any]] = {}
-    for device in trials.chosen_devices(settings, inventory):
+    for device in runs.chosen_devices(settings, inventory):
         if backends.get(device.backend, {}).get("runs"):
             continue
         try:
-            limits = trials.limits_for(device, settings, inventory)
-            async with trials.loaded(device, limits, prepared, entry.precision, 1) as (_, trial):
+            limits = runs.limits_for(device, settings, inventory)
+            async with runs.loaded(device, limits, prepared, entry.precision, 1) as (_, trial):
                 verdict = {"runs": True, "reason": None, "engine": trial.loaded.engine, "used_bytes": trial.used_bytes}
-        except trials.Failed as error:
+        except runs.Failed as error:
             verdict = {"runs": False, "reason": str(error)}
         backends[device.backend] = {"backend": device.backend, "device": device.id, **verdict}
     for backend, reason in inventory.absent.items():

@@ -11,17 +11,18 @@ from tripod import loop
 from tripod.cli.options import MODEL_FLAGS, JsonFlag, ModelArgument, settings_from, with_settings
 from tripod.cli.output import print_json, print_table
 from tripod.config import Settings
+from tripod.devices.catalogue import only_entry
+from tripod.devices.inventory import discover
 from tripod.errors import RequestError, UserError
+from tripod.images.files import images_in
+from tripod.inference.decoders import pool_for
+from tripod.inference.request import Unreadable, Upload
+from tripod.inference.stream import in_order
 from tripod.models.prepare import Prepared, prepare
 from tripod.models.recipe import PREPROCESSING
 from tripod.processes.parent import ChildLost, call_once
 from tripod.progress import progress_bar
-from tripod.serving.catalogue import only_entry
-from tripod.serving.decoders import pool_for
-from tripod.serving.inventory import discover
-from tripod.serving.stream import in_order
-from tripod.tools import trials
-from tripod.tools.files import images_in
+from tripod.trials import runs
 from tripod_backends import Limits, select_device
 from tripod_backends.budget import size_text
 
@@ -72,7 +73,7 @@ def quantize(
 
 
 async def _quantise(settings: Settings, folder: Path, output: Path, portable: bool) -> dict[str, Any]:
-    from tripod.tools.settings_file import write_settings
+    from tripod.models.settings_file import write_settings
 
     prepared = await only_entry(settings).prepare()
     if prepared.facts.quantised or prepared.facts.no_onnx or prepared.facts.dtype == "float16":
@@ -85,7 +86,7 @@ async def _quantise(settings: Settings, folder: Path, output: Path, portable: bo
     log.info("Calibrating on %d images", split)
     try:
         portable = await call_once(
-            "tripod.tools.quantiser:Quantiser", "run", prepared.model, pixels[:split], output, portable
+            "tripod.quantising.quantiser:Quantiser", "run", prepared.model, pixels[:split], output, portable
         )
     except ChildLost as error:
         raise UserError(f"quantising failed ({error}); free some memory and try again") from error
@@ -110,9 +111,11 @@ async def _decoded(settings: Settings, prepared: Prepared, folder: Path) -> list
     del paths[_MOST_TO_CALIBRATE + _MOST_TO_CHECK :]
     decoders = pool_for(settings)
 
-    async def decode(data: bytes | RequestError) -> bytes | RequestError:
+    async def decode(file: Upload) -> bytes | RequestError:
+        if isinstance(file, Unreadable):
+            return file.error
         try:
-            return data if isinstance(data, RequestError) else bytes(await decoders.decode(data, prepared.framing))
+            return bytes(await decoders.decode(file.data, prepared.framing))
         except RequestError as error:
             return error
 
@@ -136,13 +139,13 @@ async def _compare(original: Prepared, quantised: Prepared, pixels: list[bytes])
     """Top-1 agreement, and the ratio of speeds from turns taken in one process."""
     models = {"original": original, "int8": quantised}
     same, times = 0, dict.fromkeys(models, float("inf"))
-    async with trials.laboratory(select_device("cpu", (await discover({"cpu"})).devices), Limits()) as child:
-        sizes = [(await trials.load(child, each, "fp32", _BATCH, key)).loaded.max_batch for key, each in models.items()]
+    async with runs.laboratory(select_device("cpu", (await discover({"cpu"})).devices), Limits()) as child:
+        sizes = [(await runs.load(child, each, "fp32", _BATCH, key)).loaded.max_batch for key, each in models.items()]
         size = min(sizes)
         with progress_bar("Comparing", len(pixels)) as advance:
             for start in range(0, len(pixels), size):
                 batch = pixels[start : start + size]
-                first, second = [await child.run(key, batch, [1] * len(batch), ready=False) for key in models]
+                first, second = [await child.best(key, batch) for key in models]
                 same += sum(
                     isinstance(a, tuple) and isinstance(b, tuple) and _decision(original, a) == _decision(original, b)
                     for a, b in zip(first, second, strict=True)

@@ -5,7 +5,7 @@ from typing import Any
 from tripod import loop
 from tripod.cli.options import MODEL_FLAGS, OptionalModel, settings_from, with_settings
 from tripod.config import Settings
-from tripod.tools import trials
+from tripod.trials import runs
 
 
 @with_settings("device", "memory_limit", "max_batch", *MODEL_FLAGS)
@@ -20,7 +20,7 @@ def tune(model: OptionalModel = None, **flags: Any) -> None:
 
 
 async def _tune(settings: Settings) -> None:
-    async for device, found in trials.on_opencl(settings, "tune"):
+    async for device, found in runs.on_opencl(settings, "tune"):
         print(
             f"{device.id}: {len(found['changed'])} of {found['layers']} layer shapes changed; "
             f"{found['before_seconds'] * 1000:.3g} ms an image before, {found['after_seconds'] * 1000:.3g} ms after. "

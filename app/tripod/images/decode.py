@@ -1,6 +1,7 @@
 """Decodes one image within limits. Runs in the decoder processes."""
 
 import io
+import os
 import struct
 import time
 import warnings
@@ -39,19 +40,26 @@ _BLOCK_BYTES = 256 << 10
 
 
 class Decoder:
+    """What the pool calls."""
+
     def __init__(self) -> None:
         warnings.simplefilter("ignore")  # Pillow warns about odd metadata, which is the sender's business.
         ImageFile.MAXBLOCK = _BLOCK_BYTES
         wait_your_turn()
 
     def decode(
-        self, images: Sequence[tuple[bytes, Framing]], limits: DecodeLimits, granted_bytes: int
+        self, images: Sequence[tuple[bytes, Framing, tuple[int, int] | None]], limits: DecodeLimits, granted_bytes: int
     ) -> list[Bulk | NeedsMemory | RequestError]:
-        """An outcome for the first image, and for as many more as are reached in good time."""
+        """An outcome for the first image, and for as many more as are reached in good time.
+
+        Pixels that have a slot, which is a file and an offset, are written there and not returned.
+        """
         outcomes: list[Bulk | NeedsMemory | RequestError] = []
         deadline = time.monotonic() + _GOOD_TIME_SECONDS
-        for data, framing in images:
+        for data, framing, slot in images:
             outcome = decode(data, framing, limits, granted_bytes)
+            if slot and isinstance(outcome, bytes) and os.pwrite(slot[0], outcome, slot[1]) == len(outcome):
+                outcome = b""
             outcomes.append(Bulk(outcome) if isinstance(outcome, bytes) else outcome)
             if time.monotonic() > deadline:
                 break

@@ -1,1 +1,1 @@
-"""Child processes that hold one object and answer calls to it over their standard streams."""
+"""Child processes, and the ways in which Tripod's processes talk and share memory."""

@@ -7,7 +7,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -37,10 +37,7 @@ class _Server:
                 number, lane, method, arguments = read(self._input)
             except EOFError:
                 return
-            if method is not None:
-                self._dispatch(number, lane, partial(getattr(self._object, method), *arguments))
-            elif lane in self._lanes:
-                self._lanes.pop(lane).shutdown(wait=False)
+            self._dispatch(number, lane, partial(getattr(self._object, method), *arguments))
             del arguments
 
     def _dispatch(self, number: int, lane: str | None, call: Callable[[], Any]) -> None:
@@ -53,11 +50,7 @@ class _Server:
 
     def _answer(self, number: int, call: Callable[[], Any]) -> None:
         try:
-            result = call()
-            if isinstance(result, Future):  # The lane is free again, and the answer follows.
-                result.add_done_callback(lambda done: self._answer(number, done.result))
-                return
-            frames = pack((number, result, None))
+            frames = pack((number, call(), None))
         except BaseException as error:
             ours = type(error).__module__.partition(".")[0] in ("tripod", "tripod_backends")
             if not ours:

@@ -8,13 +8,15 @@ import asyncio
 import itertools
 import os
 import signal
+import socket
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, Self, cast
 
 from tripod.processes import system
+from tripod.processes.door import Door, Parcel
 from tripod.processes.frames import Unpacker, pack
 
 # numpy's BLAS would start a spinning thread for each of the host's processors, in children that hardly use it.
@@ -31,7 +33,10 @@ class ChildLost(Exception):
 
 
 class Child(asyncio.SubprocessProtocol):
-    def __init__(self) -> None:
+    """Owns one child process, and the calls to it that have no answer yet."""
+
+    def __init__(self, door: Door) -> None:
+        self._door = door
         self._loop = asyncio.get_running_loop()
         self._exited = asyncio.Event()
         self._pending: dict[
@@ -43,17 +48,23 @@ class Child(asyncio.SubprocessProtocol):
         """Gets the reason, once the process can take no more calls."""
 
     @classmethod
-    async def start(cls, target: str) -> Self:
-        """`target` is `module:Class`, named as text so that this process never imports it."""
-        transport, child = await asyncio.get_running_loop().subprocess_exec(
-            cls,
-            *(sys.executable, "-P", "-m", "tripod.processes.child", target),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=None,
-            env={**_ENVIRONMENT, **os.environ},
-            start_new_session=os.name == "posix",
-        )
+    async def start(cls, target: str, files: Sequence[int] = ()) -> Self:
+        """`target` is `module:Class`, named as text so that this process never imports it. It inherits `files`."""
+        door = Door()
+        try:
+            transport, child = await asyncio.get_running_loop().subprocess_exec(
+                lambda: cls(door),
+                *(sys.executable, "-P", "-m", "tripod.processes.child", target),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=None,
+                env={**_ENVIRONMENT, **os.environ},
+                start_new_session=os.name == "posix",
+                pass_fds=[*door.far_side, *files],
+            )
+        except BaseException:
+            door.close()
+            raise
         child.connection_made(transport)
         if (pipe := transport.get_pipe_transport(0)) and not pipe.is_closing():
             system.widen((pipe.get_extra_info("pipe") or pipe.get_extra_info("socket")).fileno())
@@ -91,9 +102,22 @@ class Child(asyncio.SubprocessProtocol):
         self._write((number, lane, method, arguments))
         return answer
 
-    def close_lane(self, lane: str) -> None:
-        if not self.lost.done():
-            self._write((None, lane, None, ()))
+    def tell(self, method: str, *arguments: object) -> None:
+        """A call that has no answer. The child is ended if it fails."""
+
+        def check(answer: asyncio.Future[Any]) -> None:
+            if error := answer.exception():
+                self.kill(str(error))
+
+        self.send(method, *arguments).add_done_callback(check)
+
+    def hand_over(self, channel: socket.socket, files: Sequence[int] = ()) -> Parcel:
+        """The child gets copies, when a call passes the parcel to `door.receive`."""
+        try:
+            return self._door.send(self.pid, channel, files)
+        except OSError as error:
+            self.kill(f"it could not be given a connection ({error})")
+            return b""
 
     def _write(self, message: object) -> None:
         pipe = cast(asyncio.WriteTransport, self._transport.get_pipe_transport(0))
@@ -128,6 +152,7 @@ class Child(asyncio.SubprocessProtocol):
         if self.lost.done():
             return
         self.lost.set_result(reason)
+        self._door.close()
         if not self._exited.is_set():
             with suppress(ProcessLookupError):
                 self._transport.kill()

@@ -1,0 +1,103 @@
+"""A front in a process of its own, as the main process calls it."""
+
+import asyncio
+import os
+import socket
+from contextlib import suppress
+from typing import Self
+
+from tripod.config import Settings
+from tripod.devices.fronts import SupervisorHandle, Tally
+from tripod.devices.routes import Routes
+from tripod.processes import arena
+from tripod.processes.parent import Child, ChildLost
+from tripod.processes.peer import Peer
+
+_TARGET = "tripod.api.front_process:FrontProcess"
+_START_SECONDS = 240
+_TALLY_SECONDS = 0.5
+_LEAST_FROZEN_SECONDS = 3
+
+
+class FrontClient:
+    """Owns the process and its arena."""
+
+    def __init__(self, child: Child) -> None:
+        self._child, self._peer = child, Peer()
+        self.arena_file = arena.create()
+        self.last_tally = Tally()
+
+    @classmethod
+    async def spawn(cls) -> Self:
+        return cls(await Child.start(_TARGET))
+
+    async def open(
+        self,
+        settings: Settings,
+        supervisor: SupervisorHandle,
+        listener: socket.socket,
+        board_file: int,
+        index: int,
+        fronts: int,
+    ) -> None:
+        """Raises `UserError`, `ChildLost`, `Bug` or `OSError`."""
+        near, far = socket.socketpair()
+        with far:
+            files = [listener.fileno(), board_file, *([] if self.arena_file is None else [self.arena_file])]
+            self._child.tell("run", self._child.hand_over(far, files), settings, index, fronts)
+        await self._peer.connect(near, supervisor)
+        self._child.lost.add_done_callback(lambda _: self._peer.close())
+        async with asyncio.timeout(_START_SECONDS):
+            await self._peer.call("start")
+
+    def attach(self, worker: int, channel: socket.socket) -> None:
+        with channel:
+            self._peer.tell("attach", worker, self._child.hand_over(channel))
+
+    def publish(self, routes: Routes) -> None:
+        self._peer.tell("publish", routes)
+
+    def accept(self) -> None:
+        self._peer.tell("accept")
+
+    def hurry(self) -> None:
+        self._peer.tell("hurry")
+
+    async def catch_up(self, retired: str | None) -> None:
+        with suppress(ChildLost):
+            await self._peer.call("catch_up", retired)
+
+    async def tally(self) -> Tally:
+        """Its last, if it is slow to answer."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_TALLY_SECONDS):
+                await self._count()
+        return self.last_tally
+
+    async def _count(self) -> None:
+        with suppress(ChildLost):
+            self.last_tally = await self._peer.call("tally")
+
+    async def watch(self, frozen_seconds: float) -> str:
+        """Until it is lost, and then why. Silence is counted in turns, so that pausing the whole server is none."""
+        lost, silent_seconds = self._child.lost, 0
+        counting = asyncio.create_task(self._count())
+        try:
+            while not (await asyncio.wait([lost], timeout=1))[0]:
+                if counting.done():
+                    silent_seconds, counting = 0, asyncio.create_task(self._count())
+                elif (silent_seconds := silent_seconds + 1) >= max(frozen_seconds, _LEAST_FROZEN_SECONDS):
+                    self._child.kill("it froze")
+        finally:
+            counting.cancel()
+        return lost.result()
+
+    async def stop(self) -> None:
+        """Once its accepted requests are answered."""
+        with suppress(ChildLost):
+            await self._peer.call("stop")
+
+    async def close(self) -> None:
+        await self._child.close()
+        if self.arena_file is not None:
+            os.close(self.arena_file)

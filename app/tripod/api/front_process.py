@@ -1,0 +1,74 @@
+"""A front in a process of its own: what the main process may ask of it, and how it reaches the supervisor."""
+
+import gc
+import socket
+
+from tripod import logs, loop
+from tripod.api.http import Http
+from tripod.config import Settings
+from tripod.devices.fronts import Census
+from tripod.devices.routes import ServedModel
+from tripod.inference.front import Front, Seat
+from tripod.processes import door
+from tripod.processes.board import Board
+from tripod.processes.peer import Peer
+
+
+class SupervisorClient:
+    """The supervisor, in the main process."""
+
+    def __init__(self, peer: Peer) -> None:
+        self._peer = peer
+
+    async def census(self) -> Census:
+        census: Census = await self._peer.call("census")
+        return census
+
+    async def available(self) -> list[str]:
+        names: list[str] = await self._peer.call("available")
+        return names
+
+    async def load(self, name: str) -> ServedModel:
+        model: ServedModel = await self._peer.call("load", name)
+        return model
+
+    async def unload(self, name: str) -> None:
+        await self._peer.call("unload", name)
+
+
+class _Served:
+    """What `FrontClient` calls."""
+
+    def __init__(self, front: Front, listener: socket.socket) -> None:
+        self._front, self._http = front, Http(front, listener)
+        self.publish, self.catch_up, self.tally = front.publish, front.catch_up, front.tally
+        self.accept, self.hurry = self._http.accept, self._http.hurry
+
+    async def start(self) -> None:
+        await loop.together(self._front.start(), self._http.build())
+        gc.freeze()  # What start-up made is never garbage, and walking it would pause every request.
+
+    def attach(self, worker: int, parcel: door.Parcel) -> None:
+        self._front.attach(worker, door.receive(parcel)[0])
+
+    async def stop(self) -> None:
+        await self._http.stop()
+        await self._front.stop()
+
+
+class FrontProcess:
+    """The object that the child process holds."""
+
+    def run(self, parcel: door.Parcel, settings: Settings, index: int, fronts: int) -> None:
+        """Until the main process hangs up."""
+        logs.configure(settings.log_format, settings.log_level)
+        channel, (listener, board_file, *arena) = door.receive(parcel)
+        seat = Seat(index=index, fronts=fronts, board=Board(board_file, index), arena_file=arena[0] if arena else None)
+
+        async def serve() -> None:
+            peer = Peer()
+            front = Front(settings, SupervisorClient(peer), seat)
+            await peer.connect(channel, _Served(front, socket.socket(fileno=listener)))
+            await peer.closed.wait()
+
+        loop.run(serve())

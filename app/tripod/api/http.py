@@ -1,0 +1,109 @@
+"""A front's HTTP server, on a socket that is listening already."""
+
+import asyncio
+import socket
+import ssl
+from collections.abc import Generator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, cast
+
+import uvicorn
+
+from tripod.api import connection
+from tripod.errors import UserError
+from tripod.inference.front import Front
+
+_HANG_UP_SECONDS = 2
+
+
+class _Server(uvicorn.Server):
+    """uvicorn's, with a stop that loses no request."""
+
+    @contextmanager
+    def capture_signals(self) -> Generator[None, None, None]:
+        """`server.serve` handles them: uvicorn would raise the signal again at the end, and so not exit with 0."""
+        yield
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        for listener in sockets or ():
+            await self._stop_listening(listener)
+        await super().shutdown(sockets)
+        # Only a second signal leaves any. Their requests end as they do when a client hangs up.
+        for each in list(self.server_state.connections):
+            each.transport.abort()
+        if self.server_state.tasks:
+            await asyncio.wait(self.server_state.tasks, timeout=_HANG_UP_SECONDS)
+
+    async def _stop_listening(self, listener: socket.socket) -> None:
+        """Closing a listener resets the connections that wait in its queue, so those are taken first."""
+        waiting = []
+        with suppress(OSError), listener.dup() as last:
+            for server in self.servers:
+                server.close()
+            listener.close()
+            last.setblocking(False)
+            while True:
+                waiting.append(last.accept()[0])
+        state = {"config": self.config, "server_state": self.server_state, "app_state": self.lifespan.state}
+        protocol = partial(self.config.http_protocol_class, **state)
+        handshake = _HANG_UP_SECONDS if self.config.ssl else None
+        connect = partial(
+            asyncio.get_running_loop().connect_accepted_socket, ssl=self.config.ssl, ssl_handshake_timeout=handshake
+        )
+        await asyncio.gather(
+            asyncio.sleep(0.01), *(connect(protocol, each) for each in waiting), return_exceptions=True
+        )
+
+
+def _build(front: Front) -> _Server:
+    from tripod.api.app import create_app
+
+    settings = front.settings
+    config = uvicorn.Config(
+        create_app(front),
+        http=cast(Any, connection.protocol(settings.upload_timeout, settings.request_timeout)),
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        proxy_headers=False,
+        timeout_keep_alive=connection.KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=int(2 * settings.request_timeout) + 1,
+        ssl_certfile=settings.tls_cert,
+        ssl_keyfile=settings.tls_key,
+    )
+    try:
+        config.load()
+    except (OSError, ssl.SSLError) as error:
+        raise UserError(f"cannot use --tls-cert and --tls-key: {error}; give a PEM certificate and its key") from error
+    return _Server(config)
+
+
+class Http:
+    """Owns the connections that this front has accepted."""
+
+    def __init__(self, front: Front, listener: socket.socket) -> None:
+        self._front, self._listener = front, listener
+        self._server: _Server | None = None
+        self._serving: asyncio.Task[None] | None = None
+
+    async def build(self) -> None:
+        """Raises `UserError`."""
+        self._server = await asyncio.to_thread(_build, self._front)
+
+    def accept(self) -> None:
+        assert self._server is not None
+        self._serving = asyncio.create_task(self._server.serve([self._listener]))
+
+    def hurry(self) -> None:
+        """`stop` no longer waits for answers."""
+        if self._server:
+            self._server.force_exit = self._server.should_exit = True
+
+    async def stop(self) -> None:
+        """Once accepted requests are answered."""
+        if self._server and self._serving:
+            self._server.should_exit = True
+            await self._serving

@@ -1,0 +1,1 @@
+"""The supervisor: which model is on which device, and keeping it so."""

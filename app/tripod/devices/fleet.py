@@ -1,0 +1,111 @@
+"""The states of all the devices that a server wants. Every change goes through `send`."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Collection
+from functools import partial
+
+from tripod.config import Settings
+from tripod.devices import events, plan
+from tripod.devices.decisions import decide
+from tripod.devices.inventory import Inventory, discover
+from tripod.devices.runner import Runner
+from tripod.devices.state import DeviceState
+from tripod.errors import UserError
+from tripod.worker.client import WorkerClient
+from tripod_backends import Device, Limits
+from tripod_backends.registry import backend_names
+
+log = logging.getLogger(__name__)
+
+
+class Fleet:
+    """Owns each device's state and its runner. `changed` is called after every event."""
+
+    def __init__(self, settings: Settings, changed: Callable[[], None]) -> None:
+        self._settings, self._on_change = settings, changed
+        self._runners: dict[str, Runner] = {}
+        self._listing: asyncio.Task[None] | None = None
+        self._change = asyncio.Event()
+        self.inventory = Inventory(devices=(), absent={})
+        self.choices: dict[plan.Selection, plan.Choice] = {}
+        self.states: dict[str, DeviceState] = {}
+
+    def send(self, device_id: str, event: events.Event) -> None:
+        self.states[device_id], commands = decide(self.states[device_id], event)
+        for command in commands:
+            self._runners[device_id].execute(command)
+        self._on_change()
+        self._change.set()
+
+    async def until(self, condition: Callable[[DeviceState], bool]) -> None:
+        """Waits until it holds for every device."""
+        while not all(map(condition, self.states.values())):
+            self._change.clear()
+            await self._change.wait()
+
+    async def planned(self) -> list[Device]:
+        """The devices of the first plan, which is made before any is open."""
+        while not self.states:
+            self._change.clear()
+            await self._change.wait()
+        return [state.device for state in self.states.values() if not state.device.problem]
+
+    def workers(self) -> dict[int, WorkerClient]:
+        return {
+            state.worker: worker
+            for device_id, state in self.states.items()
+            if state.worker is not None and (worker := self._runners[device_id].worker)
+        }
+
+    async def open(self, selections: Collection[plan.Selection], *, list_all: bool) -> None:
+        """A device that is listed may still fail to open. It then has a problem, and the plan is made again."""
+        wanted = {backend for selection in selections for backend in selection.backends()}
+        self.inventory = await discover(wanted)
+        # The other backends are only listed, so neither their time nor a hung driver may hold up the start.
+        others = set(backend_names()) - wanted
+        self._listing = asyncio.create_task(self._list(others)) if list_all else None
+        while True:
+            try:
+                self.choices = {selection: plan.choose(selection, self.inventory) for selection in selections}
+                limits = plan.limits(self.choices.values(), self._settings.memory_limit, self.inventory)
+            except UserError:
+                self._listing = self._listing or asyncio.create_task(self._list(others))
+                if self._listing.done():
+                    raise
+                await self._listing  # The error names the devices that there are.
+                continue
+            devices = {device.id: device for choice in self.choices.values() for device in choice.devices}
+            fresh = [device for device in devices.values() if device.id not in self.states]
+            for device in fresh:
+                self._add(device, limits.get(device.id, Limits()))
+            await self.until(lambda state: state.worker is not None or state.phase == "unavailable")
+            failed = [each.id for each in fresh if not each.problem and self.states[each.id].phase == "unavailable"]
+            for device_id in failed:
+                self.inventory = self.inventory.with_problem(device_id, self.states[device_id].reason or "")
+            if not failed:
+                break
+        for state in self.states.values():
+            if state.phase == "unavailable":
+                log.warning("%s is unavailable: %s", state.device.id, state.reason)
+
+    def _add(self, device: Device, limits: Limits) -> None:
+        state = DeviceState(device=device, limits=limits, batch_seconds=self._settings.batch_timeout)
+        self.states[device.id], self._runners[device.id] = state, Runner(state, partial(self.send, device.id))
+        self.send(device.id, events.Wanted())
+
+    async def _list(self, backends: Collection[str]) -> None:
+        others = await discover(backends, idly=True)
+        self.inventory |= others
+
+    async def close(self, device_ids: Collection[str], reason: str) -> None:
+        for device_id in device_ids:
+            self.send(device_id, events.Stopped(reason))
+        for device_id in device_ids:
+            await self._runners[device_id].closed()
+
+    async def stop(self) -> None:
+        if self._listing:
+            self._listing.cancel()
+            await asyncio.wait([self._listing])
+        await self.close(self.states, "the server is stopping")

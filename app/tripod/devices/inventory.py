@@ -1,0 +1,56 @@
+"""Which devices there are. Each backend is asked in a process of its own, where a bad driver can do no harm."""
+
+import asyncio
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+
+from tripod.devices.listing import Lister
+from tripod.processes.frames import Bug
+from tripod.processes.parent import ChildLost, call_once
+from tripod_backends import BackendError, Device
+from tripod_backends.registry import backend_names
+
+_TARGET = "tripod.devices.listing:Lister"
+_SECONDS = 60
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Inventory:
+    """`absent` says, for each backend with no device, why it has none."""
+
+    devices: tuple[Device, ...]
+    absent: Mapping[str, str]
+
+    def with_problem(self, device_id: str, problem: str) -> "Inventory":
+        return replace(
+            self, devices=tuple(replace(d, problem=problem) if d.id == device_id else d for d in self.devices)
+        )
+
+    def __or__(self, other: "Inventory") -> "Inventory":
+        devices = sorted((*self.devices, *other.devices), key=lambda device: device.backend)
+        return Inventory(devices=tuple(devices), absent={**self.absent, **other.absent})
+
+    def listing(self) -> str:
+        return ", ".join(f"{device.id} ({device.name})" for device in self.devices if not device.problem) or "none"
+
+
+async def discover(backends: Collection[str] | None = None, *, idly: bool = False) -> Inventory:
+    """All backends, unless some are named. `idly` uses only processor time that nothing else wants."""
+
+    async def ask(backend: str) -> list[Device] | str:
+        if backend == "cpu":  # It has no driver, so it needs no process.
+            return Lister().devices(backend)
+        try:
+            found: list[Device] = await call_once(_TARGET, "devices", backend, seconds=_SECONDS, idly=idly)
+            return found or f"{backend} sees no device"
+        except BackendError as error:
+            return str(error)
+        except (ChildLost, Bug) as error:
+            return f"listing {backend} devices failed ({error}); reinstall its driver"
+
+    names = [name for name in backend_names() if backends is None or name in backends]
+    answers = dict(zip(names, await asyncio.gather(*map(ask, names)), strict=True))
+    return Inventory(
+        devices=tuple(device for found in answers.values() if isinstance(found, list) for device in found),
+        absent={name: found for name, found in answers.items() if isinstance(found, str)},
+    )

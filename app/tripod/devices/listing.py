@@ -1,0 +1,11 @@
+"""Asks a backend for its devices. For one with a driver, this runs in a process of its own."""
+
+from tripod_backends import Device
+from tripod_backends.registry import adapter_class
+
+
+class Lister:
+    """What `inventory` calls."""
+
+    def devices(self, backend: str) -> list[Device]:
+        return list(adapter_class(backend).devices())

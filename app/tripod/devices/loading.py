@@ -1,0 +1,115 @@
+"""The order in which a device's models are loaded, within one memory budget. Pure decisions."""
+
+from dataclasses import replace
+
+from tripod.devices import events
+from tripod.devices.comparison import disagreement
+from tripod.devices.state import Assignment, DeviceState, FinishStep, GrowStep, LoadStep, ReviewStep, Step, UnloadStep
+from tripod.worker.messages import Order
+
+_FIRST_LOAD_SECONDS = 1800
+_LEAST_RELOAD_SECONDS = 60
+# No model is blamed at once, since someone else may have ended the worker; still less one that has worked here.
+_CRASHES = 3
+_FIRST_LOAD_CRASHES = 2
+
+
+def fill(state: DeviceState) -> DeviceState:
+    """Plans the loads for a new worker. What once worked and failed later is tried again, unless it killed workers."""
+    proven = {key: each for key, each in state.assignments.items() if each.loaded and each.phase != "unused"}
+    for key, each in proven.items():
+        if each.crashes < _CRASHES or all(other.crashes >= _CRASHES for other in proven.values()):
+            state = state.with_model(key, phase="loading")
+    loads = tuple(
+        LoadStep(key, each.loaded.max_batch if each.loaded else each.max_batch)
+        for key, each in state.assignments.items()
+        if each.phase == "loading"
+    )
+    return replace(state, agenda=(*loads, ReviewStep(loads), FinishStep(tuple(proven))), short_of_memory=False)
+
+
+def without(state: DeviceState, key: str) -> DeviceState:
+    """Drops the loads that are planned for that model."""
+    agenda = tuple(step for step in state.agenda if not (isinstance(step, LoadStep | GrowStep) and step.key == key))
+    return replace(state, agenda=agenda)
+
+
+def begin(
+    state: DeviceState, step: LoadStep | UnloadStep | GrowStep | ReviewStep
+) -> tuple[DeviceState, list[events.Command]]:
+    if isinstance(step, ReviewStep):
+        return _first(state, *_over_again(state, step)), []
+    if isinstance(step, UnloadStep):
+        return replace(state, step=step), [events.Unload(step.key, _LEAST_RELOAD_SECONDS + state.batch_seconds)]
+    if (model := state.assignments.get(step.key)) is None or model.phase == "unused":
+        return state, []
+    if isinstance(step, GrowStep):
+        again = UnloadStep(step.key), LoadStep(step.key, step.max_batch, or_least=True)
+        return (_first(state, *again) if model.phase == "ready" else state), []
+    seconds = max(_LEAST_RELOAD_SECONDS, 5 * model.load_seconds) if model.loaded else _FIRST_LOAD_SECONDS
+    return replace(state, step=step), [events.Load(step.key, _order(state, model, step.max_batch), seconds)]
+
+
+def _first(state: DeviceState, *steps: Step) -> DeviceState:
+    return replace(state, agenda=(*steps, *state.agenda))
+
+
+def _over_again(state: DeviceState, review: ReviewStep) -> list[Step]:
+    """Every model fits at batch 1 before any grows. That costs extra loads, so only if memory proves short."""
+    if not state.short_of_memory or len(review.loads) < 2:
+        return []
+    return [
+        *(UnloadStep(load.key) for load in review.loads),
+        *(LoadStep(load.key, 1) for load in review.loads),
+        *(GrowStep(load.key, load.max_batch) for load in review.loads if load.max_batch > 1),
+    ]
+
+
+def _order(state: DeviceState, model: Assignment, max_batch: int) -> Order:
+    prepared = model.deployment.prepared
+    return Order(
+        model=replace(prepared.model, max_batch=max_batch, precision=model.deployment.entry.precision, memo=model.memo),
+        activation=prepared.activation,
+        label_offset=prepared.label_offset,
+        longest_seconds=state.batch_seconds / 3,
+        fp32_if_lacking=model.fallback,
+    )
+
+
+def concluded(state: DeviceState, result: events.LoadDone | events.LoadRefused) -> DeviceState:
+    step, state = state.step, replace(state, step=None)
+    assert isinstance(step, LoadStep)
+    if (model := state.assignments.get(step.key)) is None or model.phase == "unused":
+        return state
+    if isinstance(result, events.LoadRefused):
+        state = state.with_model(step.key, phase="failed", reason=result.reason)
+        if not result.out_of_memory:
+            return state
+        return _first(state, LoadStep(step.key, 1)) if step.or_least else replace(state, short_of_memory=True)
+    loaded = result.loaded
+    if problem := disagreement(model.name, state.device.id, loaded, model.reference):
+        return _first(state.with_model(step.key, phase="failed", reason=problem), UnloadStep(step.key))
+    return state.with_model(
+        step.key,
+        phase="ready",
+        reason=None,
+        crashes=0,
+        loaded=loaded,
+        max_batch=loaded.max_batch,
+        memo=loaded.memo,
+        load_seconds=max(model.load_seconds, result.seconds),
+    )
+
+
+def blamed(state: DeviceState, lost: events.Lost) -> DeviceState:
+    """Counts the loss against the model that was being loaded, if any."""
+    step = state.step
+    if not isinstance(step, LoadStep) or (model := state.assignments.get(step.key)) is None or model.phase == "unused":
+        return state
+    if lost.memo:
+        return state.with_model(step.key, memo=lost.memo)
+    state = state.with_model(step.key, crashes=model.crashes + 1)
+    if model.crashes + 1 < (_CRASHES if model.loaded else _FIRST_LOAD_CRASHES):
+        return state
+    reason = f"{model.name} stopped its worker while loading ({lost.reason}); export it again, or use another device"
+    return state.with_model(step.key, phase="failed", reason=reason)

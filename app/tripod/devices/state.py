@@ -1,0 +1,129 @@
+"""All that is known of one device. Only `decisions.decide` makes a new state from an old one."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
+
+from tripod.devices.catalogue import Entry
+from tripod.models.prepare import Prepared
+from tripod.worker.messages import Loaded, Status
+from tripod_backends import Device, Limits
+from tripod_backends.memo import Memo
+
+Phase = Literal["starting", "ready", "recovering", "failed", "unavailable", "unused"]
+ModelPhase = Literal["loading", "ready", "failed", "unused"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Deployment:
+    """A model that is to be served. Its `key` tells it from its replacement."""
+
+    key: str
+    entry: Entry
+    prepared: Prepared
+
+
+@dataclass(frozen=True, slots=True)
+class Reference:
+    """The answers that a model's other devices must agree with."""
+
+    device_id: str
+    loaded: Loaded
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Assignment:
+    """One model on one device. `loaded` outlives a worker, so it also tells whether the model has ever worked here."""
+
+    deployment: Deployment
+    fallback: bool
+    max_batch: int
+    memo: Memo
+    phase: ModelPhase = "loading"
+    reason: str | None = None
+    loaded: Loaded | None = None
+    reference: Reference | None = None
+    load_seconds: float = 0
+    crashes: int = 0
+
+    @property
+    def name(self) -> str:
+        return self.deployment.entry.name
+
+
+@dataclass(frozen=True, slots=True)
+class LoadStep:
+    """With `or_least`, a model that does not fit is loaded again for batches of one."""
+
+    key: str
+    max_batch: int
+    or_least: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class UnloadStep:
+    """Gives a model's memory back."""
+
+    key: str
+
+
+@dataclass(frozen=True, slots=True)
+class GrowStep:
+    """Loads a model again for larger batches, if it fitted at all."""
+
+    key: str
+    max_batch: int
+
+
+@dataclass(frozen=True, slots=True)
+class ReviewStep:
+    """Follows the first loads into a new worker, and does them over if memory proved short."""
+
+    loads: tuple[LoadStep, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class FinishStep:
+    """Ends the filling of a new worker. `proven` are the models that had worked here before."""
+
+    proven: tuple[str, ...]
+
+
+Step = LoadStep | UnloadStep | GrowStep | ReviewStep | FinishStep
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DeviceState:
+    """`worker` numbers the open worker among all this server's. `step` is what it is doing, `agenda` what follows."""
+
+    device: Device
+    limits: Limits
+    batch_seconds: float
+    phase: Phase = "starting"
+    reason: str | None = None
+    started: bool = False
+    """Whether it has been given its first models."""
+    worker: int | None = None
+    pid: int | None = None
+    status: Status | None = None
+    assignments: Mapping[str, Assignment] = field(default_factory=dict)
+    step: LoadStep | UnloadStep | None = None
+    agenda: tuple[Step, ...] = ()
+    short_of_memory: bool = False
+    restarts: int = 0
+    failures: int = 0
+    """Workers lost since the last batch that succeeded; sets the pause before the next."""
+    attempts: int = 0
+    """Workers in a row that did not become ready."""
+
+    def with_model(self, key: str, **changes: Any) -> Self:
+        """A model that has been withdrawn meanwhile stays so."""
+        if key not in self.assignments:
+            return self
+        return replace(self, assignments={**self.assignments, key: replace(self.assignments[key], **changes)})
+
+    def is_working_on(self, key: str) -> bool:
+        """If the worker was lost, whether a model loads is known once the next has tried."""
+        if any(getattr(step, "key", None) == key for step in (self.step, *self.agenda)):
+            return True
+        return self.phase == "recovering" and key in self.assignments and self.assignments[key].phase != "failed"

@@ -1,0 +1,1 @@
+"""Judges a model and its recipe on labelled images."""

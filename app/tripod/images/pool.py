@@ -1,0 +1,255 @@
+"""The pool of decoder processes.
+
+Under load a decoder takes several small images in one call. Every process on the way is then woken once for them all.
+"""
+
+import asyncio
+import math
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+from tripod.errors import RequestError, UserError
+from tripod.images.geometry import Framing
+from tripod.images.limits import DecodeLimits, NeedsMemory
+from tripod.processes.arena import Slot
+from tripod.processes.board import Board, Column
+from tripod.processes.frames import Bug, Bulk
+from tripod.processes.parent import Child, ChildLost
+
+_TARGET = "tripod.images.decode:Decoder"
+# What any decoder may use without asking: enough for ordinary JPEGs, which are decoded at reduced scale.
+_OWN_BYTES = 32 << 20
+_START_SECONDS = 60
+_START_ATTEMPTS = 3
+_LARGE_IMAGE_TIME_FACTOR = 4
+_MOST_IN_GROUP = 8
+_MOST_GROUPED_BYTES = 512 << 10
+# The longest that an image which hangs a decoder can hold up the rest of its group.
+_GROUP_SECONDS = 2
+_ASK_AGAIN_SECONDS = 0.005
+
+_T = TypeVar("_T")
+_Image = tuple[Bulk, Framing, Slot | None]
+_Outcome = memoryview | NeedsMemory | RequestError
+"""The pixels are empty if they were written to a slot."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Waiter:
+    """Gets a decoder to itself or, if it has an `image`, perhaps that image's outcome from a group."""
+
+    future: asyncio.Future[Child | _Outcome]
+    image: _Image | None
+
+
+class _Allowance:
+    """Memory for large images, shared by all fronts and granted in the order of asking."""
+
+    def __init__(self, size_bytes: int, board: Board) -> None:
+        self._size_bytes, self._board = size_bytes, board
+        self._turn = asyncio.Lock()
+
+    async def take(self, size_bytes: int) -> None:
+        asked_at = time.monotonic_ns()
+        async with self._turn:
+            self._board.own[Column.DECODE_WAITING_SINCE] = asked_at
+            try:
+                while not self._try(size_bytes, asked_at):
+                    await asyncio.sleep(_ASK_AGAIN_SECONDS)
+            finally:
+                self._board.own[Column.DECODE_WAITING_SINCE] = 0
+
+    def _try(self, size_bytes: int, asked_at: int) -> bool:
+        if any(0 < since < asked_at for since in self._board.columns[Column.DECODE_WAITING_SINCE]):
+            return False
+        self._board.own[Column.DECODE_BYTES] += size_bytes
+        if not (fits := self._board.total(Column.DECODE_BYTES) <= self._size_bytes):
+            self.give_back(size_bytes)
+        return fits
+
+    def give_back(self, size_bytes: int) -> None:
+        self._board.own[Column.DECODE_BYTES] -= size_bytes
+
+
+class DecoderPool:
+    """Owns one front's decoders. They inherit `files`, among them the arena that slots are in."""
+
+    def __init__(
+        self, size: int, limits: DecodeLimits, seconds: float, board: Board | None = None, files: Sequence[int] = ()
+    ) -> None:
+        self._files = files
+        self._lent: dict[Child, object] = {}
+        """Keeps the slots that a decoder may be writing, until it has answered or has exited."""
+        self.size = size
+        self.restarts = 0
+        self._limits = limits
+        self._seconds = seconds
+        self._allowance = _Allowance(limits.memory_bytes, board or Board())
+        # Slow, large images leave a decoder to everyone else.
+        self._large = asyncio.Semaphore(max(1, size - 1))
+        self._idle: list[Child] = []
+        self._waiting: deque[_Waiter] = deque()
+        self._retrying: deque[asyncio.Future[Child]] = deque()
+        self._keepers: list[asyncio.Task[None]] = []
+        self._large_calls: set[asyncio.Task[Any]] = set()
+
+    async def start(self) -> None:
+        """Raises `UserError`. Call `stop` in either case."""
+        started: list[asyncio.Future[str | None]] = [asyncio.Future() for _ in range(self.size)]
+        self._keepers = [asyncio.create_task(self._keep(each)) for each in started]
+        for each in started:
+            if reason := await each:
+                raise UserError(
+                    f"an image decoder cannot start ({reason}); reinstall Tripod, raise the limits on processes, "
+                    "open files and memory, or lower --decoders"
+                )
+
+    async def _keep(self, started: asyncio.Future[str | None]) -> None:
+        """`started` gets None when the first decoder works, or the reason why none does."""
+        failures = 0
+        while True:
+            child = None
+            try:
+                child = await Child.start(_TARGET, self._files)
+                await child.call("warm", seconds=_START_SECONDS)
+                failures = 0
+                if not started.done():
+                    started.set_result(None)
+                self._give_new(child)
+                await asyncio.shield(child.lost)
+            except (ChildLost, Bug, OSError) as error:
+                failures += 1
+                if failures >= _START_ATTEMPTS and not started.done():
+                    started.set_result(str(error))
+            finally:
+                if child:
+                    await child.close()
+                    self._lent.pop(child, None)
+            self.restarts += 1
+            await asyncio.sleep(min(0.1 * (2 ** min(failures, 8) - 1), 10))
+
+    def _give_new(self, child: Child) -> None:
+        while self._retrying:
+            if not (future := self._retrying.popleft()).done():
+                future.set_result(child)
+                return
+        self._give(child)
+
+    def _give(self, child: Child) -> None:
+        if child.lost.done():
+            return
+        self._lent.pop(child, None)
+        match self._next_group():
+            case []:
+                self._idle.append(child)
+            case [waiter]:
+                waiter.future.set_result(child)
+            case group:
+                images, seconds = [waiter.image for waiter in group], min(self._seconds, _GROUP_SECONDS)
+                self._lent[child] = images
+                answer = child.send("decode", images, self._limits, _OWN_BYTES, seconds=seconds, then=self._give)
+                answer.add_done_callback(partial(self._hand_out, group))
+
+    def _next_group(self) -> list[_Waiter]:
+        """At most this decoder's share of the backlog."""
+        most = min(_MOST_IN_GROUP, math.ceil(len(self._waiting) / self.size))
+        group: list[_Waiter] = []
+        while self._waiting and len(group) < most:
+            if not (waiter := self._waiting[0]).future.done():
+                if group and not (waiter.image and group[0].image):
+                    break
+                group.append(waiter)
+            self._waiting.popleft()
+        return group
+
+    def _hand_out(self, group: list[_Waiter], answer: asyncio.Future[list[_Outcome]]) -> None:
+        """Images left without an outcome go first and alone, so a decoder lost on a group is held against none."""
+        outcomes = [] if answer.exception() else answer.result()
+        for waiter, outcome in zip(group, outcomes, strict=False):
+            if not waiter.future.done():
+                waiter.future.set_result(outcome)
+        self._waiting.extendleft(_Waiter(waiter.future, None) for waiter in reversed(group[len(outcomes) :]))
+        while self._waiting and self._idle:
+            self._give(self._idle.pop())
+
+    async def _turn(self, image: _Image | None) -> Child | _Outcome:
+        while self._idle:
+            if not (child := self._idle.pop()).lost.done():
+                return child
+        future: asyncio.Future[Child | _Outcome] = asyncio.get_running_loop().create_future()
+        self._waiting.append(_Waiter(future, image))
+        return await self._receive(future)
+
+    async def _receive(self, future: asyncio.Future[_T]) -> _T:
+        try:
+            return await future
+        except asyncio.CancelledError:
+            if future.done() and not future.cancelled() and isinstance(given := future.result(), Child):
+                self._give(given)
+            raise
+
+    async def _take(self) -> Child:
+        child = await self._turn(None)
+        assert isinstance(child, Child)
+        return child
+
+    async def _take_new(self) -> Child:
+        """Whatever ended one decoder may be about to end the other old ones, so none of them can convict an image."""
+        future: asyncio.Future[Child] = asyncio.get_running_loop().create_future()
+        self._retrying.append(future)
+        return await self._receive(future)
+
+    async def _call(self, child: Child, method: str, *arguments: object, large: bool = False) -> Any:
+        seconds, reason = self._seconds * (_LARGE_IMAGE_TIME_FACTOR if large else 1), None
+        for _ in range(2):
+            child = await self._take_new() if reason else child
+            if not child.lost.done():
+                self._lent[child] = arguments
+            try:
+                return await child.send(method, *arguments, seconds=seconds, then=self._give)
+            except ChildLost as error:
+                reason = error
+        raise RequestError("damaged_image", f"this image stopped a decoder twice ({reason}); convert it to JPEG or PNG")
+
+    async def decode(self, data: bytes, framing: Framing, slot: Slot | None = None) -> memoryview:
+        """The pixels, or nothing if they were written to the `slot`."""
+        image = Bulk(data), framing, slot
+        result = await self._turn(image if len(data) <= _MOST_GROUPED_BYTES else None)
+        if isinstance(result, Child):
+            (result,) = await self._call(result, "decode", [image], self._limits, _OWN_BYTES)
+        if isinstance(result, NeedsMemory):
+            result = await self._decode_large(image, result.size_bytes)
+        if isinstance(result, RequestError):
+            raise RequestError(result.code, result.detail)  # Raising `result` would tie it and this frame in a cycle.
+        assert isinstance(result, memoryview)
+        return result
+
+    async def _decode_large(self, image: _Image, size_bytes: int) -> _Outcome:
+        """Once begun it runs to its end, and keeps its memory, even if its client leaves: a new decoder costs more."""
+        with ExitStack() as taken:
+            await self._large.acquire()
+            taken.callback(self._large.release)
+            await self._allowance.take(size_bytes)
+            taken.callback(self._allowance.give_back, size_bytes)
+            child = await self._take()
+            call = asyncio.create_task(self._call(child, "decode", [image], self._limits, size_bytes, large=True))
+            held = taken.pop_all()
+        self._large_calls.add(call)
+        call.add_done_callback(self._large_calls.discard)
+        call.add_done_callback(lambda _: held.close())
+        outcomes: list[_Outcome] = await asyncio.shield(call)
+        return outcomes[0]
+
+    async def to_png(self, pixels: memoryview, framing: Framing) -> bytes:
+        return bytes(await self._call(await self._take(), "to_png", Bulk(pixels), framing))
+
+    async def stop(self) -> None:
+        tasks = [*self._keepers, *self._large_calls]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

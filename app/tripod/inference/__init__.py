@@ -1,0 +1,1 @@
+"""A request's way through a front: admit, decode, route, retry."""

@@ -1,0 +1,86 @@
+"""Bounds the work that the server has accepted, in requests and in bytes, over all its fronts."""
+
+from tripod.errors import RequestError
+from tripod.processes.board import Board, Column
+
+_REQUESTS, _BYTES, _OUTSIZE_BYTES = Column.REQUESTS, Column.BYTES, Column.OUTSIZE_BYTES
+
+
+class Admission:
+    """One request at a time may be outsize. It is counted apart, so that neither it nor the small ones starve."""
+
+    def __init__(self, max_requests: int, max_bytes: int, board: Board) -> None:
+        self._max_requests, self._max_bytes = max_requests, max_bytes
+        self._board = board
+        self._outsize: Ticket | None = None
+
+    @property
+    def requests(self) -> int:
+        return self._board.total(_REQUESTS)
+
+    @property
+    def size_bytes(self) -> int:
+        return self._board.total(_BYTES) + self._board.total(_OUTSIZE_BYTES)
+
+    def check(self) -> None:
+        if (requests := self.requests) >= self._max_requests:
+            raise _full(f"{requests} requests", "--max-queue")
+
+    def enter(self) -> None:
+        self._board.own[_REQUESTS] += 1
+        if self.requests > self._max_requests:
+            self._board.own[_REQUESTS] -= 1
+            raise _full(f"{self._max_requests} requests", "--max-queue")
+
+    def take(self, ticket: "Ticket", size_bytes: int) -> None:
+        board, own = self._board, self._board.own
+        if ticket is self._outsize:
+            own[_OUTSIZE_BYTES] += size_bytes
+            return
+        own[_BYTES] += size_bytes
+        if board.total(_BYTES) <= self._max_bytes:
+            return
+        own[_BYTES] -= size_bytes
+        whole_bytes = ticket.size_bytes + size_bytes
+        if not self._outsize and 2 * whole_bytes > self._max_bytes:
+            own[_OUTSIZE_BYTES] = whole_bytes
+            if board.total(_OUTSIZE_BYTES) == whole_bytes:
+                own[_BYTES] -= ticket.size_bytes
+                self._outsize = ticket
+                return
+            own[_OUTSIZE_BYTES] = 0
+        raise _full(f"{(self.size_bytes - ticket.size_bytes) >> 20} MiB of requests", "--max-queue-bytes")
+
+    def give_back(self, ticket: "Ticket") -> None:
+        own = self._board.own
+        own[_REQUESTS] -= ticket.is_admitted
+        if ticket is self._outsize:
+            own[_OUTSIZE_BYTES], self._outsize = 0, None
+        else:
+            own[_BYTES] -= ticket.size_bytes
+
+
+class Ticket:
+    """Bytes count as they arrive and the request once it is whole, so a stalled upload holds little."""
+
+    def __init__(self, admission: Admission) -> None:
+        admission.check()
+        self._admission = admission
+        self.is_admitted = False
+        self.size_bytes = 0
+
+    def hold(self, size_bytes: int) -> None:
+        self._admission.take(self, size_bytes)
+        self.size_bytes += size_bytes
+
+    def admit(self, size_bytes: int) -> None:
+        self._admission.enter()
+        self.is_admitted = True
+        self.hold(size_bytes)
+
+    def release(self) -> None:
+        self._admission.give_back(self)
+
+
+def _full(held: str, setting: str) -> RequestError:
+    return RequestError("queue_full", f"the server already holds {held}; try again shortly, or raise {setting}")

@@ -1,0 +1,22 @@
+"""The decoders that the settings give a front."""
+
+from collections.abc import Sequence
+
+from tripod.config import Settings
+from tripod.images.limits import DecodeLimits
+from tripod.images.pool import DecoderPool
+from tripod.processes.board import Board
+from tripod_backends import host
+
+# Past this many, their front and not decoding is the limit.
+_MOST_DECODERS = 16
+
+
+def pool_for(
+    settings: Settings, front: int = 0, fronts: int = 1, board: Board | None = None, files: Sequence[int] = ()
+) -> DecoderPool:
+    """That front's share of them all, and at least one."""
+    total = settings.decoders or min(host.cpu_count(), _MOST_DECODERS * fronts)
+    size = max(1, total // fronts + (front < total % fronts))
+    limits = DecodeLimits(max_pixels=settings.max_pixels, memory_bytes=settings.decode_memory)
+    return DecoderPool(size, limits, settings.batch_timeout, board, files)

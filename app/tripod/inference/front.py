@@ -1,0 +1,167 @@
+"""A front without HTTP: it admits a request, has its images decoded, and gets their results from the devices."""
+
+import asyncio
+import itertools
+import socket
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
+
+from tripod.config import Settings
+from tripod.devices.fronts import SupervisorHandle, Tally
+from tripod.devices.routes import Routes, ServedModel
+from tripod.errors import RequestError
+from tripod.inference.admission import Admission, Ticket
+from tripod.inference.decoders import pool_for
+from tripod.inference.link import Job
+from tripod.inference.metrics import Metrics
+from tripod.inference.request import Request, Result, Tensor, Unreadable, Upload
+from tripod.inference.router import Router
+from tripod.loop import together
+from tripod.processes.arena import Arena, Slot
+from tripod.processes.board import Board
+from tripod.processes.frames import Data
+from tripod.worker.messages import Form
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Seat:
+    """A front's place among the others, and the memory that it shares."""
+
+    index: int = 0
+    fronts: int = 1
+    board: Board = field(default_factory=Board)
+    arena_file: int | None = None
+
+
+class Front:
+    """Owns the requests that this process has accepted."""
+
+    def __init__(self, settings: Settings, supervisor: SupervisorHandle, seat: Seat) -> None:
+        self.settings, self.supervisor = settings, supervisor
+        self.metrics = Metrics()
+        self.admission = Admission(settings.max_queue, settings.max_queue_bytes, seat.board)
+        files = [] if seat.arena_file is None else [seat.arena_file]
+        self.decoders = pool_for(settings, seat.index, seat.fronts, seat.board, files)
+        self.routes = Routes()
+        self._arena = Arena(seat.arena_file, settings.max_queue_bytes // seat.fronts)
+        self._router = Router(self.metrics)
+        self._numbers = itertools.count()
+        self._users: Counter[str] = Counter()
+        self._released = asyncio.Event()
+        self._can_decode = False
+
+    async def start(self) -> None:
+        """Raises `UserError`. Call `stop` in either case."""
+        await self.decoders.start()
+        self._can_decode = True
+
+    async def stop(self) -> None:
+        await self.decoders.stop()
+        await self._router.stop()
+
+    @property
+    def arena_file(self) -> int | None:
+        return self._arena.descriptor
+
+    def attach(self, worker: int, channel: socket.socket) -> None:
+        self._router.attach(worker, channel)
+
+    def publish(self, routes: Routes) -> None:
+        self.routes = routes
+        self._router.publish(routes)
+
+    async def catch_up(self, retired: str | None) -> None:
+        while retired in self._users:
+            self._released.clear()
+            await self._released.wait()
+
+    async def tally(self) -> Tally:
+        return self.metrics.tally(self.decoders.restarts, self._router.waiting())
+
+    @property
+    def is_ready(self) -> bool:
+        models = self.routes.models.values()
+        if not (self._can_decode and models) or self.routes.draining:
+            return False
+        if self.settings.ready == "primary":
+            return all(model.on_primary for model in models)
+        return (all if self.settings.ready == "all" else any)(model.ready for model in models)
+
+    def model(self, name: str | None) -> ServedModel:
+        """It may be unloaded at the next `await`, unless it is being used."""
+        return self.routes.model(name)
+
+    @contextmanager
+    def using(self, model: ServedModel) -> Iterator[None]:
+        self._users[model.key] += 1
+        try:
+            yield
+        finally:
+            self._users[model.key] -= 1
+            if not self._users[model.key]:
+                del self._users[model.key]
+                self._released.set()
+
+    @asynccontextmanager
+    async def deadline(self) -> AsyncIterator[None]:
+        seconds = self.settings.request_timeout
+        try:
+            async with asyncio.timeout(seconds):
+                yield
+        except TimeoutError:
+            raise RequestError(
+                "deadline_exceeded", f"no answer within {seconds:g} s; send fewer images, or raise --request-timeout"
+            ) from None
+
+    async def classify(self, request: Request, ticket: Ticket | None = None) -> list[Result]:
+        """One result for each image. Cancelling it drops the work that is left."""
+        if ticket:
+            ticket.admit(request.held_bytes)
+        if error := self.routes.by_key[request.model.key].unavailable(request.pin):
+            raise error
+        loop, number = asyncio.get_running_loop(), next(self._numbers)
+        futures: list[asyncio.Future[Result]] = [loop.create_future() for _ in request.images]
+        waiting = zip(request.images, futures, strict=True)
+
+        async def feed() -> None:
+            for image, future in waiting:
+                try:
+                    form, data = await self._input(request.model, image)
+                except RequestError as error:
+                    # Without its frames, which hold the body.
+                    future.set_result(RequestError(error.code, error.detail))
+                else:
+                    own = next(self._numbers)
+                    self._router.submit(
+                        Job(number=own, request_number=number, request=request, form=form, data=data, future=future)
+                    )
+
+        try:
+            with self.using(request.model):
+                async with self.deadline():
+                    # A request has no more images at the decoders than there are decoders, so others get turns.
+                    feeders = min(len(futures), self.decoders.size)
+                    await (together(*(feed() for _ in range(feeders))) if feeders > 1 else feed())
+                    return [await future for future in futures]
+        except BaseException:
+            for future in futures:
+                future.cancel()
+            self._router.abandon(number)
+            raise
+        finally:
+            if not self._users:
+                loop.call_soon(self._arena.trim)
+
+    async def _input(self, model: ServedModel, image: Upload | Tensor) -> tuple[Form, Slot | Data]:
+        if isinstance(image, Unreadable):
+            raise RequestError(image.error.code, image.error.detail)
+        if isinstance(image, Tensor):
+            return "tensor", image.data
+        framing, started = model.prepared.framing, time.monotonic()
+        slot = self._arena.take(framing.size_bytes)
+        pixels = await self.decoders.decode(image.data, framing, slot)
+        self.metrics.decode.observe(time.monotonic() - started)
+        return "pixels", slot if slot and not pixels else pixels

@@ -1,0 +1,124 @@
+"""A front's connection to one worker, and the images that it has sent there."""
+
+import asyncio
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import cast
+
+from tripod.devices.routes import Placement
+from tripod.inference.request import Request, Result
+from tripod.processes.arena import Slot
+from tripod.processes.frames import Bulk, Data, Unpacker, pack
+from tripod.worker.messages import Form, Report, Work
+
+
+@dataclass(slots=True, kw_only=True, eq=False)
+class Job:
+    """One image on its way to a device. One whose future is done, or cancelled, is not sent."""
+
+    number: int
+    request_number: int
+    request: Request
+    form: Form
+    data: Slot | Data
+    future: asyncio.Future[Result]
+    queued_at: float = field(default_factory=time.monotonic)
+    placement: Placement | None = None
+    cost_seconds: float = 0
+    batch_size: int = 0
+    """Of the batch that it is in, once that has started."""
+    waited_seconds: float = 0
+    largest_batch: int | None = None
+    """Set once it has been in a batch that failed."""
+    strikes: int = 0
+
+    def finish(self, result: Result) -> None:
+        if not self.future.done():
+            self.future.set_result(result)
+
+
+class WorkerLink(asyncio.Protocol):
+    """Owns `jobs`, by number. What one turn of the event loop sends goes together, and so runs together.
+
+    `heard` gets each report, and None when the connection has ended.
+    """
+
+    def __init__(self, channel: socket.socket, heard: Callable[["WorkerLink", Report | None], None]) -> None:
+        self.jobs: dict[int, Job] = {}
+        self.outstanding_seconds = 0.0
+        self._heard = heard
+        self._loop = asyncio.get_running_loop()
+        self._unpacker = Unpacker()
+        self._unsent: list[int] = []
+        self._abandoned: list[int] = []
+        self._transport: asyncio.Transport | None = None
+        self._paused = self._flushing = self._closed = False
+        self._connecting = self._loop.create_task(self._loop.create_connection(lambda: self, sock=channel))
+
+    def send(self, job: Job) -> None:
+        self.jobs[job.number] = job
+        self.outstanding_seconds += job.cost_seconds
+        self._unsent.append(job.number)
+        self._flush_soon()
+
+    def pop(self, number: int) -> Job | None:
+        if job := self.jobs.pop(number, None):
+            self.outstanding_seconds = self.outstanding_seconds - job.cost_seconds if self.jobs else 0
+        return job
+
+    def abandon(self, request_number: int) -> None:
+        if numbers := [job.number for job in self.jobs.values() if job.request_number == request_number]:
+            for number in numbers:
+                self.pop(number)
+            self._abandoned.append(request_number)
+            self._flush_soon()
+
+    async def closed(self) -> None:
+        await asyncio.wait([self._connecting])
+        await asyncio.sleep(0)
+
+    def close(self) -> None:
+        self._closed = True
+        if self._transport:
+            self._transport.abort()
+
+    def _flush_soon(self) -> None:
+        if not self._flushing:
+            self._flushing = True
+            self._loop.call_soon(self._flush)
+
+    def _flush(self) -> None:
+        """Nothing is written to a worker that is not reading, so what is abandoned meanwhile takes no memory."""
+        self._flushing = False
+        if self._paused or not self._transport or self._transport.is_closing():
+            return
+        work: Work = [], self._abandoned
+        for number in self._unsent:
+            if job := self.jobs.get(number):
+                line = job.request_number, job.request.model.key, job.form, job.request.output, job.largest_batch
+                work[0].append((number, line, job.data.offset if isinstance(job.data, Slot) else Bulk(job.data)))
+        self._unsent, self._abandoned = [], []
+        if work[0] or work[1]:
+            self._transport.writelines(pack(work))
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        if self._closed:
+            self.close()
+        self._flush_soon()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._heard(self, None)
+
+    def pause_writing(self) -> None:
+        self._paused = True
+
+    def resume_writing(self) -> None:
+        self._paused = False
+        self._flush_soon()
+
+    def data_received(self, data: bytes) -> None:
+        for report in self._unpacker.feed(data):
+            self._heard(self, report)

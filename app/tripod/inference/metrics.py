@@ -1,0 +1,75 @@
+"""One front's Prometheus counters and histograms. `api/metrics.py` shows their sums over all fronts."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+
+from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client.core import Metric
+
+from tripod.devices.fronts import Series, Tally
+
+DECODER_RESTARTS: Series = ("tripod_decoder_restarts", "tripod_decoder_restarts_total", ())
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+
+
+class Metrics:
+    """Owns the counts since this front started."""
+
+    def __init__(self) -> None:
+        registry = self._registry = CollectorRegistry()
+        self.requests = Counter("tripod_requests", "HTTP requests", ["route", "status"], registry=registry)
+        self.errors = Counter("tripod_errors", "Requests and images that failed", ["code"], registry=registry)
+        self._images = Counter("tripod_images", "Images classified", ["model", "device"], registry=registry)
+        self._fallbacks = Counter(
+            "tripod_fallback_images", "Images classified by a fallback", ["model", "device"], registry=registry
+        )
+        self._batches = Histogram(
+            "tripod_batch_size",
+            "Images in a batch",
+            ["model", "device"],
+            registry=registry,
+            buckets=(1, 2, 4, 8, 16, 32, 64, 128),
+        )
+        stages = Histogram("tripod_stage_seconds", "Time in each stage", ["stage"], registry=registry, buckets=_SECONDS)
+        self.upload, self.decode, self.total = (stages.labels(stage) for stage in ("upload", "decode", "total"))
+        self._queue, self._inference = stages.labels("queue"), stages.labels("inference")
+        self._labelled = cache(self._label)
+
+    def _label(self, model: str, device: str) -> tuple[Counter, Counter, Histogram]:
+        labels = model, device
+        return self._images.labels(*labels), self._fallbacks.labels(*labels), self._batches.labels(*labels)
+
+    def answered(self, model: str, device: str, waits_seconds: Sequence[float], *, fallback: bool) -> None:
+        images, fallbacks, _ = self._labelled(model, device)
+        images.inc(len(waits_seconds))
+        if fallback:
+            fallbacks.inc(len(waits_seconds))
+        for wait_seconds in waits_seconds:
+            self._queue.observe(wait_seconds)
+
+    def batch(self, model: str, device: str, size: int, seconds: float) -> None:
+        self._labelled(model, device)[2].observe(size)
+        self._inference.observe(seconds)
+
+    def tally(self, decoder_restarts: int, waiting: Mapping[str, int]) -> Tally:
+        counts: dict[Series, float] = {DECODER_RESTARTS: decoder_restarts}
+        created: dict[Series, float] = {}
+        for family in self._registry.collect():
+            for sample in family.samples:
+                series = family.name, sample.name, tuple(sample.labels.items())
+                (created if sample.name.endswith("_created") else counts)[series] = sample.value
+        return Tally(counts=counts, created=created, waiting=waiting)
+
+    def families(self, tally: Tally) -> Iterator[Metric]:
+        """The same metrics, with the values of `tally`."""
+        for family in self._registry.collect():
+            family.samples = []
+            for (name, sample, labels), value in (*tally.counts.items(), *tally.created.items()):
+                if name == family.name:
+                    family.add_sample(sample, dict(labels), value)
+            yield family
+
+
+def images_on(device_id: str, tally: Tally) -> int:
+    counts = tally.counts.items()
+    return int(sum(n for (name, _, labels), n in counts if name == "tripod_images" and ("device", device_id) in labels))

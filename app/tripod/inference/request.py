@@ -1,0 +1,68 @@
+"""What every protocol turns its request into, and what it gets back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tripod.devices.routes import Pin, ServedModel
+from tripod.errors import RequestError
+from tripod.worker.messages import Outcome, Output
+
+
+@dataclass(frozen=True, slots=True)
+class ImageFile:
+    """The bytes of a file that may be an image."""
+
+    data: bytes
+    name: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Unreadable:
+    """A file that could not be read, and so fails by itself in its place among the others."""
+
+    error: RequestError
+    name: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    """One image as the model's own input, in float32."""
+
+    data: bytes
+
+
+Upload = ImageFile | Unreadable
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Request:
+    """`answer_bytes` is the memory that its protocol will need for the answer."""
+
+    model: ServedModel
+    images: Sequence[Upload | Tensor]
+    output: Output
+    pin: Pin = None
+    answer_bytes: int = 0
+
+    @property
+    def held_bytes(self) -> int:
+        """Besides its body."""
+        tensors = sum(isinstance(image, Tensor) for image in self.images)
+        return (len(self.images) + 3 * tensors) * self.model.prepared.framing.size_bytes + self.answer_bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """One image's outcome, and the device that computed it."""
+
+    device: str
+    fallback: bool
+    outcome: Outcome
+
+
+Result = Answer | RequestError
+
+
+def output_for(top_k: int) -> Output:
+    """As users give it, 0 asks for every score."""
+    return top_k or "scores"

@@ -1,0 +1,48 @@
+"""A front and the supervisor in one process: all of Tripod but HTTP."""
+
+import os
+import weakref
+from collections.abc import Sequence
+
+from tripod.config import Settings
+from tripod.devices.catalogue import Entry
+from tripod.devices.supervisor import Supervisor
+from tripod.inference.front import Front, Seat
+from tripod.loop import together
+from tripod.processes import arena
+
+
+def only_front(settings: Settings, supervisor: Supervisor) -> Front:
+    front = Front(settings, supervisor, Seat(arena_file=arena.create()))
+    if front.arena_file is not None:
+        weakref.finalize(front, os.close, front.arena_file)
+    supervisor.join(front)
+    return front
+
+
+class Service:
+    """Starts and stops the two together. As a context, it gives the front."""
+
+    def __init__(self, settings: Settings, entries: Sequence[Entry] = ()) -> None:
+        """With `entries`, only those are served, and unwanted devices are not even listed."""
+        self.supervisor = Supervisor(settings, entries)
+        self.front = only_front(settings, self.supervisor)
+
+    async def __aenter__(self) -> Front:
+        try:
+            await self.start()
+        except BaseException:
+            await self.stop()
+            raise
+        return self.front
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.stop()
+
+    async def start(self) -> None:
+        """Raises `UserError`. Call `stop` in either case."""
+        await together(self.supervisor.start(), self.front.start())
+
+    async def stop(self) -> None:
+        await self.supervisor.stop()
+        await self.front.stop()

@@ -1,0 +1,70 @@
+"""Classifies any number of images in bounded memory, for callers in this process."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from pathlib import Path
+from typing import TypeVar
+
+from tripod.devices.routes import Pin, ServedModel
+from tripod.errors import RequestError
+from tripod.inference.front import Front
+from tripod.inference.request import ImageFile, Request, Result, Unreadable, Upload, output_for
+from tripod_backends.budget import size_text
+
+T = TypeVar("T")
+
+Image = bytes | Path
+
+
+def read_image(image: Image, max_bytes: int) -> Upload:
+    if isinstance(image, bytes):
+        return ImageFile(image)
+    try:
+        with image.open("rb") as file:
+            # Asking for the limit itself would allocate that much for every file.
+            data = file.read(min(max_bytes + 1, image.stat().st_size or max_bytes + 1))
+    except (OSError, ValueError) as error:
+        detail = f"cannot read the file: {getattr(error, 'strerror', error)}; check its path"
+        return Unreadable(RequestError("bad_request", detail))
+    if len(data) > max_bytes:
+        detail = f"the file is over {size_text(max_bytes)}; shrink it, or raise --max-body"
+        return Unreadable(RequestError("too_large", detail))
+    return ImageFile(data) if data else Unreadable(RequestError("empty_image", "the file is empty; copy it again"))
+
+
+async def in_order(
+    images: Iterable[Image], work: Callable[[Upload], Awaitable[T]], width: int, max_bytes: int
+) -> AsyncIterator[T]:
+    """Keeps `width` images under way, or fewer if they are large."""
+    pending: deque[tuple[asyncio.Future[T], int]] = deque()
+    held_bytes = 0
+    try:
+        for image in images:
+            file = read_image(image, max_bytes)
+            size_bytes = len(file.data) if isinstance(file, ImageFile) else 0
+            pending.append((asyncio.ensure_future(work(file)), size_bytes))
+            held_bytes += size_bytes
+            while len(pending) >= width or held_bytes > 2 * max_bytes:
+                yield await pending[0][0]
+                held_bytes -= pending.popleft()[1]
+        while pending:
+            yield await pending[0][0]
+            pending.popleft()
+    finally:
+        for future, _ in pending:
+            future.cancel()
+
+
+def classify_all(
+    front: Front, model: ServedModel, images: Iterable[Image], top_k: int, pin: Pin = None
+) -> AsyncIterator[Result]:
+    async def one(file: Upload) -> Result:
+        try:
+            return (await front.classify(Request(model=model, images=[file], output=output_for(top_k), pin=pin)))[0]
+        except RequestError as error:
+            return error
+
+    placements = [each for each in model.placements if each.device.id in pin] if pin else model.answering
+    width = 3 * sum(each.max_batch for each in placements)
+    return in_order(images, one, width + front.decoders.size, front.settings.max_body)

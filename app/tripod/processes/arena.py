@@ -1,0 +1,62 @@
+"""The file in memory through which a front's decoders pass pixels to the workers, so that the front carries none.
+
+It has no name and is not in `/dev/shm`. Where there is no such file, or it is full, pixels travel in messages.
+"""
+
+import os
+from collections import defaultdict
+from contextlib import suppress
+
+# More than this is given back whenever nothing is in use.
+_KEPT_BYTES = 16 << 20
+
+
+def create() -> int | None:
+    with suppress(AttributeError, OSError):
+        return os.memfd_create("tripod-pixels")
+    return None
+
+
+class Slot:
+    """Room for one image. It is free again once nothing refers to it, so whoever has it written must keep it."""
+
+    __slots__ = ("_free", "descriptor", "offset")
+
+    def __init__(self, descriptor: int, offset: int, free: list[int]) -> None:
+        self.descriptor, self.offset, self._free = descriptor, offset, free
+
+    def __del__(self) -> None:
+        self._free.append(self.offset)
+
+    def __reduce__(self) -> tuple[type[tuple[int, ...]], tuple[tuple[int, int]]]:
+        """A decoder inherits the file under the same number."""
+        return tuple, ((self.descriptor, self.offset),)
+
+
+class Arena:
+    """Owns the division of one such file into slots. The one freed last is used first, as it is still in the cache."""
+
+    def __init__(self, descriptor: int | None, most_bytes: int) -> None:
+        self.descriptor = descriptor
+        self._most_bytes = most_bytes
+        self._size_bytes = 0
+        self._free: defaultdict[int, list[int]] = defaultdict(list)
+
+    def take(self, size_bytes: int) -> Slot | None:
+        if self.descriptor is None:
+            return None
+        free = self._free[size_bytes]
+        if not free:
+            if self._size_bytes + size_bytes > self._most_bytes:
+                return None
+            free.append(self._size_bytes)
+            self._size_bytes += size_bytes
+        return Slot(self.descriptor, free.pop(), free)
+
+    def trim(self) -> None:
+        if self._size_bytes <= _KEPT_BYTES or self.descriptor is None:
+            return
+        if sum(size_bytes * len(free) for size_bytes, free in self._free.items()) == self._size_bytes:
+            os.ftruncate(self.descriptor, 0)
+            self._free.clear()
+            self._size_bytes = 0

@@ -1,0 +1,1 @@
+"""Turns a float model into an int8 one."""

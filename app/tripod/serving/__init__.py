@@ -1,1 +1,0 @@
-"""Queues, batching, placement, and the supervision of workers."""

@@ -1,0 +1,1 @@
+"""Tries hosts, devices and models outside a server."""

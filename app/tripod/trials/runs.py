@@ -1,0 +1,126 @@
+"""Opens a device outside a server, to try a model on it."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from tripod.config import Settings
+from tripod.devices import plan
+from tripod.devices.catalogue import only_entry
+from tripod.devices.inventory import Inventory, discover
+from tripod.errors import UserError
+from tripod.models.prepare import Prepared
+from tripod.processes.frames import Bug
+from tripod.processes.parent import ChildLost
+from tripod.worker.client import WorkerClient
+from tripod.worker.messages import Loaded, Order, Outcome
+from tripod_backends import BackendError, Device, Limits
+from tripod_backends.memo import LoadAgain
+
+_SECONDS = 1800
+_KEY = "trial"
+
+
+class Failed(UserError):
+    """The device or the model did not work; other trials can go on."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Trial:
+    """A model as it loaded, and the memory that it took."""
+
+    loaded: Loaded
+    used_bytes: int
+
+
+class LaboratoryClient(WorkerClient):
+    """A worker that can also measure."""
+
+    async def seconds_per_image(self, images: int, seconds: float, key: str = _KEY) -> float:
+        return float(await self.call("seconds_per_image", key, images, seconds, lane=_KEY))
+
+    async def best(self, key: str, images: list[bytes]) -> list[Outcome]:
+        """The best class for each image's pixels."""
+        found: list[Outcome] = await self.call("best", key, images, lane=_KEY)
+        return found
+
+    async def prove(self, *, seconds: float | None = None) -> None:
+        await self.call("prove", lane=_KEY, seconds=seconds)
+
+
+def chosen_devices(settings: Settings, inventory: Inventory) -> list[Device]:
+    """Those that are named, or under `auto` all that there are."""
+    if settings.device == ("auto",):
+        return list(inventory.devices)
+    return list(plan.choose(plan.Selection(devices=settings.device, fallback=()), inventory).primary)
+
+
+def limits_for(device: Device, settings: Settings, inventory: Inventory) -> Limits:
+    route = plan.Choice(primary=(device,), fallback=(), auto=False)
+    return plan.limits([route], settings.memory_limit, inventory).get(device.id, Limits())
+
+
+@asynccontextmanager
+async def laboratory(device: Device, limits: Limits) -> AsyncIterator[LaboratoryClient]:
+    if device.problem:
+        raise Failed(device.problem)
+    child = await LaboratoryClient.start("tripod.trials.laboratory:Laboratory")
+    try:
+        await child.open(device, limits, seconds=_SECONDS)
+        yield child
+    except BackendError as error:
+        raise Failed(str(error)) from error
+    except (ChildLost, Bug) as error:
+        raise Failed(f"its worker failed ({error}); update the driver, or use another device") from error
+    finally:
+        await child.close()
+
+
+async def load(child: WorkerClient, prepared: Prepared, precision: str, max_batch: int, key: str = _KEY) -> Trial:
+    order = Order(
+        model=replace(prepared.model, precision=precision, max_batch=max_batch),
+        activation=prepared.activation,
+        label_offset=prepared.label_offset,
+        longest_seconds=_SECONDS,
+        fp32_if_lacking=False,
+    )
+    before = await child.status()
+    found = await child.load(key, order, seconds=_SECONDS)
+    after = await child.status()
+    return Trial(loaded=found, used_bytes=after.memory.used_bytes - before.memory.used_bytes)
+
+
+@asynccontextmanager
+async def loaded(
+    device: Device, limits: Limits, prepared: Prepared, precision: str, max_batch: int
+) -> AsyncIterator[tuple[LaboratoryClient, Trial]]:
+    """A laboratory that holds the model."""
+    while True:
+        async with laboratory(device, limits) as child:
+            try:
+                trial = await load(child, prepared, precision, max_batch)
+            except LoadAgain as error:
+                prepared = replace(prepared, model=replace(prepared.model, memo=error.memo))
+            else:
+                yield child, trial
+                return
+
+
+async def on_opencl(settings: Settings, method: Literal["layers", "tune"]) -> AsyncIterator[tuple[Device, Any]]:
+    """What one of the laboratory's methods finds for the model, on each OpenCL device in turn."""
+    entry, inventory = only_entry(settings), await discover()
+    devices = _opencl_devices(settings, inventory)
+    model = replace((await entry.prepare()).model, max_batch=entry.max_batch or 1)
+    for device in devices:
+        async with laboratory(device, limits_for(device, settings, inventory)) as child:
+            found = await child.call(method, model, lane=_KEY)
+        yield device, found
+
+
+def _opencl_devices(settings: Settings, inventory: Inventory) -> list[Device]:
+    selection = plan.Selection(devices=("opencl",) if settings.device == ("auto",) else settings.device, fallback=())
+    devices = plan.choose(selection, inventory).primary
+    if others := [device.id for device in devices if device.backend != "opencl"]:
+        raise UserError(f"this works on Tripod's own OpenCL kernels, and not on {others[0]}; use --device opencl")
+    return list(devices)

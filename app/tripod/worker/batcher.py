@@ -1,0 +1,230 @@
+"""Runs what the fronts have sent, in batches, and tells them what came of it."""
+
+import threading
+import time
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from queue import SimpleQueue
+
+import numpy as np
+
+from tripod.worker.checks import still_right
+from tripod.worker.link import FrontLink
+from tripod.worker.messages import (
+    BatchLimit,
+    Broken,
+    Finished,
+    Line,
+    Loaded,
+    Notice,
+    Order,
+    Outcome,
+    Proven,
+    Returned,
+    Started,
+)
+from tripod.worker.queue import Batch, BatchSize, Job, Queue
+from tripod.worker.scores import outcomes
+from tripod_backends import BackendError, DeviceLost, OutOfMemory, Scores, Session
+
+_IDLE_SECONDS = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Resident:
+    """A loaded model. Its session is loaded, run and closed on `lane`, a thread of its own."""
+
+    order: Order
+    session: Session
+    loaded: Loaded
+    lane: ThreadPoolExecutor
+    size: BatchSize
+
+
+class Batcher:
+    """Owns the device's queue. Any thread may call it."""
+
+    def __init__(self) -> None:
+        self.residents: dict[str, Resident] = {}
+        self.notices: SimpleQueue[Notice] = SimpleQueue()
+        self._lock = threading.Condition()
+        self._queue: Queue[FrontLink] = Queue()
+        self._begun_at: dict[Batch[FrontLink], float] = {}
+        self._collector = ThreadPoolExecutor(1, "collector")
+        self._last_success = time.monotonic()
+        self._proven = self._broken = False
+
+    def add(self, key: str, resident: Resident) -> None:
+        with self._lock:
+            self.residents[key] = resident
+            self._queue.add_model(key, resident.size, resident.loaded.in_flight)
+
+    def remove(self, key: str) -> Resident | None:
+        """Waits for its batches that are running."""
+        with self._lock:
+            _give_back(self._queue.remove_model(key), Returned((), "unloaded", ""))
+            self._lock.wait_for(lambda: all(batch.key != key for batch in self._queue.running))
+            return self.residents.pop(key, None)
+
+    def serve(self, front: FrontLink) -> None:
+        """Until the front has gone."""
+        for images, abandoned in front.received():
+            with self._lock:
+                for number, line, payload in images:
+                    if not self._queue.put(job := Job(front, number, Line(*line), payload)):
+                        _give_back([job], Returned((), "unloaded", ""))
+                if abandoned:
+                    self._queue.drop(front, set(abandoned).__contains__)
+                self._schedule()
+        with self._lock:
+            self._queue.drop(front, lambda _: True)
+
+    def check(self, key: str, batch_seconds: float) -> None:
+        """Raises `DeviceLost` if a batch is overdue, or if the device is idle and no longer gets that model right."""
+        now = time.monotonic()
+        with self._lock:
+            if any(now - begun_at > batch_seconds for begun_at in self._begun_at.values()):
+                raise DeviceLost(f"it gave no answer within {batch_seconds:g} s")
+            for name, each in self.residents.items():
+                if each.size.restore(now):
+                    self.notices.put(BatchLimit(name, each.size.now))
+            resident = self.residents.get(key)
+            if not resident or self._queue.running or now - self._last_success < _IDLE_SECONDS:
+                return
+            probing = resident.lane.submit(self._probe, resident)
+        probing.result()
+
+    def _schedule(self) -> None:
+        while not self._broken and (batch := self._queue.take()):
+            self._begun_at[batch] = time.monotonic()
+            resident = self.residents[batch.key]
+            resident.lane.submit(self._start, resident, batch)
+
+    def _start(self, resident: Resident, batch: Batch[FrontLink]) -> None:
+        jobs, image, started = batch.jobs, resident.order.model.input, time.monotonic()
+        for front, places in _by_front(jobs).items():
+            front.send(Started([jobs[place].number for place in places], len(jobs), started))
+        try:
+            if batch.form == "tensor":
+                images = np.empty(image.shape(len(jobs)), np.float32)
+            else:
+                images = np.empty(image.pixel_shape(len(jobs)), np.uint8)
+            view, size_bytes = images.data.cast("B"), images[0].nbytes
+            for place, job in enumerate(jobs):
+                job.front.copy(job.payload, view[place * size_bytes : (place + 1) * size_bytes])
+            collect = resident.session.start(images)
+        except BaseException as error:
+            self._fail(resident, batch, error)
+            return
+        if resident.loaded.in_flight == 1:
+            self._collect(resident, batch, collect, started)
+        else:
+            self._collector.submit(self._collect, resident, batch, collect, started)
+
+    def _collect(
+        self, resident: Resident, batch: Batch[FrontLink], collect: Callable[[], Scores], started: float
+    ) -> None:
+        order = resident.order
+        try:
+            found = outcomes(collect(), order.activation, order.label_offset, [job.line.output for job in batch.jobs])
+        except BaseException as error:
+            resident.lane.submit(self._fail, resident, batch, error)
+            return
+        if None in found:
+            resident.lane.submit(self._finish_if_sound, resident, batch, found, started)
+        else:
+            self._finish(batch, found, started)
+
+    def _finish_if_sound(
+        self, resident: Resident, batch: Batch[FrontLink], found: list[Outcome], started: float
+    ) -> None:
+        """Scores that are not finite are their image's fault only if the device still gets a known one right."""
+        try:
+            self._probe(resident)
+        except DeviceLost as error:
+            self._break(batch, str(error))
+        else:
+            self._finish(batch, found, started)
+
+    def _finish(self, batch: Batch[FrontLink], found: list[Outcome], started: float) -> None:
+        self._succeeded()
+        jobs, seconds = batch.jobs, self._last_success - started
+        for index, (front, places) in enumerate(_by_front(jobs).items()):
+            numbers, theirs = [jobs[place].number for place in places], [found[place] for place in places]
+            front.send(Finished(numbers, theirs, seconds, None if index else len(jobs)))
+        self._done(batch)
+
+    def _fail(self, resident: Resident, batch: Batch[FrontLink], error: BaseException) -> None:
+        jobs, detail = batch.jobs, _described(error)
+        # Where one image does not fit, a new worker starts with a new budget, from what is free then.
+        if isinstance(error, DeviceLost) or (isinstance(error, OutOfMemory) and len(jobs) == 1):
+            self._break(batch, detail)
+            return
+        if isinstance(error, OutOfMemory):
+            with self._lock:
+                resident.size.lower(len(jobs) // 2, time.monotonic())
+                self.notices.put(BatchLimit(batch.key, resident.size.now))
+        else:
+            try:
+                self._probe(resident)
+            except DeviceLost as lost:
+                self._break(batch, str(lost))
+                return
+        _give_back(jobs, Returned((), "memory" if isinstance(error, OutOfMemory) else "error", detail))
+        self._done(batch)
+
+    def _probe(self, resident: Resident) -> None:
+        """Raises `DeviceLost` unless the model still gives the answer that it gave when it was loaded."""
+        self._collector.submit(int).result()  # Batches in flight own the session's buffers.
+        try:
+            right = still_right(resident.session, resident.order.model, resident.loaded)
+        except DeviceLost:
+            raise
+        except BaseException as error:
+            raise DeviceLost(f"a probe failed: {_described(error)}") from error
+        if not right:
+            raise DeviceLost(f"a probe of {resident.order.model.name} gave wrong or non-finite scores")
+        self._succeeded()
+
+    def _succeeded(self) -> None:
+        self._last_success = time.monotonic()
+        if not self._proven:
+            self._proven = True
+            self.notices.put(Proven())
+
+    def _break(self, batch: Batch[FrontLink], reason: str) -> None:
+        self._broken = True
+        for front in _by_front(batch.jobs):
+            front.send(Broken(reason))
+        self.notices.put(Broken(reason))
+
+    def _done(self, batch: Batch[FrontLink]) -> None:
+        with self._lock:
+            self._queue.done(batch)
+            del self._begun_at[batch]
+            self._schedule()
+            self._lock.notify_all()
+
+
+def _by_front(jobs: Sequence[Job[FrontLink]]) -> dict[FrontLink, list[int]]:
+    places = defaultdict(list)
+    for place, job in enumerate(jobs):
+        places[job.front].append(place)
+    return places
+
+
+def _give_back(jobs: Sequence[Job[FrontLink]], report: Returned) -> None:
+    for front, places in _by_front(jobs).items():
+        front.send(report._replace(numbers=[jobs[place].number for place in places]))
+
+
+def _described(error: BaseException) -> str:
+    if isinstance(error, BackendError):
+        return str(error)
+    with suppress(OSError):
+        traceback.print_exception(error)
+    return f"{type(error).__name__}: {error}"

@@ -1,0 +1,135 @@
+"""Loads a model on a device and proves it there. Runs in the worker."""
+
+import time
+from dataclasses import replace
+
+import numpy as np
+
+from tripod.worker.messages import Loaded, Order
+from tripod_backends import Adapter, Device, Model, Scores, Session, UnsupportedModel
+from tripod_backends.memo import LoadAgain
+from tripod_backends.tolerance import relative_difference, tolerance
+
+_SAMPLES = 2
+# A CPU's time grows in step with the batch, so small ones tell as much. Its threads may take an image each, but for
+# any number of threads, one of these sizes has two images run together.
+_CPU_BATCHES = (2, 4)
+
+
+def load_checked(adapter: Adapter, order: Order) -> tuple[Session, Loaded]:
+    model = order.model
+    if model.precision == "fp32":
+        session, loaded = _load(adapter, order)
+        if (fastest := adapter.precisions()[0]) != "fp32" and not model.quantised and model.engine == "auto":
+            loaded = replace(
+                loaded, notes=(*loaded.notes, f"--precision fast would run {fastest}, which is faster here")
+            )
+        return session, loaded
+    plain = replace(order, model=replace(model, precision="fp32"))
+    try:
+        return _load_reduced(adapter, order, plain)
+    except UnsupportedModel as error:
+        if model.precision != "fast" and not order.fp32_if_lacking:
+            raise
+        session, loaded = _load(adapter, plain)
+        return session, replace(loaded, notes=(*loaded.notes, f"runs fp32, because {str(error).partition('; ')[0]}"))
+
+
+def _load_reduced(adapter: Adapter, order: Order, plain: Order) -> tuple[Session, Loaded]:
+    """One session at a time, so that the comparison with fp32 needs no memory of its own."""
+    device_id, offered = adapter.device.id, adapter.precisions()
+    precision = offered[0] if order.model.precision == "fast" else order.model.precision
+    if precision not in offered or precision == "fp32":
+        raise UnsupportedModel(f"{device_id} offers only {', '.join(offered)}; choose one with --precision, or fast")
+    if order.model.quantised:
+        raise UnsupportedModel(f"{order.model.name} is quantised already; leave --precision out")
+    expected = _reference(adapter, plain)
+    session, loaded = _load(adapter, replace(order, model=replace(order.model, precision=precision)))
+    if (difference := relative_difference(loaded.sample, expected.sample)) > loaded.tolerance:
+        session.close()
+        raise UnsupportedModel(
+            f"{order.model.name} at {precision} differs from fp32 by {difference:.0%} on {device_id}; "
+            "use --precision fp32"
+        )
+    return session, loaded
+
+
+def _reference(adapter: Adapter, plain: Order) -> Loaded:
+    memo = plain.model.memo
+    try:
+        session, loaded = _load(
+            adapter, replace(plain, model=replace(plain.model, max_batch=1, memo=replace(memo, brief=True)))
+        )
+    except LoadAgain as error:
+        raise LoadAgain(str(error), replace(error.memo, brief=memo.brief)) from error
+    session.close()
+    return loaded
+
+
+def _load(adapter: Adapter, order: Order) -> tuple[Session, Loaded]:
+    session = adapter.load(order.model)
+    try:
+        return session, _check(session, order, adapter.device)
+    except BaseException:
+        session.close()
+        raise
+
+
+def _check(session: Session, order: Order, device: Device) -> Loaded:
+    model = order.model
+    allowed = tolerance(session.precision, model.input.dtype, quantised=model.quantised)
+    images = model.input.sample(_SAMPLES)
+    singles, single_seconds = zip(*(_timed(session, images[i : i + 1]) for i in range(_SAMPLES)), strict=True)
+    sample = np.concatenate(singles)
+    where = f"{model.name} on {device.id}"
+    if sample.shape != (_SAMPLES, model.outputs) or not np.isfinite(sample).all():
+        raise UnsupportedModel(f"{where} gives no finite scores; check its weights, and its range, mean and std")
+    if relative_difference(session.run(images[:1]), sample[:1]) > allowed:
+        raise UnsupportedModel(f"{where} answers one image differently each time; call eval() and export it again")
+
+    notes = list(session.notes)
+    if model.engine not in ("auto", session.engine):
+        notes.append(f"--engine {model.engine} is for cuda and cpu, and has no effect here")
+    max_batch = min(session.max_batch, model.max_batch)
+    seconds_per_image = min(single_seconds)
+    size = _within(order.longest_seconds, seconds_per_image, max_batch)
+    if size > 1:
+        for count in sorted({min(each, max_batch) for each in _CPU_BATCHES}) if device.kind == "cpu" else [size]:
+            picks = np.arange(count) % _SAMPLES
+            together, seconds = _timed(session, images[picks])
+            if relative_difference(together, sample[picks]) > allowed:
+                raise UnsupportedModel(
+                    f"{where} lets the images of a batch change each other's scores; call eval() and export it "
+                    "again, or serve it with --max-batch 1"
+                )
+            seconds_per_image = seconds / count
+        size = _within(order.longest_seconds, seconds_per_image, max_batch)
+    if size < max_batch:
+        notes.append(f"max_batch is {size}, so that a batch takes at most a third of --batch-timeout")
+    if min(single_seconds) > 3 * order.longest_seconds:
+        raise UnsupportedModel(f"{where} takes {min(single_seconds):.2g} s for one image; raise --batch-timeout")
+    return Loaded(
+        engine=session.engine,
+        precision="int8" if model.quantised else session.precision,
+        max_batch=size,
+        in_flight=session.in_flight,
+        notes=tuple(notes),
+        seconds_per_image=seconds_per_image,
+        sample=sample,
+        tolerance=allowed,
+        memo=session.memo or model.memo,
+    )
+
+
+def _within(seconds: float, seconds_per_image: float, most: int) -> int:
+    return max(1, min(most, int(seconds / max(seconds_per_image, 1e-9))))
+
+
+def _timed(session: Session, batch: np.ndarray) -> tuple[Scores, float]:
+    started = time.perf_counter()
+    scores = session.run(batch)
+    return scores, time.perf_counter() - started
+
+
+def still_right(session: Session, model: Model, loaded: Loaded) -> bool:
+    return relative_difference(session.run(model.input.sample(_SAMPLES)[:1]), loaded.sample[:1]) <= loaded.tolerance

@@ -1,0 +1,73 @@
+"""The object inside a device's worker process: what the supervisor may ask of it."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from tripod.processes import door
+from tripod.worker.batcher import Batcher, Resident
+from tripod.worker.checks import load_checked
+from tripod.worker.link import FrontLink
+from tripod.worker.messages import Broken, Loaded, Notice, Order, Status
+from tripod.worker.queue import BatchSize
+from tripod_backends import Adapter, Device, Limits, Unavailable
+from tripod_backends.registry import adapter_class
+
+
+def _identity(device: Device) -> tuple[str, str | None]:
+    """A processor's name may count its threads, which a new quota changes."""
+    return device.kind, device.uuid or device.pci_address or (None if device.kind == "cpu" else device.name)
+
+
+class Worker:
+    """Owns one device's adapter."""
+
+    adapter: Adapter
+
+    def __init__(self) -> None:
+        self._batcher = Batcher()
+
+    def ping(self) -> None:
+        """Its answer shows that the process runs."""
+
+    def open(self, device: Device, limits: Limits) -> None:
+        """Ids are positions in a list, and so move to other hardware when a device goes."""
+        kind = adapter_class(device.backend)
+        found = [each for each in kind.devices() if _identity(each) == _identity(device)]
+        if not found:
+            raise Unavailable(
+                f"{device.name} is no longer listed; check its driver, and that the container still has it"
+            )
+        now = max(found, key=lambda each: (each.name == device.name, each.id == device.id))
+        self.adapter = kind.open(now.id, limits)
+
+    def status(self) -> Status:
+        return Status(memory=self.adapter.memory(), sensors=self.adapter.sensors())
+
+    def load(self, key: str, order: Order) -> Loaded:
+        lane = ThreadPoolExecutor(1, key)
+        session, loaded = lane.submit(load_checked, self.adapter, order).result()
+        self._batcher.add(key, Resident(order, session, loaded, lane, BatchSize(loaded.max_batch)))
+        return loaded
+
+    def unload(self, key: str) -> None:
+        if resident := self._batcher.remove(key):
+            with resident.lane:
+                resident.lane.submit(resident.session.close).result()
+
+    def check(self, key: str, batch_seconds: float) -> None:
+        self._batcher.check(key, batch_seconds)
+
+    def notice(self) -> Notice:
+        return self._batcher.notices.get()
+
+    def connect(self, parcel: door.Parcel) -> None:
+        channel, files = door.receive(parcel)
+        link = FrontLink(channel, files[0] if files else None)
+        threading.Thread(target=self._serve, args=(link,), name="front", daemon=True).start()
+
+    def _serve(self, link: FrontLink) -> None:
+        try:
+            self._batcher.serve(link)
+        except BaseException as error:
+            self._batcher.notices.put(Broken(f"it could not read from a front ({error!r})"))
+            raise

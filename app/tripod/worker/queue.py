@@ -1,0 +1,126 @@
+"""Which images a device runs next. There is no timer: models take turns, a batch each, and requests, an image each."""
+
+from collections import OrderedDict, deque
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, TypeVar
+
+from tripod.worker.messages import Form, Line, Payload
+
+_FIRST_SQUEEZE_SECONDS = 5
+_LONGEST_SQUEEZE_SECONDS = 300
+
+Front = TypeVar("Front", bound=Hashable)
+
+
+class Job(NamedTuple, Generic[Front]):
+    """One image. Its `number` is its front's own."""
+
+    front: Front
+    number: int
+    line: Line
+    payload: Payload
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Batch(Generic[Front]):
+    """Images of one model and one form. A `suspect` one has the device to itself, so that a failure is its own."""
+
+    key: str
+    form: Form
+    suspect: bool
+    jobs: list[Job[Front]]
+
+
+class BatchSize:
+    """Falls when memory runs out. The shortage may be another job's and pass, so the full size is tried again."""
+
+    def __init__(self, full: int) -> None:
+        self.now = self._full = full
+        self._pause_seconds = self._until = 0.0
+
+    def lower(self, size: int, time: float) -> None:
+        """If the shortage is back soon after a try, the next try waits longer."""
+        if self.now == self._full:
+            again = time < self._until + self._pause_seconds
+            longer = min(2 * self._pause_seconds, _LONGEST_SQUEEZE_SECONDS)
+            self._pause_seconds = longer if again else _FIRST_SQUEEZE_SECONDS
+        self.now, self._until = min(self.now, size), time + self._pause_seconds
+
+    def restore(self, time: float) -> bool:
+        due = self.now < self._full and time > self._until
+        if due:
+            self.now = self._full
+        return due
+
+
+@dataclass(slots=True)
+class _Model(Generic[Front]):
+    size: BatchSize
+    in_flight: int
+    lines: OrderedDict[tuple[Front, Line], deque[Job[Front]]] = field(default_factory=OrderedDict)
+
+
+class Queue(Generic[Front]):
+    """Owns what waits for one device, and knows what runs on it. The model or line at the head has the next turn."""
+
+    def __init__(self) -> None:
+        self._models: OrderedDict[str, _Model[Front]] = OrderedDict()
+        self.running: list[Batch[Front]] = []
+
+    def __len__(self) -> int:
+        return sum(len(jobs) for model in self._models.values() for jobs in model.lines.values())
+
+    def add_model(self, key: str, size: BatchSize, in_flight: int) -> None:
+        self._models[key] = _Model(size, in_flight)
+
+    def remove_model(self, key: str) -> list[Job[Front]]:
+        """What was waiting for it."""
+        model = self._models.pop(key, None)
+        return [job for jobs in model.lines.values() for job in jobs] if model else []
+
+    def put(self, job: Job[Front]) -> bool:
+        """False if its model is not here."""
+        if (model := self._models.get(job.line.key)) is None:
+            return False
+        model.lines.setdefault((job.front, job.line), deque()).append(job)
+        return True
+
+    def drop(self, front: Front, abandoned: Callable[[int], bool]) -> None:
+        """Forgets the waiting images of those requests of one front."""
+        for model in self._models.values():
+            for name in [name for name in model.lines if name[0] == front and abandoned(name[1].request)]:
+                del model.lines[name]
+
+    def take(self) -> Batch[Front] | None:
+        """A model that must wait keeps its turn, or one with more batches in flight would never leave it room."""
+        for key, model in self._models.items():
+            if model.lines:
+                _, first = next(iter(model.lines))
+                suspect = first.largest_batch is not None
+                if len(self.running) >= model.in_flight or (self.running and (suspect or self.running[0].suspect)):
+                    return None
+                self._models.move_to_end(key)
+                self.running.append(Batch(key, first.form, suspect, _fill(model, first)))
+                return self.running[-1]
+        return None
+
+    def done(self, batch: Batch[Front]) -> None:
+        self.running.remove(batch)
+
+
+def _fill(model: _Model[Front], first: Line) -> list[Job[Front]]:
+    most = min(model.size.now, first.largest_batch or model.size.now)
+    turns = deque(
+        name for name in model.lines if name[1].form == first.form and name[1].largest_batch == first.largest_batch
+    )
+    jobs: list[Job[Front]] = []
+    while turns and len(jobs) < most:
+        waiting = model.lines[name := turns.popleft()]
+        jobs.append(waiting.popleft())
+        if waiting:
+            turns.append(name)
+            model.lines.move_to_end(name)
+        else:
+            del model.lines[name]
+    return jobs
