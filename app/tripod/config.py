@@ -78,6 +78,9 @@ class Settings(BaseSettings):
     engine: Engine = _about(
         "auto", "What runs a model on cuda and cpu: onnxruntime, torch, openvino, or auto, which on cuda times them."
     )
+    decode: Annotated[Literal["cpu", "device"], BeforeValidator(keyword)] = _about(
+        "cpu", "Where plain JPEGs are decoded: cpu, or device, which is nvJPEG on cuda."
+    )
     max_batch: BatchSize | None = _about(
         None, "Most images in a batch. Without it, cuda measures one of up to 128; other GPUs take 16, and a CPU 8."
     )

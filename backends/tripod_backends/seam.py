@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal, Self
 
+from tripod_backends.jpegs import JpegDecoder
 from tripod_backends.memo import Memo
 from tripod_backends.model import Batch, Model, Scores
 
@@ -60,6 +61,8 @@ class Session(ABC):
     notes: Sequence[str] = ()
     """What the operator should know, such as a fast path that could not be taken."""
     memo: Memo | None = None
+    """Private to the built-in adapters."""
+    jpeg_decoder: JpegDecoder | None = None
     """Private to the built-in adapters."""
 
     @abstractmethod

@@ -22,6 +22,7 @@ class Entry:
     selection: Selection
     precision: str
     engine: str
+    decode: str
     max_batch: int | None
     overrides: tuple[Mapping[str, Any], ...]
 
@@ -86,6 +87,7 @@ def _entry(name: str, location: str, settings: Settings) -> Entry:
         selection=selection_of(table, settings),
         precision=table.precision or settings.precision,
         engine=table.engine or settings.engine,
+        decode=settings.decode,
         max_batch=table.max_batch or settings.max_batch,
         overrides=(settings.for_every_model(), table.given()),
     )

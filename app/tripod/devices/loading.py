@@ -73,6 +73,7 @@ def _order(state: DeviceState, model: Assignment, max_batch: int) -> Order:
         label_offset=prepared.label_offset,
         longest_seconds=state.batch_seconds / 3,
         fp32_if_lacking=model.fallback,
+        device_framing=prepared.framing if model.deployment.entry.decode == "device" else None,
     )
 
 

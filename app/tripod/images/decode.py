@@ -127,7 +127,7 @@ def _decode(data: bytes, framing: Framing, limits: DecodeLimits, granted_bytes: 
     is_jpeg = image.format in ("JPEG", "MPO")
     held_bytes, extent = 0, None
     if is_jpeg:
-        sideways = _orientation(image) >= 5
+        sideways = orientation_of(image) >= 5
         wanted = framing.scaled_size(height, width)[::-1] if sideways else framing.scaled_size(width, height)
         held_bytes = _coefficient_bytes(image, data)
         # Nearest-neighbour sampling picks single source pixels, which reduced-scale decoding would average.
@@ -148,7 +148,7 @@ def _decode(data: bytes, framing: Framing, limits: DecodeLimits, granted_bytes: 
     if not is_jpeg:
         width, height = image.size  # The TIFF decoder turns the image itself as it loads.
     across, down = extent or (width, height)
-    orientation = _orientation(image)
+    orientation = orientation_of(image)
     image = _plain(image, "L" if framing.channels == 1 else "RGB")
     if orientation in _TURNS:
         image = image.transpose(_TURNS[orientation])
@@ -158,7 +158,7 @@ def _decode(data: bytes, framing: Framing, limits: DecodeLimits, granted_bytes: 
     return resize(image, (left * across, top * down, right * across, bottom * down), framing)
 
 
-def _orientation(image: Image.Image) -> int:
+def orientation_of(image: Image.Image) -> int:
     with suppress(SyntaxError, ValueError, OSError, struct.error):  # Broken metadata does not spoil the pixels.
         if image.format not in ("JPEG", "MPO") or "exif" in image.info or "xmp" in image.info:
             value = image.getexif().get(ExifTags.Base.Orientation)

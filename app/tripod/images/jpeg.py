@@ -9,9 +9,17 @@ _END_OF_IMAGE = b"\xff\xd9"
 _BARE = frozenset({0x00, 0x01, *range(0xD0, 0xDA), 0xFF})
 # Tables, the restart interval, comments, and all application data but APP1, whose EXIF or XMP may turn the image.
 _PLAIN = frozenset({0xC4, 0xDB, 0xDD, 0xFE, 0xE0, *range(0xE2, 0xF0)})
+_APP1, _ADOBE = 0xE1, 0xEE
+# Adobe's segment can say that the colours are not YCbCr, which a device's decoder need not heed.
+_FOR_DEVICES = (_PLAIN | {_APP1}) - {_ADOBE}
+_MOST_DEVICE_PIXELS = 1 << 24
+# A device scales the whole image before it crops.
+_MOST_DEVICE_ASPECT = 4
 
 
 class Frame(NamedTuple):
+    """An image's size, and where in the file its height is."""
+
     width: int
     height: int
     height_offset: int
@@ -28,7 +36,7 @@ def components_in_first_scan(data: bytes) -> int | None:
     return None
 
 
-def plain_frame(data: bytes) -> Frame | None:
+def plain_frame(data: bytes, allowed: frozenset[int] = _PLAIN) -> Frame | None:
     """The frame of an upright, three-colour JPEG of one scan; None for anything else.
 
     The size becomes that of libjpeg's output buffer, so nothing is accepted that libjpeg could read another way.
@@ -47,10 +55,20 @@ def plain_frame(data: bytes) -> Frame | None:
             if (bits, components) != (8, 3) or not (width and height):
                 break
             frame = Frame(width, height, at + 5)
-        elif marker not in _PLAIN:
+        elif marker not in allowed:
             break
         at += 2 + length
     return None
+
+
+def device_frame(data: bytes, max_pixels: int = _MOST_DEVICE_PIXELS) -> Frame | None:
+    """The frame of a JPEG that a device may decode. One that is cut short is not, as a device might not notice."""
+    if not (data.endswith(_END_OF_IMAGE) and (frame := plain_frame(data, _FOR_DEVICES))):
+        return None
+    short, long = sorted(frame[:2])
+    return (
+        frame if short * long <= min(max_pixels, _MOST_DEVICE_PIXELS) and long <= _MOST_DEVICE_ASPECT * short else None
+    )
 
 
 def top_rows(data: bytes, frame: Frame, rows: int) -> tuple[bytes, int]:

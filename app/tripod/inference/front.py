@@ -5,14 +5,16 @@ import itertools
 import socket
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
+from typing import cast
 
 from tripod.config import Settings
 from tripod.devices.fronts import SupervisorHandle, Tally
 from tripod.devices.routes import Routes, ServedModel
 from tripod.errors import RequestError
+from tripod.images.jpeg import device_frame
 from tripod.inference.admission import Admission, Ticket
 from tripod.inference.decoders import pool_for
 from tripod.inference.link import Job
@@ -104,6 +106,7 @@ class Front:
             if not self._users[model.key]:
                 del self._users[model.key]
                 self._released.set()
+                asyncio.get_running_loop().call_soon(self._arena.trim)
 
     @asynccontextmanager
     async def deadline(self) -> AsyncIterator[None]:
@@ -122,14 +125,28 @@ class Front:
             ticket.admit(request.held_bytes)
         if error := self.routes.by_key[request.model.key].unavailable(request.pin):
             raise error
+        on_device = self.settings.decode == "device" and self._router.takes_jpegs(request.model, request.pin)
+        with self.using(request.model):
+            async with self.deadline():
+                results = await self._run(request, request.images, on_device=on_device)
+                if on_device and (places := [place for place, each in enumerate(results) if each is None]):
+                    again = await self._run(request, [request.images[place] for place in places], on_device=False)
+                    for place, result in zip(places, again, strict=True):
+                        results[place] = result
+        return cast(list[Result], results)
+
+    async def _run(
+        self, request: Request, images: Sequence[Upload | Tensor], *, on_device: bool
+    ) -> list[Result | None]:
+        """None for each JPEG that a device handed back."""
         loop, number = asyncio.get_running_loop(), next(self._numbers)
-        futures: list[asyncio.Future[Result]] = [loop.create_future() for _ in request.images]
-        waiting = zip(request.images, futures, strict=True)
+        futures: list[asyncio.Future[Result | None]] = [loop.create_future() for _ in images]
+        waiting = zip(images, futures, strict=True)
 
         async def feed() -> None:
             for image, future in waiting:
                 try:
-                    form, data = await self._input(request.model, image)
+                    form, data = await self._input(request.model, image, on_device=on_device)
                 except RequestError as error:
                     # Without its frames, which hold the body.
                     future.set_result(RequestError(error.code, error.detail))
@@ -140,26 +157,23 @@ class Front:
                     )
 
         try:
-            with self.using(request.model):
-                async with self.deadline():
-                    # A request has no more images at the decoders than there are decoders, so others get turns.
-                    feeders = min(len(futures), self.decoders.size)
-                    await (together(*(feed() for _ in range(feeders))) if feeders > 1 else feed())
-                    return [await future for future in futures]
+            # A request has no more images at the decoders than there are decoders, so others get turns.
+            feeders = min(len(futures), self.decoders.size)
+            await (together(*(feed() for _ in range(feeders))) if feeders > 1 else feed())
+            return [await future for future in futures]
         except BaseException:
             for future in futures:
                 future.cancel()
             self._router.abandon(number)
             raise
-        finally:
-            if not self._users:
-                loop.call_soon(self._arena.trim)
 
-    async def _input(self, model: ServedModel, image: Upload | Tensor) -> tuple[Form, Slot | Data]:
+    async def _input(self, model: ServedModel, image: Upload | Tensor, *, on_device: bool) -> tuple[Form, Slot | Data]:
         if isinstance(image, Unreadable):
             raise RequestError(image.error.code, image.error.detail)
         if isinstance(image, Tensor):
             return "tensor", image.data
+        if on_device and device_frame(image.data, self.settings.max_pixels):
+            return "jpeg", image.data
         framing, started = model.prepared.framing, time.monotonic()
         slot = self._arena.take(framing.size_bytes)
         pixels = await self.decoders.decode(image.data, framing, slot)

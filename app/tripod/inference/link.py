@@ -23,7 +23,8 @@ class Job:
     request: Request
     form: Form
     data: Slot | Data
-    future: asyncio.Future[Result]
+    future: asyncio.Future[Result | None]
+    """Gets None if it is a JPEG that must go to a decoder after all."""
     queued_at: float = field(default_factory=time.monotonic)
     placement: Placement | None = None
     cost_seconds: float = 0
@@ -34,7 +35,7 @@ class Job:
     """Set once it has been in a batch that failed."""
     strikes: int = 0
 
-    def finish(self, result: Result) -> None:
+    def finish(self, result: Result | None) -> None:
         if not self.future.done():
             self.future.set_result(result)
 

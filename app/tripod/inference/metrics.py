@@ -33,6 +33,8 @@ class Metrics:
         stages = Histogram("tripod_stage_seconds", "Time in each stage", ["stage"], registry=registry, buckets=_SECONDS)
         self.upload, self.decode, self.total = (stages.labels(stage) for stage in ("upload", "decode", "total"))
         self._queue, self._inference = stages.labels("queue"), stages.labels("inference")
+        jpegs = Counter("tripod_device_jpegs", "JPEGs sent to a device undecoded", ["outcome"], registry=registry)
+        self.jpegs_decoded, self.jpegs_returned = jpegs.labels("decoded"), jpegs.labels("returned")
         self._labelled = cache(self._label)
 
     def _label(self, model: str, device: str) -> tuple[Counter, Counter, Histogram]:

@@ -45,17 +45,25 @@ class Router:
         jobs = [*self._held, *(job for link in self._links.values() for job in link.jobs.values())]
         return Counter(job.request.model.name for job in jobs if not job.batch_size)
 
-    def usable(self, model: ServedModel, pin: Pin) -> list[Placement]:
+    def _usable(self, model: ServedModel, pin: Pin) -> list[Placement]:
         """A front sees a connection end before the supervisor can tell it, and turns to the fallback at once."""
         live = [each for each in self.routes.by_key[model.key].placements if each.ready and each.worker in self._links]
         if pin is not None:
             return [each for each in live if each.device.id in pin]
         return [each for each in live if not each.fallback] or live
 
+    def takes_jpegs(self, model: ServedModel, pin: Pin) -> bool:
+        usable = self._usable(model, pin)
+        return bool(usable) and all(each.loaded and each.loaded.decodes_jpegs for each in usable)
+
     def submit(self, job: Job) -> None:
+        """A JPEG that was in a batch that failed goes to a decoder, where it can harm no other and is told why."""
         model, pin = job.request.model, job.request.pin
         job.batch_size = 0
-        if usable := self.usable(model, pin):
+        if job.form == "jpeg" and (job.largest_batch or not self.takes_jpegs(model, pin)):
+            self._metrics.jpegs_returned.inc()
+            job.finish(None)
+        elif usable := self._usable(model, pin):
             job.placement = chosen = min(usable, key=self._load_of) if len(usable) > 1 else usable[0]
             job.cost_seconds = _cost_seconds(chosen)
             self._links[chosen.worker].send(job)
@@ -90,7 +98,7 @@ class Router:
                 if cause == "unloaded":  # Routes that say so are on their way.
                     self._held += jobs
                     return
-                for job in jobs if cause == "error" else ():
+                for job in jobs if cause != "memory" else ():
                     _failed(job, detail)
                 self._submit_all(jobs)
             case Broken(reason):
@@ -106,6 +114,8 @@ class Router:
         assert placement is not None
         device_id, fallback = placement.device.id, placement.fallback
         self._metrics.answered(name, device_id, [job.waited_seconds for job, _ in done], fallback=fallback)
+        if done[0][0].form == "jpeg":
+            self._metrics.jpegs_decoded.inc(len(done))
         if report.size:
             self._metrics.batch(name, device_id, report.size, report.seconds)
         for job, found in done:
@@ -132,7 +142,7 @@ def _halve(job: Job) -> None:
 
 def _failed(job: Job, detail: str) -> None:
     _halve(job)
-    if job.batch_size == 1 and job.placement:
+    if job.batch_size == 1 and job.placement and job.form != "jpeg":
         device_id = job.placement.device.id
         job.finish(RequestError("inference_failed", f"{device_id} works but failed on this image: {detail}"))
 

@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from queue import SimpleQueue
+from typing import Any
 
-import numpy as np
-
+from tripod.worker import inputs
 from tripod.worker.checks import still_right
 from tripod.worker.link import FrontLink
 from tripod.worker.messages import (
@@ -105,17 +105,14 @@ class Batcher:
             resident.lane.submit(self._start, resident, batch)
 
     def _start(self, resident: Resident, batch: Batch[FrontLink]) -> None:
-        jobs, image, started = batch.jobs, resident.order.model.input, time.monotonic()
+        jobs, started = batch.jobs, time.monotonic()
         for front, places in _by_front(jobs).items():
             front.send(Started([jobs[place].number for place in places], len(jobs), started))
         try:
-            if batch.form == "tensor":
-                images = np.empty(image.shape(len(jobs)), np.float32)
-            else:
-                images = np.empty(image.pixel_shape(len(jobs)), np.uint8)
-            view, size_bytes = images.data.cast("B"), images[0].nbytes
-            for place, job in enumerate(jobs):
-                job.front.copy(job.payload, view[place * size_bytes : (place + 1) * size_bytes])
+            images = self._decode(resident, batch) if batch.form == "jpeg" else inputs.gathered(batch, resident.order)
+            if not jobs:
+                self._done(batch)
+                return
             collect = resident.session.start(images)
         except BaseException as error:
             self._fail(resident, batch, error)
@@ -124,6 +121,14 @@ class Batcher:
             self._collect(resident, batch, collect, started)
         else:
             self._collector.submit(self._collect, resident, batch, collect, started)
+
+    def _decode(self, resident: Resident, batch: Batch[FrontLink]) -> Any:
+        """Files that fail leave the batch."""
+        kept, images = inputs.decoded(batch, resident.order, resident.session)
+        if len(kept) < len(batch.jobs):
+            _give_back([job for job in batch.jobs if job not in kept], Returned((), "undecoded", ""))
+            batch.jobs[:] = kept
+        return images
 
     def _collect(
         self, resident: Resident, batch: Batch[FrontLink], collect: Callable[[], Scores], started: float

@@ -17,6 +17,19 @@ _CPU_BATCHES = (2, 4)
 
 
 def load_checked(adapter: Adapter, order: Order) -> tuple[Session, Loaded]:
+    session, loaded = _load_at_precision(adapter, order)
+    if order.device_framing is None:
+        return session, loaded
+    from tripod.worker import jpegs  # Other workers need no Pillow.
+
+    try:
+        return session, jpegs.checked(session, loaded, order.device_framing)
+    except BaseException:
+        session.close()
+        raise
+
+
+def _load_at_precision(adapter: Adapter, order: Order) -> tuple[Session, Loaded]:
     model = order.model
     if model.precision == "fp32":
         session, loaded = _load(adapter, order)

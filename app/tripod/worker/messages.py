@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from tripod.images.geometry import Framing
 from tripod.processes.frames import Bulk, Data
 from tripod_backends import Memory, Model, Scores
 from tripod_backends.memo import Memo
@@ -14,7 +15,7 @@ Output = int | Literal["scores", "raw"]
 Outcome = tuple[list[int], list[float]] | list[float] | bytes | None
 """One image's best classes and their scores, all its scores, or its raw float32 output. None if not finite."""
 
-Form = Literal["pixels", "tensor"]
+Form = Literal["pixels", "tensor", "jpeg"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -26,6 +27,8 @@ class Order:
     label_offset: int
     longest_seconds: float
     fp32_if_lacking: bool
+    device_framing: Framing | None = None
+    """Given if the device should decode JPEGs itself."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -41,6 +44,7 @@ class Loaded:
     sample: Scores
     tolerance: float
     memo: Memo
+    decodes_jpegs: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -115,7 +119,7 @@ class Returned(NamedTuple):
     """These images have no outcome, and the device still works."""
 
     numbers: Sequence[int]
-    cause: Literal["memory", "error", "unloaded"]
+    cause: Literal["memory", "error", "unloaded", "undecoded"]
     detail: str
 
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 
 from tripod_backends.cuda.gate import GATE
-from tripod_backends.engines.pytorch import Pipeline, translated
+from tripod_backends.engines.pytorch import Pipeline
+from tripod_backends.engines.torch_errors import translated
 from tripod_backends.errors import BackendError, DeviceLost, InferenceFailed, OutOfMemory
 
 Graphs = dict[int, tuple[torch.cuda.CUDAGraph, torch.Tensor]]

@@ -3,8 +3,9 @@
 import gc
 import os
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from tripod_backends.cuda.cards import Card
 from tripod_backends.cuda.gate import GATE
@@ -21,7 +22,7 @@ class Context:
         try:
             import torch
 
-            from tripod_backends.engines.pytorch import translated
+            from tripod_backends.engines.torch_errors import translated
         except (ImportError, OSError) as error:
             raise Unavailable(f"torch failed to import: {error}; reinstall it") from error
 
@@ -38,6 +39,7 @@ class Context:
             torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
             # All models share these. cuBLAS keeps a workspace for each stream that it has met.
             self.upload, self.compute = torch.cuda.Stream(self.device), torch.cuda.Stream(self.device)
+            self._decoding, self._decoder_lock = torch.cuda.Stream(self.device), threading.Lock()
             self._total_bytes = torch.cuda.mem_get_info(self.device)[1]
         try:
             self.prove()
@@ -59,7 +61,7 @@ class Context:
         """A real convolution: a card that torch merely lists may have no kernels, or a dead context."""
         import torch
 
-        from tripod_backends.engines.pytorch import translated
+        from tripod_backends.engines.torch_errors import translated
 
         with GATE.using(), translated(f"in a test convolution on {self._card.name}", DeviceLost):
             ones = torch.ones(1, 4, 3, 3).to(self.device)
@@ -75,11 +77,29 @@ class Context:
         except DeviceLost as lost:
             raise DeviceLost(f"{self._card.name} stopped working: {error}") from lost
 
+    @contextmanager
+    def decoding(self) -> Iterator[None]:
+        """One thread at a time, on a stream that is idle before and after.
+
+        nvJPEG's hardware writes outside every stream, into memory that torch may hand out again while queued kernels
+        still read it. torch keeps each stream's memory apart, so only this stream's kernels have to be waited for.
+        """
+        import torch
+
+        done = torch.cuda.Event(blocking=True)
+        with self._decoder_lock, GATE.using(), torch.inference_mode():
+            try:
+                with torch.cuda.stream(self._decoding):
+                    yield
+            finally:
+                done.record(self._decoding)
+                done.synchronize()
+
     def seconds(self, work: Callable[[], None]) -> float:
         """By the card's clock, which also counts the time that the card waits for the host."""
         import torch
 
-        from tripod_backends.engines.pytorch import translated
+        from tripod_backends.engines.torch_errors import translated
 
         with translated("timing a model", InferenceFailed):
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
@@ -107,7 +127,7 @@ class Context:
     def release_cache(self) -> None:
         import torch
 
-        from tripod_backends.engines.pytorch import translated
+        from tripod_backends.engines.torch_errors import translated
 
         gc.collect()
         with translated(f"freeing memory on {self._card.name}", DeviceLost):

@@ -13,7 +13,8 @@ from tripod_backends.cuda.ledger import Ledger
 from tripod_backends.cuda.streaming import StreamedSession
 from tripod_backends.cuda.variants import GRAPH, ORT_CHANNELS_LAST, Variant
 from tripod_backends.engines.managed import ManagedSession
-from tripod_backends.engines.pytorch import Pipeline, graph_pipeline, module_pipeline, translated
+from tripod_backends.engines.pytorch import Pipeline, graph_pipeline, module_pipeline
+from tripod_backends.engines.torch_errors import translated
 from tripod_backends.engines.torch_graph.module import program_for
 from tripod_backends.errors import InferenceFailed, OutOfMemory, UnsupportedModel
 from tripod_backends.graph.lowering import Program

@@ -12,7 +12,9 @@ from tripod_backends.cuda.capture import Graphs, capture
 from tripod_backends.cuda.context import Context
 from tripod_backends.cuda.gate import GATE
 from tripod_backends.engines.batches import check_batch
-from tripod_backends.engines.pytorch import Pipeline, translated
+from tripod_backends.engines.pytorch import Pipeline
+from tripod_backends.engines.torch_errors import translated
+from tripod_backends.engines.torch_jpegs import TorchJpegDecoder
 from tripod_backends.errors import InferenceFailed, OutOfMemory, UnsupportedModel
 from tripod_backends.model import Batch, Scores
 from tripod_backends.seam import Session
@@ -41,6 +43,7 @@ class StreamedSession(Session):
         self._sizes = sorted({math.ceil(size / part) * part for size in sizes})
         self._graphs: Graphs = {}
         image = self._model.input
+        self.jpeg_decoder = TorchJpegDecoder(image, context.device, context.decoding)
         with translated(f"warming {self._model.name}", UnsupportedModel):
             self._input = pipeline.new_input(self._sizes[-1])
             self._free = [self._new_slot() for _ in range(self.in_flight)]
@@ -88,23 +91,26 @@ class StreamedSession(Session):
     def run(self, batch: Batch) -> Scores:
         return self.start(batch)()
 
-    def start(self, batch: Batch) -> Callable[[], Scores]:
-        check_batch(self._model, batch, self.max_batch)
+    def start(self, batch: Batch | torch.Tensor) -> Callable[[], Scores]:
+        """A tensor is pixels from this session's `jpeg_decoder`."""
+        if not isinstance(batch, torch.Tensor):
+            check_batch(self._model, batch, self.max_batch)
         doing = f"running {self._model.name}"
         with translated(doing, InferenceFailed):
             return translated(doing, InferenceFailed)(self._start(batch))
 
-    def _start(self, batch: Batch) -> Callable[[], Scores]:
+    def _start(self, batch: Batch | torch.Tensor) -> Callable[[], Scores]:
         with ExitStack() as taken:
-            slot, count = taken.enter_context(self._slot()), len(batch)
+            slot = taken.enter_context(self._slot())
             with GATE.using(), torch.inference_mode():
-                self._enqueue(batch, slot)
+                self._enqueue(batch if isinstance(batch, torch.Tensor) else self._upload(batch, slot), slot)
             held = taken.pop_all()
 
         def collect() -> Scores:
             with held, GATE.using():
                 slot.done.synchronize()
-                return slot.scores.numpy()[:count].copy()
+                # Naming `batch` here keeps its memory from the decoder until the model has read it.
+                return slot.scores.numpy()[: len(batch)].copy()
 
         return collect
 
@@ -119,15 +125,18 @@ class StreamedSession(Session):
         finally:
             self._free.append(slot)
 
-    def _enqueue(self, batch: Batch, slot: _Slot) -> None:
-        count, upload, compute = len(batch), self._context.upload, self._context.compute
-        size = next(size for size in self._sizes if size >= count)
+    def _upload(self, batch: Batch, slot: _Slot) -> torch.Tensor:
         dtype = torch.uint8 if batch.dtype == np.uint8 else torch.float32
         pinned, uploaded = (each[: batch.nbytes].view(dtype).view(batch.shape) for each in (slot.pinned, slot.uploaded))
         pinned.numpy()[:] = batch
-        with torch.cuda.stream(upload):
+        with torch.cuda.stream(self._context.upload):
             uploaded.copy_(pinned, non_blocking=True)
-        compute.wait_stream(upload)
+        self._context.compute.wait_stream(self._context.upload)
+        return uploaded
+
+    def _enqueue(self, uploaded: torch.Tensor, slot: _Slot) -> None:
+        count, compute = len(uploaded), self._context.compute
+        size = next(size for size in self._sizes if size >= count)
         with torch.cuda.stream(compute):
             self._pipeline.fill(self._input[:count], uploaded)
             if count < size:

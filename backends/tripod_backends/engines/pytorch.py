@@ -1,46 +1,22 @@
 """torch on one device. The code is the same for the CPU and a GPU."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import numpy as np
 import torch
 
 from tripod_backends.engines.batches import check_batch, padded
+from tripod_backends.engines.torch_errors import translated
 from tripod_backends.engines.torch_graph.module import GraphModule
+from tripod_backends.engines.torch_jpegs import TorchJpegDecoder
 from tripod_backends.engines.torch_modules import Classifier, open_module
 from tripod_backends.errors import (
-    BackendError,
-    DeviceLost,
     InferenceFailed,
-    OutOfMemory,
     UnsupportedModel,
-    brief,
-    means_out_of_memory,
 )
 from tripod_backends.graph.lowering import Program
 from tripod_backends.model import Batch, Model, Scores
 from tripod_backends.seam import Session
 
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-_CUDA_OUT_OF_MEMORY = 2
-# The errors after which CUDA's documentation requires a new process, with ECC (214) and unknown (999) errors.
-_CUDA_STICKY = frozenset({214, 226, 700, 702, 710, *range(714, 720), 721, 810, 911, 999})
-
-
-@contextmanager
-def translated(doing: str, otherwise: type[BackendError]) -> Iterator[None]:
-    try:
-        yield
-    except BackendError:
-        raise
-    except Exception as error:
-        code = getattr(error, "error_code", None)
-        if code in _CUDA_STICKY:
-            raise DeviceLost(f"CUDA error {code} {doing}: {brief(error)}") from error
-        if isinstance(error, torch.OutOfMemoryError) or code == _CUDA_OUT_OF_MEMORY or means_out_of_memory(error):
-            raise OutOfMemory(f"torch ran out of memory {doing}; raise --memory-limit or lower --max-batch") from error
-        raise otherwise(f"torch failed {doing}: {brief(error)}") from error
 
 
 class Pipeline:
@@ -118,12 +94,14 @@ class TorchSession(Session):
     def __init__(self, pipeline: Pipeline, *, max_batch: int) -> None:
         self._pipeline, self._model = pipeline, pipeline.model
         self.max_batch, self.precision = max_batch, pipeline.model.precision
+        self.jpeg_decoder = TorchJpegDecoder(self._model.input, pipeline.device)
         with translated(f"warming {self._model.name}", UnsupportedModel):
             # TorchScript profiles its first runs and optimises after them.
             for images in [max_batch, 1] * 2:
                 pipeline.run(self._model.input.sample(images))
 
-    def run(self, batch: Batch) -> Scores:
+    def run(self, batch: Batch | torch.Tensor) -> Scores:
+        batch = batch.numpy() if isinstance(batch, torch.Tensor) else batch
         check_batch(self._model, batch, self.max_batch)
         with translated(f"running {self._model.name}", InferenceFailed):
             return self._pipeline.run(batch)

@@ -22,7 +22,7 @@ from tripod.models.sources import Source
 from tripod_backends import ImageInput, Model, TorchSource, UnsupportedModel, host
 from tripod_backends.engines.batches import in_fixed_batches
 from tripod_backends.engines.ort import OrtSession
-from tripod_backends.engines.pytorch import translated
+from tripod_backends.engines.torch_errors import translated
 from tripod_backends.engines.torch_modules import Classifier, open_module
 from tripod_backends.errors import brief
 from tripod_backends.graph.signature import DeclaredInput

@@ -1,0 +1,36 @@
+"""From a batch's jobs to what its session takes."""
+
+from typing import Any
+
+import numpy as np
+
+from tripod.worker.link import FrontLink
+from tripod.worker.messages import Order
+from tripod.worker.queue import Batch, Job
+from tripod_backends import Session
+
+
+def gathered(batch: Batch[FrontLink], order: Order) -> np.ndarray:
+    image, count = order.model.input, len(batch.jobs)
+    if batch.form == "tensor":
+        images = np.empty(image.shape(count), np.float32)
+    else:
+        images = np.empty(image.pixel_shape(count), np.uint8)
+    view, size_bytes = images.data.cast("B"), images[0].nbytes
+    for place, job in enumerate(batch.jobs):
+        job.front.copy(job.payload, view[place * size_bytes : (place + 1) * size_bytes])
+    return images
+
+
+def decoded(batch: Batch[FrontLink], order: Order, session: Session) -> tuple[list[Job[FrontLink]], Any]:
+    """The jobs whose files the device could decode, and their pixels."""
+    from tripod.worker.jpegs import described
+
+    assert session.jpeg_decoder and order.device_framing
+    readable = [
+        (job, jpeg)
+        for job in batch.jobs
+        if isinstance(job.payload, bytes) and (jpeg := described(job.payload, order.device_framing))
+    ]
+    places, images = session.jpeg_decoder.decode([jpeg for _, jpeg in readable])
+    return [readable[place][0] for place in places], images

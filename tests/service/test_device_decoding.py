@@ -1,0 +1,121 @@
+"""`--decode device`, on torch's CPU and on the fake card."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from PIL import ExifTags, Image
+
+from tests.service.test_decisions import LOADED
+from tests.support.pictures import encoded, photo
+from tests.support.processes import plugins, serving
+from tripod.images.decode import decode
+from tripod.images.geometry import Framing
+from tripod.images.jpeg import device_frame
+from tripod.images.limits import DecodeLimits
+from tripod.worker import jpegs
+from tripod_backends import ImageInput
+
+pytestmark = pytest.mark.needs("torch")
+
+FRAMING = Framing(height=224, width=224, crop_fraction=0.875)
+
+
+def jpeg(name="chelsea.png", orientation=None, size=None, **options):
+    image, exif = Image.open(photo(name)).convert("RGB"), Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation or 1
+    return encoded(
+        image.resize(size or image.size), "JPEG", quality=90, **options, **({"exif": exif} if orientation else {})
+    )
+
+
+def without_tables(data):
+    """Its markers are in order, and no decoder can read it."""
+    return data.replace(b"\xff\xdb", b"\xff\xfe")
+
+
+def new_decoder(framing):
+    import torch
+
+    from tripod_backends.engines.torch_jpegs import TorchJpegDecoder
+
+    return TorchJpegDecoder(ImageInput(name="x", height=framing.height, width=framing.width), torch.device("cpu"))
+
+
+@pytest.mark.parametrize(
+    "framing",
+    [
+        FRAMING,
+        Framing(height=200, width=260, resize="squash", interpolation="bilinear"),
+        Framing(height=384, width=384),
+    ],
+)
+def test_every_orientation_gives_the_cpus_pixels_and_a_bad_file_fails_alone(framing):
+    files = [jpeg(), *(jpeg(orientation=each) for each in range(1, 9)), jpeg(size=(333, 501), subsampling=0), jpeg()]
+    files[3:3] = [without_tables(jpeg())]
+    decoder = new_decoder(framing)
+    places, batch = decoder.decode([jpegs.described(data, framing) for data in files])
+    assert places == [place for place in range(len(files)) if place != 3]
+    for place, pixels in zip(places, decoder.download(batch), strict=True):
+        expected = np.frombuffer(decode(files[place], framing, DecodeLimits(), 1 << 30), np.uint8)
+        difference = np.abs(pixels.ravel().astype(int) - expected)
+        assert difference.mean() < 0.3 and np.percentile(difference, 99.9) <= 1
+
+
+def test_only_whole_plain_jpegs_of_usual_shape_are_for_a_device():
+    cat = Image.open(photo("chelsea.png"))
+    assert device_frame(jpeg()) and device_frame(jpeg(orientation=6))
+    others = [jpeg(progressive=True), jpeg(keep_rgb=True), jpeg()[:-900], jpeg(size=(900, 200)), encoded(cat)]
+    others += [encoded(cat.convert(mode), "JPEG") for mode in ("L", "CMYK")]
+    assert not any(map(device_frame, others)) and not device_frame(jpeg(), max_pixels=1000)
+
+
+def blocky_colour(planes):
+    """As a decoder that repeats subsampled colour, and does not interpolate it."""
+    light = (planes.float() * planes.new_tensor([77, 150, 29]).view(3, 1, 1)).sum(0) / 256
+    colour, (height, width) = planes.float() - light, light.shape
+    colour = colour[:, ::2, ::2].repeat_interleave(2, 1).repeat_interleave(2, 2)[:, :height, :width]
+    return (light + colour).round().clamp(0, 255).byte()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "works"),
+    [
+        (lambda planes: planes, True),
+        (blocky_colour, True),
+        (lambda planes: planes.flip(0), False),
+        (lambda planes: planes.roll(1, 2), False),
+        (lambda planes: planes.clamp(max=252) + 3, False),
+        (lambda planes: planes[:, 1:], False),
+    ],
+)
+def test_the_check_at_load_turns_it_off_where_pixels_differ(monkeypatch, spoil, works):
+    from tripod_backends.engines import torch_jpegs
+
+    real = torch_jpegs._decoded
+    monkeypatch.setattr(torch_jpegs, "_decoded", lambda *given: [*map(spoil, real(*given))])
+    session = SimpleNamespace(jpeg_decoder=new_decoder(FRAMING))
+    loaded = jpegs.checked(session, LOADED, FRAMING)
+    assert loaded.decodes_jpegs == works, loaded.notes
+    assert ("--decode device is off" in loaded.notes[-1]) != works
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_server_gives_the_same_answers_and_the_same_errors(probe, tmp_path, device):
+    env = plugins(tmp_path, cuda="fake_cuda:Adapter")
+    flags = "--device", device, "--engine", "torch", "--max-batch", "4", "--decode", "device"
+    plain = [jpeg(), jpeg("coffee.png", orientation=6), jpeg("astronaut.png", orientation=3)] * 3
+    others = [without_tables(jpeg()), jpeg(progressive=True), jpeg()[:-900], encoded(Image.open(photo("coffee.png")))]
+    files = [("f", data) for data in (*plain[:2], *others, *plain[2:])]
+    with serving(probe, "--device", "cpu", "--engine", "onnxruntime", "--decode", "device") as server:
+        expected = server.post("/v1/classify?top_k=0", files=files).json()["results"]
+        assert "--decode device is off" in server.log and not server.metric("tripod_device_jpegs_total")
+    assert [each["error"]["code"] for each in expected if "error" in each] == ["damaged_image"] * 2
+    with serving(probe, *flags, env=env) as server:
+        results = server.post("/v1/classify?top_k=0", files=files).json()["results"]
+        counts = [server.metric(f'tripod_device_jpegs_total{{outcome="{each}"}}') for each in ("decoded", "returned")]
+        assert counts == [len(plain), 1], server.log
+        assert server.post("/v1/classify", content=others[0]).status_code == 422
+    for result, wanted in zip(results, expected, strict=True):
+        assert result.get("error") == wanted.get("error")
+        assert result.get("scores", []) == pytest.approx(wanted.get("scores", []), abs=1)
