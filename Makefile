@@ -7,7 +7,7 @@ KIT_PYTHON ?= 3.12
 KIT_MACHINE ?= x86_64
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: run test lint test-slow test-gpu test-deploy bench bench-opencl bench-endurance bench-gpu gpu-kit constraints
+.PHONY: run test lint test-slow test-gpu test-deploy bench bench-opencl bench-capacity bench-endurance bench-gpu gpu-kit constraints
 
 # Pass flags with ARGS, as in: make run ARGS="--device opencl"
 run: $(VENV)/.run
@@ -37,6 +37,9 @@ bench: $(VENV)/.bench
 
 bench-opencl: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.opencl $(ARGS)
+
+bench-capacity: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.capacity $(ARGS)
 
 bench-endurance: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.endurance $(ARGS)

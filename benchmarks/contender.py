@@ -33,6 +33,15 @@ def _summary(lines):
     return {"rate": rate, "p50": p50, "p99": p99, "right": everyone[:, 2].sum(), "wrong": (1 - everyone[:, 2]).sum()}
 
 
+def load(url, content_type, cases, clients, seconds):
+    """`cases` are pairs of a body's file and its right class."""
+    script = Path(__file__).with_name("load.lua")
+    options = [f"-t{clients}", f"-c{clients}", f"-d{seconds}s", "--timeout", "60s", "-s", script]
+    parts = [str(part) for case in cases for part in case]
+    text = subprocess.check_output(["wrk", *options, url, "--", content_type, *parts], text=True)
+    return _summary([line.split()[1:] for line in text.splitlines() if line.startswith("client ")])
+
+
 class Contender:
     def __init__(self, server, model, cases, folder, *flags, **setting):
         """`cases` are pairs of a JPEG and its right class."""
@@ -90,18 +99,7 @@ class Contender:
 
     def load(self, clients, seconds):
         before = sum(self._process.cpu_times()[:2])
-        options = [
-            f"-t{clients}",
-            f"-c{clients}",
-            f"-d{seconds}s",
-            "--timeout",
-            "60s",
-            "-s",
-            Path(__file__).with_name("load.lua"),
-        ]
-        cases = [str(part) for case in self._cases for part in case]
-        text = subprocess.check_output(["wrk", *options, self._url, "--", self._content_type, *cases], text=True)
-        found = _summary([line.split()[1:] for line in text.splitlines() if line.startswith("client ")])
+        found = load(self._url, self._content_type, self._cases, clients, seconds)
         found["own_cpu_ms"] = 1000 * (sum(self._process.cpu_times()[:2]) - before) / max(1, found["right"])
         found["memory_mib"] = sum(process.memory_info().rss for process in self._family()) >> 20
         self._answers()  # Queues behind what wrk left unanswered.

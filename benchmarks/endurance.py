@@ -4,8 +4,6 @@ import argparse
 import asyncio
 import collections
 import compileall
-import os
-import signal
 import statistics
 import subprocess
 import tempfile
@@ -20,10 +18,11 @@ from PIL import Image
 
 import tripod
 import tripod_backends
+from benchmarks.faults import faults
 from benchmarks.servers import free_model
 from tests.support import graphs
 from tests.support.pictures import encoded, flat, photo
-from tests.support.processes import COMMAND, busy, serving, until
+from tests.support.processes import COMMAND, serving
 
 JPEG = encoded(Image.open(photo("chelsea.png")), "JPEG", quality=92)
 
@@ -98,19 +97,6 @@ def start_up(_):
                 print(
                     f"ready after {ready:.2f} s, holding {server.resident_bytes() >> 20} MiB; first request {first:.2f}x the median"
                 )
-
-
-def kills(folder):
-    flags = ["--device", "opencl", "--fallback", "cpu", "--batch-timeout", "3"]
-    with serving(graphs.save(folder), *flags, quiet=True) as server, busy(server) as answers:
-        delays = []
-        for number in [signal.SIGKILL] * 10 + [signal.SIGSTOP]:
-            os.kill(server.device("opencl:0")["pid"], number)
-            delays.append(timed(lambda: until(lambda: server.health() == "degraded"))[0])
-            until(lambda: server.health() == "ok" and answers[-1]["device"] == "opencl:0")
-    print(
-        f"10 kills and a freeze: {len(answers)} right answers and no other; degraded within {max(delays[:10]):.2f} s of a kill"
-    )
 
 
 def overload(_):
@@ -201,7 +187,7 @@ def command_line(folder):
 
 
 def main():
-    parts = {each.__name__: each for each in (start_up, kills, overload, long_run, reloads, largest, command_line)}
+    parts = {each.__name__: each for each in (start_up, faults, overload, long_run, reloads, largest, command_line)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     for name in parser.parse_args().parts:

@@ -3,11 +3,16 @@
 import http.client
 import itertools
 import json
+import multiprocessing
+import statistics
 import threading
 import time
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+
+from tripod_backends import host
 
 _LONGEST_SECONDS = 400
 _ANSWER_SECONDS = 90
@@ -73,3 +78,29 @@ def post_for(port, cases, allowed, clients, seconds):
     with posting(port, cases, allowed, clients) as tally:
         time.sleep(seconds)
     return started, tally
+
+
+def _load(pool, processes, target, cases, clients, seconds):
+    """Requests a second, and the median milliseconds for one."""
+    port, allowed = target
+    futures = [pool.submit(post_for, port, cases, allowed, clients // processes, seconds) for _ in range(processes)]
+    starts, tallies = zip(*(future.result() for future in futures), strict=True)
+    for tally in tallies:
+        assert not tally.lost and not tally.wrong, tally.summary()
+    answers = [each for tally in tallies for each in tally.answers]
+    rate = len(answers) / (max(came for *_, came in answers) - min(starts))
+    return rate, 1000 * statistics.median(came - asked for _, asked, came in answers)
+
+
+def in_turns(run, targets, cases):
+    """`targets` are ports with their tolerances. Gives the clients, and each target's rates and latencies by round."""
+    processes = max(1, min(4, host.cpu_count() // 4))
+    clients = 192 if run.backend == "cuda" and not run.quick else 16
+    rounds, seconds = (1, 0.5) if run.quick else (5, 4)
+    rates, latencies = {label: [] for label in targets}, {label: [] for label in targets}
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
+        for _ in range(1 + rounds):  # The first warms the servers.
+            for label, target in targets.items():
+                rates[label].append(_load(pool, processes, target, cases, clients, seconds)[0])
+                latencies[label].append(_load(pool, 1, target, cases, 1, seconds / 4)[1])
+    return clients, *({label: values[1:] for label, values in each.items()} for each in (rates, latencies))

@@ -1,3 +1,3 @@
 """Each stage is a module whose `checks(run)` lists its checks."""
 
-STAGES = ("host", "contract", "architectures", "answers", "faults", "engine-speed", "server-speed")
+STAGES = ("host", "contract", "architectures", "answers", "faults", "engine-speed", "server-speed", "fronts")

@@ -1,14 +1,12 @@
 """Tripod's server beside FastAPI and torch, in turns, from JPEGs to labels."""
 
 import json
-import multiprocessing
 import os
 import socket
 import statistics
 import subprocess
 import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
@@ -16,7 +14,7 @@ from benchmarks.timing import ratio
 from kit import servers
 from kit.cases import cases_for
 from kit.checks import RECORDED, Check, Finding
-from kit.load import post_for
+from kit.load import in_turns
 from tests.support.processes import until
 from tripod_backends import host
 from tripod_backends.tolerance import tolerance
@@ -60,37 +58,14 @@ def _peer_workers(run):
     return [1] if run.quick else sorted({1, max(1, min(host.cpu_count(), _MOST_PEER_WORKERS, room))})
 
 
-def _load(pool, processes, target, cases, clients, seconds):
-    """Requests a second, and the median milliseconds for one."""
-    port, allowed = target
-    futures = [pool.submit(post_for, port, cases, allowed, clients // processes, seconds) for _ in range(processes)]
-    starts, tallies = zip(*(future.result() for future in futures), strict=True)
-    for tally in tallies:
-        assert not tally.lost and not tally.wrong, tally.summary()
-    answers = [each for tally in tallies for each in tally.answers]
-    rate = len(answers) / (max(came for *_, came in answers) - min(starts))
-    return rate, 1000 * statistics.median(came - asked for _, asked, came in answers)
-
-
 def _measure(run, precision):
-    cases, processes = cases_for("resnet", run), max(1, min(4, host.cpu_count() // 4))
-    clients, (rounds, seconds) = (
-        192 if run.backend == "cuda" and not run.quick else 16,
-        (1, 0.5) if run.quick else (5, 4),
-    )
     with ExitStack() as stack:
         server, placement = stack.enter_context(servers.tripod(run, "resnet", "--precision", precision))
         targets = {"Tripod": (server.port, tolerance(precision))}
         for workers in _peer_workers(run):
             port = stack.enter_context(_peer(run, precision, workers))
             targets[f"FastAPI and torch, {workers} worker{'s' * (workers > 1)}"] = port, _PEER_TOLERANCE
-        pool = stack.enter_context(ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")))
-        rates, latencies = {label: [] for label in targets}, {label: [] for label in targets}
-        for _ in range(1 + rounds):  # The first warms the servers.
-            for label, target in targets.items():
-                rates[label].append(_load(pool, processes, target, cases, clients, seconds)[0])
-                latencies[label].append(_load(pool, 1, target, cases, 1, seconds / 4)[1])
-    rates, latencies = ({label: values[1:] for label, values in each.items()} for each in (rates, latencies))
+        clients, rates, latencies = in_turns(run, targets, cases_for("resnet", run))
     peers = list(targets)[1:]
     throughput = min(ratio(rates["Tripod"], rates[peer]) for peer in peers)
     latency = max(ratio(latencies["Tripod"], latencies[peer]) for peer in peers)

@@ -93,8 +93,11 @@ def test_on_a_cpu_it_runs_what_a_cpu_can_and_passes_nothing_else(run_kit, tmp_pa
         assert ("recorded" if "speed" in stage else "passed") in found.values(), stage
         # The contract's fp16 case passes on a CPU, by being refused.
         of_a_card = [name for name in found if "cuda" in name.lower() or ("fp16" in name and stage != "contract")]
-        assert {found[name] for name in of_a_card} == (set() if stage in ("host", "server-speed") else {"not run"})
+        assert {found[name] for name in of_a_card} == (
+            set() if stage in ("host", "server-speed", "fronts") else {"not run"}
+        )
     assert list(statuses(written, "faults").values()) == ["passed", "not run", "passed", "not run"]
+    assert list(statuses(written, "fronts").values()) == ["passed", "passed", "recorded"]
     assert "| a sticky CUDA error | not run | needs --device cuda |" in (tmp_path / "gpu-report/report.md").read_text()
 
     done, again = run_kit("--device", "cpu", "--quick", "--stage", "faults", "--stage", "host", "--seconds", "0.01")

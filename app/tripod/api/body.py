@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect, Request
 from tripod.errors import RequestError
 from tripod.inference.admission import Ticket
 from tripod.inference.front import Front
-from tripod_backends.budget import size_text
+from tripod_backends.toolkit import size_text
 
 T = TypeVar("T")
 

@@ -16,7 +16,7 @@ from tripod.loop import together
 from tripod.processes import board
 from tripod.processes.frames import Bug
 from tripod.processes.parent import ChildLost
-from tripod_backends import host
+from tripod_backends.toolkit import host
 
 log = logging.getLogger(__name__)
 

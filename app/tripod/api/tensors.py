@@ -14,7 +14,7 @@ from tripod.api.uploads import check_count, from_base64
 from tripod.errors import RequestError
 from tripod.inference.request import ImageFile, Tensor, Upload
 from tripod_backends import ImageInput
-from tripod_backends.errors import brief
+from tripod_backends.toolkit import brief
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 LENGTH = struct.Struct("<I")

@@ -14,7 +14,7 @@ from tripod.devices.inventory import discover
 from tripod.devices.plan import usual_batch
 from tripod.errors import UserError
 from tripod.trials import runs
-from tripod_backends.budget import size_text
+from tripod_backends.toolkit import size_text
 
 log = logging.getLogger(__name__)
 

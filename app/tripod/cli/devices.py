@@ -6,7 +6,7 @@ from tripod.cli.output import print_json, print_table
 from tripod.devices import plan
 from tripod.devices.inventory import discover
 from tripod.inference import reports
-from tripod_backends.budget import size_text
+from tripod_backends.toolkit import size_text
 
 
 def devices(as_json: JsonFlag = False) -> None:

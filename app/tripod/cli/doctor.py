@@ -12,7 +12,7 @@ from tripod.devices.inventory import discover
 from tripod.trials import host_checks
 from tripod.trials.runs import Failed, laboratory
 from tripod_backends import Limits
-from tripod_backends.folders import cache_folder
+from tripod_backends.toolkit import cache_folder
 
 _SECONDS = 300
 

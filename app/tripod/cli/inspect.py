@@ -11,7 +11,7 @@ from tripod.devices.inventory import discover
 from tripod.inference import reports
 from tripod.text import printable, shown
 from tripod.trials import runs
-from tripod_backends.budget import size_text
+from tripod_backends.toolkit import size_text
 
 
 @with_settings("device", "precision", "engine", "memory_limit", *MODEL_FLAGS)

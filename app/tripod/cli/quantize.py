@@ -24,7 +24,7 @@ from tripod.processes.parent import ChildLost, call_once
 from tripod.progress import progress_bar
 from tripod.trials import runs
 from tripod_backends import Limits, select_device
-from tripod_backends.budget import size_text
+from tripod_backends.toolkit import size_text
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from tripod.devices.plan import Selection
 from tripod.errors import UserError
 from tripod.models.prepare import Prepared, prepare
 from tripod.models.sources import DEFAULT_MODEL, default_name, is_collection, members, split_name
-from tripod_backends.memo import Memo
+from tripod_backends.toolkit import Memo
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

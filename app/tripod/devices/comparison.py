@@ -6,7 +6,7 @@ from dataclasses import replace
 from tripod.devices.events import Compared
 from tripod.devices.state import Assignment, Reference
 from tripod.worker.messages import Loaded
-from tripod_backends.tolerance import relative_difference
+from tripod_backends.toolkit import relative_difference
 
 # Warm-up timings are short and noisy, so a GPU has to lose clearly.
 _SLOWER = 1.25

@@ -6,7 +6,7 @@ from typing import Literal
 
 from tripod.devices.state import Assignment, Reference
 from tripod.worker.messages import BatchLimit, Loaded, Order, Proven, Status
-from tripod_backends.memo import Memo
+from tripod_backends.toolkit import Memo
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,7 +14,7 @@ from tripod.devices.state import DeviceState
 from tripod.errors import UserError
 from tripod.worker.client import WorkerClient
 from tripod_backends import Device, Limits
-from tripod_backends.registry import backend_names
+from tripod_backends.toolkit import backend_names
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from tripod.devices.listing import Lister
 from tripod.processes.frames import Bug
 from tripod.processes.parent import ChildLost, call_once
 from tripod_backends import BackendError, Device
-from tripod_backends.registry import backend_names
+from tripod_backends.toolkit import backend_names
 
 _TARGET = "tripod.devices.listing:Lister"
 _SECONDS = 60

@@ -1,7 +1,7 @@
 """Asks a backend for its devices. For one with a driver, this runs in a process of its own."""
 
 from tripod_backends import Device
-from tripod_backends.registry import adapter_class
+from tripod_backends.toolkit import adapter_class
 
 
 class Lister:

@@ -7,7 +7,7 @@ from tripod.devices.inventory import Inventory
 from tripod.errors import UserError
 from tripod.sizes import MemoryLimit
 from tripod_backends import Device, Limits, Unavailable, select_device
-from tripod_backends.selection import backend_of, matching
+from tripod_backends.toolkit import backend_of, matching
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -9,7 +9,7 @@ from tripod.errors import RequestError
 from tripod.models.prepare import Prepared
 from tripod.worker.messages import Loaded
 from tripod_backends import Device
-from tripod_backends.selection import matching
+from tripod_backends.toolkit import matching
 
 Pin = frozenset[str] | None
 """The ids of the devices that a request will accept, or None to leave the choice to the server."""

@@ -15,7 +15,7 @@ from tripod.processes.parent import ChildLost
 from tripod.worker.client import TARGET, WorkerClient
 from tripod.worker.messages import Broken
 from tripod_backends import BackendError, DeviceLost, OutOfMemory
-from tripod_backends.memo import LoadAgain, Memo
+from tripod_backends.toolkit import LoadAgain, Memo
 
 log = logging.getLogger(__name__)
 

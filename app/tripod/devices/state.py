@@ -8,7 +8,7 @@ from tripod.devices.catalogue import Entry
 from tripod.models.prepare import Prepared
 from tripod.worker.messages import Loaded, Status
 from tripod_backends import Device, Limits
-from tripod_backends.memo import Memo
+from tripod_backends.toolkit import Memo
 
 Phase = Literal["starting", "ready", "recovering", "failed", "unavailable", "unused"]
 ModelPhase = Literal["loading", "ready", "failed", "unused"]

@@ -6,7 +6,7 @@ from tripod.config import Settings
 from tripod.images.limits import DecodeLimits
 from tripod.images.pool import DecoderPool
 from tripod.processes.board import Board
-from tripod_backends import host
+from tripod_backends.toolkit import host
 
 # Past this many, their front and not decoding is the limit.
 _MOST_DECODERS = 16

@@ -10,7 +10,7 @@ from tripod.devices.routes import Pin, ServedModel
 from tripod.errors import RequestError
 from tripod.inference.front import Front
 from tripod.inference.request import ImageFile, Request, Result, Unreadable, Upload, output_for
-from tripod_backends.budget import size_text
+from tripod_backends.toolkit import size_text
 
 T = TypeVar("T")
 

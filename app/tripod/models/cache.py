@@ -15,7 +15,7 @@ from tripod.errors import UserError
 from tripod.models.external import external_files
 from tripod.models.facts import Facts, Wishes
 from tripod.models.sources import Source
-from tripod_backends.folders import cache_folder
+from tripod_backends.toolkit import cache_folder
 
 log = logging.getLogger(__name__)
 

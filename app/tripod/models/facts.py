@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from tripod_backends.model import Layout
+from tripod_backends.toolkit import Layout
 
 MODEL_FILE = "model.onnx"
 

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from tripod.errors import UserError
-from tripod_backends.errors import brief
+from tripod_backends.toolkit import brief
 
 log = logging.getLogger(__name__)
 

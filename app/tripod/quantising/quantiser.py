@@ -12,9 +12,9 @@ from onnxruntime import quantization
 
 from tripod.errors import UserError
 from tripod.quantising.rounding import refine
-from tripod_backends import Model, host
-from tripod_backends.engines.batches import padded
-from tripod_backends.errors import brief
+from tripod_backends import Model
+from tripod_backends.toolkit import brief, host
+from tripod_backends.toolkit.onnx_files import padded
 
 _PER_CHANNEL_OPSET = 13
 # With fewer images, even their widest extremes are too narrow.

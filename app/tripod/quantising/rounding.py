@@ -14,8 +14,8 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
-from tripod_backends import host
-from tripod_backends.engines.ort import Provider, create_session
+from tripod_backends.toolkit import host
+from tripod_backends.toolkit.onnx_files import Provider, create_session
 
 Array = NDArray[Any]
 

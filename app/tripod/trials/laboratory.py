@@ -12,7 +12,7 @@ from tripod.worker.messages import Outcome
 from tripod.worker.process import Worker
 from tripod.worker.scores import outcomes
 from tripod_backends import DeviceLost, ImageInput, Model
-from tripod_backends.tolerance import relative_difference
+from tripod_backends.toolkit import relative_difference
 
 
 class Laboratory(Worker):
@@ -63,7 +63,7 @@ class Laboratory(Worker):
             raise DeviceLost("a test network gave wrong scores; update the driver")
 
     def layers(self, model: Model) -> list[dict[str, Any]]:
-        from tripod_backends.opencl.tuning import time_launches
+        from tripod_backends.toolkit.kernels import time_launches
 
         adapter: Any = self.adapter
         return [
@@ -72,7 +72,7 @@ class Laboratory(Worker):
 
     def tune(self, model: Model) -> dict[str, Any]:
         from tripod.progress import progress_bar
-        from tripod_backends.opencl.tuning import tune
+        from tripod_backends.toolkit.kernels import tune
 
         adapter: Any = self.adapter
         with progress_bar(f"Tuning {adapter.device.id}", None) as advance:

@@ -16,7 +16,7 @@ from tripod.processes.parent import ChildLost
 from tripod.worker.client import WorkerClient
 from tripod.worker.messages import Loaded, Order, Outcome
 from tripod_backends import BackendError, Device, Limits
-from tripod_backends.memo import LoadAgain
+from tripod_backends.toolkit import LoadAgain
 
 _SECONDS = 1800
 _KEY = "trial"

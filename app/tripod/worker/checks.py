@@ -7,8 +7,7 @@ import numpy as np
 
 from tripod.worker.messages import Loaded, Order
 from tripod_backends import Adapter, Device, Model, Scores, Session, UnsupportedModel
-from tripod_backends.memo import LoadAgain
-from tripod_backends.tolerance import relative_difference, tolerance
+from tripod_backends.toolkit import LoadAgain, relative_difference, tolerance
 
 _SAMPLES = 2
 # A CPU's time grows in step with the batch, so small ones tell as much. Its threads may take an image each, but for

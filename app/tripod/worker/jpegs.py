@@ -13,7 +13,7 @@ from tripod.images.jpeg import device_frame, plain_frame
 from tripod.images.limits import DecodeLimits
 from tripod.worker.messages import Loaded
 from tripod_backends import InferenceFailed, OutOfMemory, Session
-from tripod_backends.jpegs import Geometry, Jpeg
+from tripod_backends.toolkit import Geometry, Jpeg
 
 _INTERPOLATIONS = ("bilinear", "bicubic")
 # In levels of 255. Smoothing colour or not, as decoders differ in, stays within these; a shift by a pixel does not.

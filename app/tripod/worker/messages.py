@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from tripod.images.geometry import Framing
 from tripod.processes.frames import Bulk, Data
 from tripod_backends import Memory, Model, Scores
-from tripod_backends.memo import Memo
+from tripod_backends.toolkit import Memo
 
 Output = int | Literal["scores", "raw"]
 """That many best classes, every score, or the model's output without Tripod's activation."""

@@ -10,7 +10,7 @@ from tripod.worker.link import FrontLink
 from tripod.worker.messages import Broken, Loaded, Notice, Order, Status
 from tripod.worker.queue import BatchSize
 from tripod_backends import Adapter, Device, Limits, Unavailable
-from tripod_backends.registry import adapter_class
+from tripod_backends.toolkit import adapter_class
 
 
 def _identity(device: Device) -> tuple[str, str | None]:

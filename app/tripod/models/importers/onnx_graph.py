@@ -9,12 +9,17 @@ import onnx
 from tripod.models.facts import MODEL_FILE, Facts, Wishes
 from tripod.models.importers.hints import Hints, metadata_hints
 from tripod.models.importers.shapes import Candidate, candidates, check_vector, looks_like_probabilities
-from tripod_backends import ImageInput, UnsupportedModel, host
-from tripod_backends.engines.batches import in_fixed_batches
-from tripod_backends.engines.ort import Provider, create_session, translated
-from tripod_backends.graph import repair, signature
-from tripod_backends.graph.static import specialise
-from tripod_backends.tolerance import differs, tolerance
+from tripod_backends import ImageInput, UnsupportedModel
+from tripod_backends.toolkit import differs, host, tolerance
+from tripod_backends.toolkit.onnx_files import (
+    Provider,
+    create_session,
+    in_fixed_batches,
+    repair,
+    signature,
+    specialise,
+    translated,
+)
 
 Run = Callable[[np.ndarray], np.ndarray]
 

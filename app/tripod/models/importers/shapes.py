@@ -8,7 +8,7 @@ import numpy as np
 from tripod.models.facts import Wishes
 from tripod.models.importers.hints import Hints, hinted
 from tripod_backends import ImageInput, UnsupportedModel
-from tripod_backends.graph.signature import DeclaredInput, layouts_for
+from tripod_backends.toolkit.onnx_files import DeclaredInput, layouts_for
 
 # Tried in order when nothing gives the size; a network with a flattened head accepts only its own.
 _USUAL_SIDES = (224, 256, 299, 384, 227, 128, 96, 64, 32, 28)

@@ -19,14 +19,10 @@ from tripod.models.importers.hints import Hints, hub_hints, metadata_hints, timm
 from tripod.models.importers.onnx_graph import import_graph
 from tripod.models.importers.shapes import Candidate, candidates, check_vector, looks_like_probabilities
 from tripod.models.sources import Source
-from tripod_backends import ImageInput, Model, TorchSource, UnsupportedModel, host
-from tripod_backends.engines.batches import in_fixed_batches
-from tripod_backends.engines.ort import OrtSession
-from tripod_backends.engines.torch_errors import translated
-from tripod_backends.engines.torch_modules import Classifier, open_module
-from tripod_backends.errors import brief
-from tripod_backends.graph.signature import DeclaredInput
-from tripod_backends.tolerance import differs, relative_difference, tolerance
+from tripod_backends import ImageInput, Model, TorchSource, UnsupportedModel
+from tripod_backends.toolkit import brief, differs, host, relative_difference, tolerance
+from tripod_backends.toolkit.onnx_files import DeclaredInput, OrtSession, in_fixed_batches
+from tripod_backends.toolkit.torch_files import Classifier, open_module, translated
 
 _INPUT = "images"
 _TRAINING = "it was probably saved in training mode; call model.eval() before tracing or exporting it"

@@ -1,0 +1,21 @@
+"""For importing and quantising: reading, repairing and running ONNX graphs."""
+
+from tripod_backends.engines.batches import in_fixed_batches, padded
+from tripod_backends.engines.ort import OrtSession, Provider, create_session, translated
+from tripod_backends.graph import repair, signature
+from tripod_backends.graph.signature import DeclaredInput, layouts_for
+from tripod_backends.graph.static import specialise
+
+__all__ = [
+    "DeclaredInput",
+    "OrtSession",
+    "Provider",
+    "create_session",
+    "in_fixed_batches",
+    "layouts_for",
+    "padded",
+    "repair",
+    "signature",
+    "specialise",
+    "translated",
+]

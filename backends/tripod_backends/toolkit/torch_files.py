@@ -1,0 +1,6 @@
+"""For importing: opening torch models."""
+
+from tripod_backends.engines.torch_errors import translated
+from tripod_backends.engines.torch_modules import Classifier, open_module
+
+__all__ = ["Classifier", "open_module", "translated"]
