@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 _INFLATE_STEP_BYTES = 1 << 20
 _LONG_BODY_BYTES = 1 << 20
+# Most requests are answered sooner, and then need no task to watch their client.
+_UNWATCHED_SECONDS = 0.1
 
 
 async def read_body(request: Request, front: Front, ticket: Ticket, limit_bytes: int | None = None) -> bytes:
@@ -100,6 +102,7 @@ async def parsed(body: bytes, parse: Callable[[], T]) -> T:
 @asynccontextmanager
 async def while_client_waits(request: Request) -> AsyncIterator[None]:
     """Cancels what is inside if the client disconnects. The body must have been read."""
+    watchers: list[asyncio.Task[None]] = []
     try:
         async with asyncio.timeout(None) as scope:
 
@@ -108,10 +111,13 @@ async def while_client_waits(request: Request) -> AsyncIterator[None]:
                     pass
                 scope.reschedule(0)
 
-            watcher = asyncio.create_task(watch())
+            loop = asyncio.get_running_loop()
+            timer = loop.call_later(_UNWATCHED_SECONDS, lambda: watchers.append(loop.create_task(watch())))
             try:
                 yield
             finally:
-                watcher.cancel()
+                timer.cancel()
+                for watcher in watchers:
+                    watcher.cancel()
     except TimeoutError:
         raise ClientDisconnect from None

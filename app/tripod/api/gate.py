@@ -98,7 +98,7 @@ class Gate:
 
     def _record(self, scope: Scope, status: int, request_id: str, seconds: float) -> None:
         metrics = self._front.metrics
-        metrics.requests.labels(getattr(scope.get("route"), "path", "other"), status).inc()
+        metrics.requests(getattr(scope.get("route"), "path", "other"), status).inc()
         code, detail = scope.get("tripod.error", (None, None))
         if code:
             metrics.errors.labels(code).inc()

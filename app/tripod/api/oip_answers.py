@@ -56,8 +56,7 @@ def _row(raw: bytes, asked: Asked, labels: Sequence[str]) -> bytes:
     scores = np.frombuffer(raw, "<f4")
     if not asked.classes:
         return raw if asked.binary else orjson.dumps(scores, option=orjson.OPT_SERIALIZE_NUMPY)[1:-1]
-    (indices,) = best(scores[None], asked.classes)
-    pairs = zip(indices.tolist(), scores[indices].tolist(), strict=True)
+    pairs = zip(*best(scores, asked.classes), strict=True)
     texts = [f"{score:.6f}:{index}:{labels[index]}" for index, score in pairs]
     if asked.binary:
         return b"".join(LENGTH.pack(len(text)) + text for text in map(str.encode, texts))

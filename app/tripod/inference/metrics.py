@@ -17,7 +17,9 @@ class Metrics:
 
     def __init__(self) -> None:
         registry = self._registry = CollectorRegistry()
-        self.requests = Counter("tripod_requests", "HTTP requests", ["route", "status"], registry=registry)
+        self.requests = cache(
+            Counter("tripod_requests", "HTTP requests", ["route", "status"], registry=registry).labels
+        )
         self.errors = Counter("tripod_errors", "Requests and images that failed", ["code"], registry=registry)
         self._images = Counter("tripod_images", "Images classified", ["model", "device"], registry=registry)
         self._fallbacks = Counter(

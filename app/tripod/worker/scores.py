@@ -1,9 +1,9 @@
 """From a model's output to what each request asked for. Runs in the worker."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tripod.worker.messages import Outcome, Output
 from tripod_backends import Scores
@@ -21,23 +21,23 @@ def activated(output: Scores, activation: str) -> Scores:
     return output
 
 
-def best(scores: Scores, count: int) -> NDArray[np.intp]:
-    """The indices of each row's highest scores. Ties go to the lower index, so that every device orders them alike."""
-    if count > _MOST_BY_SCANNING or count >= scores.shape[1]:
-        return np.argsort(-scores, axis=1, kind="stable")[:, :count]
-    left, rows = scores.copy(), np.arange(len(scores))
-    indices = np.empty((len(scores), count), np.intp)
-    for place in range(count):
-        indices[:, place] = found = left.argmax(axis=1)
-        left[rows, found] = -np.inf
-    return indices
+def best(scores: Scores, count: int) -> tuple[list[int], list[float]]:
+    """One image's highest scores, and their indices. Ties go to the lower index, so that all devices agree."""
+    if count > _MOST_BY_SCANNING or count >= len(scores):
+        ranked = np.argsort(-scores, kind="stable")[:count]
+        return ranked.tolist(), scores[ranked].tolist()
+    left, indices, values = scores.copy(), [], []
+    for _ in range(count):
+        indices.append(index := int(left.argmax()))
+        values.append(left.item(index))
+        left[index] = -math.inf
+    return indices, values
 
 
+@np.errstate(all="ignore")
 def outcomes(output: Scores, activation: str, label_offset: int, outputs: Sequence[Output]) -> list[Outcome]:
-    finite = np.asarray(np.isfinite(output).all(axis=1))
-    with np.errstate(all="ignore"):
-        scores = activated(output, activation)[:, label_offset:]
-    ranked = best(scores, max((each for each in outputs if isinstance(each, int)), default=0))
+    finite = np.logical_and.reduce(np.isfinite(output), axis=1).tolist()
+    scores = activated(output, activation)[:, label_offset:]
     results: list[Outcome] = []
     for row, wanted in enumerate(outputs):
         if not finite[row]:
@@ -47,6 +47,5 @@ def outcomes(output: Scores, activation: str, label_offset: int, outputs: Sequen
         elif wanted == "scores":
             results.append(scores[row].tolist())
         else:
-            indices = ranked[row, :wanted]
-            results.append((indices.tolist(), scores[row, indices].tolist()))
+            results.append(best(scores[row], wanted))
     return results
