@@ -8,10 +8,10 @@ from concurrent.futures import CancelledError, Future
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from tripod.api import reports
 from tripod.config import load_settings
 from tripod.devices.catalogue import only_entry
 from tripod.errors import UserError
-from tripod.inference import reports
 from tripod.inference.service import Service
 from tripod.inference.stream import classify_all
 
@@ -50,8 +50,9 @@ class Classifier:
             front = self._service.front
             model = front.model(None)
             results = [each async for each in classify_all(front, model, sources, top_k, model.pin(device))]
+            labels = model.prepared.labels
             return [
-                reports.result(None if isinstance(source, bytes) else str(source), result, model.prepared.labels)
+                dict(reports.result(None if isinstance(source, bytes) else str(source), result, labels))
                 for source, result in zip(sources, results, strict=True)
             ]
 

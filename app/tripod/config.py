@@ -64,6 +64,8 @@ def _about(default: Any, description: str) -> Any:
 
 
 class Settings(BaseSettings):
+    """All the settings of one server or command."""
+
     model_config = SettingsConfigDict(
         env_prefix="TRIPOD_", env_ignore_empty=True, enable_decoding=False, extra="forbid", frozen=True
     )

@@ -40,6 +40,8 @@ def ray_app(args: Mapping[str, Any]) -> Any:
         return _application(given, bool(resources["num_gpus"]))
 
     class Replica:
+        """Tells Ray when to replace it."""
+
         def __init__(self) -> None:
             self._last_ready = time.monotonic()
 

@@ -5,6 +5,7 @@ import zlib
 from urllib.parse import quote
 
 import pytest
+from pydantic import TypeAdapter
 from pytest import approx
 
 from tests.support.pictures import encoded, flat, means
@@ -16,7 +17,7 @@ TEXT = base64.b64encode(PNG).decode()
 
 def test_the_answer_names_its_model_device_and_labels(server):
     body = server.post("/v1/classify?top_k=2", files={"anything": ("猫.png", PNG)}).json()
-    schemas.Classification.model_validate(body)
+    TypeAdapter(schemas.Classification).validate_python(body)
     best = [
         {"index": 3, "label": "red ↘", "score": approx(240, abs=16)},
         {"index": 7, "label": "green ↘", "score": approx(230, abs=16)},
@@ -94,10 +95,10 @@ def test_results_keep_their_order_and_a_bad_image_fails_alone(server):
 )
 def test_a_mistake_gets_its_cause_and_remedy(server, query, request_, status, code, mention):
     response = server.post(f"/v1/classify?{query}", **request_)
-    problem = schemas.Problem.model_validate(response.json())
+    problem = TypeAdapter(schemas.Problem).validate_python(response.json())
     assert response.headers["content-type"] == "application/problem+json"
-    assert (response.status_code, problem.status, problem.code) == (status, status, code)
-    assert mention in problem.detail
+    assert (response.status_code, problem["status"], problem["code"]) == (status, status, code)
+    assert mention in problem["detail"]
 
 
 @pytest.mark.needs("curl")
@@ -109,11 +110,15 @@ def test_curl_without_binary_is_told_so(server, tmp_path, kind):
 
 
 def test_routes_describe_the_server(server):
-    health = schemas.Health.model_validate(server.get("/health").json())
-    assert (health.status, health.devices[0].state, health.devices[0].models) == ("ok", "ready", ["probe"])
-    (model,) = schemas.Models.model_validate(server.get("/v1/models").json()).models
-    assert (model.input.name, model.input.shape, model.classes) == ("gpu_0/data_0", [-1, 3, 16, 16], 12)
-    assert (model.recipe["range"].origin, model.recipe["channel_order"].origin) == ("settings", "guess")
+    health = TypeAdapter(schemas.Health).validate_python(server.get("/health").json())
+    assert (health["status"], health["devices"][0]["state"], health["devices"][0]["models"]) == (
+        "ok",
+        "ready",
+        ["probe"],
+    )
+    (model,) = TypeAdapter(schemas.Models).validate_python(server.get("/v1/models").json())["models"]
+    assert (model["input"]["name"], model["input"]["shape"], model["classes"]) == ("gpu_0/data_0", [-1, 3, 16, 16], 12)
+    assert [model["recipe"][key]["origin"] for key in ("range", "channel_order")] == ["settings", "guess"]
     assert server.http.head("/health/ready").status_code == 200
     assert server.get("/nowhere").json()["code"] == "not_found"
     assert server.get("/v1/classify").headers["allow"] == "POST"

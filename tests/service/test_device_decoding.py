@@ -116,6 +116,10 @@ def test_a_server_gives_the_same_answers_and_the_same_errors(probe, tmp_path, de
         counts = [server.metric(f'tripod_device_jpegs_total{{outcome="{each}"}}') for each in ("decoded", "returned")]
         assert counts == [len(plain), 1], server.log
         assert server.post("/v1/classify", content=others[0]).status_code == 422
+        if device == "cuda":
+            (tmp_path / "sticky").touch()
+            assert server.classify(plain[0], top_k=0)["scores"] == pytest.approx(expected[0]["scores"], abs=1e-3)
+            assert server.metric('tripod_device_jpegs_total{outcome="returned"}') == 3
     for result, wanted in zip(results, expected, strict=True):
         assert result.get("error") == wanted.get("error")
         assert result.get("scores", []) == pytest.approx(wanted.get("scores", []), abs=1)

@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
@@ -46,6 +47,15 @@ def scores(client, grey, **query):
 def test_the_default_follows_the_cores_and_needs_a_gpu():
     assert [usual_fronts(cores, has_gpu=True) for cores in (1, 4, 5, 16, 192)] == [1, 1, 2, 4, 8]
     assert usual_fronts(64, has_gpu=False) == 1
+
+
+@pytest.mark.parametrize(("device", "fronts"), [("faulty", 2), ("cpu", 0)])
+def test_a_host_of_eight_cores_gets_front_processes_only_for_a_gpu(probe, faulty, device, fronts):
+    start = "from tripod_backends import host; host.cpu_count = lambda: 8; from tripod.cli import main; main()"
+    flags = "--device", device, "--decoders", "2"
+    with serving(probe, *flags, env=faulty, command=[sys.executable, "-c", start]) as server:
+        assert (len(server.fronts()), len(server.decoders())) == (fronts, 2)
+        assert server.classify(flat(3), top_k=0)["scores"] == [3] * 12
 
 
 def test_every_front_shows_the_same_server_and_control_reaches_all_before_it_answers(tmp_path):

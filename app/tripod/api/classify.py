@@ -6,13 +6,12 @@ from collections.abc import Mapping
 import orjson
 from fastapi import APIRouter, Request, Response
 
-from tripod.api import answers, schemas
+from tripod.api import answers, reports, schemas
 from tripod.api.body import while_client_waits
 from tripod.api.intake import classify_upload, front_of, read_uploads, ticket_for
 from tripod.api.openapi import BINARY, DEVICE_IN_QUERY, IMAGE_BODY, IMAGE_ERRORS, MODEL_IN_QUERY, documented, parameter
 from tripod.api.problems import json_response
 from tripod.errors import RequestError
-from tripod.inference import reports
 from tripod.inference.request import Unreadable
 
 router = APIRouter(tags=["Images"])
@@ -43,7 +42,7 @@ async def classify(request: Request) -> Response:
     labels = done.model.prepared.labels
     results = (reports.result(name, result, labels) for name, result in zip(done.names, done.results, strict=True))
     if not done.is_large:
-        return json_response({"model": done.model.name, "results": list(results)})
+        return json_response(schemas.Classification(model=done.model.name, results=list(results)))
     parts = answers.around({"model": done.model.name, "results": [answers.ITEMS]}, map(orjson.dumps, results))
     seconds = front_of(request).settings.request_timeout
     return answers.PacedResponse(await answers.built(parts), "application/json", seconds)

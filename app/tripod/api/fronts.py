@@ -96,6 +96,8 @@ class FrontPool:
         front = await FrontClient.spawn()
         try:
             await front.open(self._settings, self._supervisor, self._listener, self._board_file, index, self._size)
+            if self._stopping.is_set():
+                return
             self._supervisor.join(front)
             self._serving.add(front)
             front.accept()

@@ -79,20 +79,20 @@ def _model(request: Request) -> ServedModel:
 @router.get("", **documented(schemas.OipServer, protocol="oip"))
 async def server() -> Response:
     """The server's name, version and extensions."""
-    return json_response({"name": "tripod", "version": version("tripod-server"), "extensions": _EXTENSIONS})
+    return json_response(schemas.OipServer(name="tripod", version=version("tripod-server"), extensions=_EXTENSIONS))
 
 
 @router.get("/health/live", **documented(schemas.OipHealth, protocol="oip", public=True))
 async def live(request: Request) -> Response:
     """Liveness."""
-    return json_response({"live": True, "ready": front_of(request).is_ready})
+    return json_response(schemas.OipHealth(live=True, ready=front_of(request).is_ready))
 
 
 @router.get("/health/ready", **documented(schemas.OipHealth, protocol="oip", public=True, also=503))
 async def ready(request: Request) -> Response:
     """Readiness."""
     is_ready = front_of(request).is_ready
-    return json_response({"live": True, "ready": is_ready}, 200 if is_ready else 503)
+    return json_response(schemas.OipHealth(live=True, ready=is_ready), 200 if is_ready else 503)
 
 
 @_model_route("GET", "/ready", schemas.OipReady, MODEL_ERRORS)
@@ -101,7 +101,7 @@ async def model_ready(request: Request) -> Response:
     model = _model(request)
     if not model.ready:
         raise RequestError("no_device", model.failure)
-    return json_response({"name": model.name, "ready": True})
+    return json_response(schemas.OipReady(name=model.name, ready=True))
 
 
 @_model_route("GET", "", schemas.OipModel, MODEL_ERRORS)
@@ -110,15 +110,15 @@ async def metadata(request: Request) -> Response:
     model = _model(request)
     prepared, image = model.prepared, model.prepared.model.input
     return json_response(
-        {
-            "name": model.name,
-            "versions": [_VERSION],
-            "platform": "tripod",
-            "inputs": [
+        schemas.OipModel(
+            name=model.name,
+            versions=[_VERSION],
+            platform="tripod",
+            inputs=[
                 {"name": image.name, "datatype": tensors.DATATYPES[image.dtype], "shape": [-1, *image.shape(1)[1:]]}
             ],
-            "outputs": [{"name": prepared.facts.output_name, "datatype": "FP32", "shape": [-1, prepared.classes]}],
-        }
+            outputs=[{"name": prepared.facts.output_name, "datatype": "FP32", "shape": [-1, prepared.classes]}],
+        )
     )
 
 
@@ -129,13 +129,13 @@ async def config(request: Request) -> Response:
     prepared, image = model.prepared, model.prepared.model.input
     described = {"data_type": f"TYPE_{tensors.DATATYPES[image.dtype]}", "format": f"FORMAT_{image.layout.upper()}"}
     return json_response(
-        {
-            "name": model.name,
-            "platform": "tripod",
-            "max_batch_size": front_of(request).settings.max_images,
-            "input": [{"name": image.name, **described, "dims": image.shape(1)[1:]}],
-            "output": [{"name": prepared.facts.output_name, "data_type": "TYPE_FP32", "dims": [prepared.classes]}],
-        }
+        schemas.OipConfig(
+            name=model.name,
+            platform="tripod",
+            max_batch_size=front_of(request).settings.max_images,
+            input=[{"name": image.name, **described, "dims": image.shape(1)[1:]}],
+            output=[{"name": prepared.facts.output_name, "data_type": "TYPE_FP32", "dims": [prepared.classes]}],
+        )
     )
 
 
@@ -191,7 +191,9 @@ async def index(request: Request) -> Response:
     reasons |= {name: "" if model.ready else model.failure for name, model in front.routes.models.items()}
     return json_response(
         [
-            {"name": name, "version": _VERSION, "state": "UNAVAILABLE" if reason else "READY", "reason": reason}
+            schemas.OipIndexEntry(
+                name=name, version=_VERSION, state="UNAVAILABLE" if reason else "READY", reason=reason
+            )
             for name, reason in reasons.items()
             if not (only_ready and reason)
         ]
@@ -206,11 +208,11 @@ async def load(request: Request, name: str) -> Response:
     if (await _options(request)).get("parameters"):
         raise RequestError("bad_request", "no route takes a model's files or config; put them in the served folder")
     await control_of(request).load(name)
-    return json_response({"name": name, "load": True})
+    return json_response(schemas.OipControl(name=name, load=True))
 
 
 @router.post("/repository/models/{name}/unload", **documented(schemas.OipControl, CONTROL_ERRORS, "oip"))
 async def unload(request: Request, name: str) -> Response:
     """Unload a model. Needs --allow-model-control."""
     await control_of(request).unload(name)
-    return json_response({"name": name, "unload": True})
+    return json_response(schemas.OipControl(name=name, unload=True))

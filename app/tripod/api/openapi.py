@@ -6,7 +6,7 @@ from typing import Any
 
 from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
-from pydantic import BaseModel
+from pydantic import TypeAdapter
 
 from tripod.api import schemas
 from tripod.api.problems import Protocol, status_of
@@ -37,7 +37,7 @@ IMAGE_BODY = {
         },
     },
 }
-_ERROR_BODIES: dict[Protocol, tuple[str, type[BaseModel]]] = {
+_ERROR_BODIES: dict[Protocol, tuple[str, type]] = {
     "tripod": ("application/problem+json", schemas.Problem),
     "oip": ("application/json", schemas.OipError),
     "torchserve": ("application/json", schemas.TorchServeError),
@@ -88,7 +88,7 @@ def describe(app: FastAPI, *, keyed: bool) -> dict[str, Any]:
     document = get_openapi(title=app.title, version=app.version, summary=app.summary, routes=app.routes)
     known = document["components"]["schemas"]
     for _, body in _ERROR_BODIES.values():
-        known[body.__name__] = body.model_json_schema()
+        known[body.__name__] = TypeAdapter(body).json_schema()
     # FastAPI's own validation never fails here: every declared parameter is a plain string.
     for operation in (each for path in document["paths"].values() for each in path.values()):
         if operation["responses"].get("422", {}).get("description") == "Validation Error":

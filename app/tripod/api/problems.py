@@ -1,12 +1,13 @@
 """The one table from error codes to HTTP statuses, and each protocol's error body."""
 
 from http import HTTPStatus
-from typing import Any, Literal
+from typing import Literal
 
 import orjson
 from starlette.responses import Response
 from starlette.types import Scope
 
+from tripod.api import schemas
 from tripod.errors import Code, RequestError
 
 Protocol = Literal["tripod", "oip", "torchserve"]
@@ -75,13 +76,13 @@ def error_response(scope: Scope, error: RequestError) -> Response:
     elif error.code == "upload_timeout":
         headers["Connection"] = "close"
     if protocol == "oip":
-        return json_response({"error": error.detail}, status, headers)
+        return json_response(schemas.OipError(error=error.detail), status, headers)
     if protocol == "torchserve":
-        body = {"code": status, "type": _TORCHSERVE_TYPES.get(status, "BadRequestException"), "message": error.detail}
-        return json_response(body, status, headers)
+        kind = _TORCHSERVE_TYPES.get(status, "BadRequestException")
+        return json_response(schemas.TorchServeError(code=status, type=kind, message=error.detail), status, headers)
     return Response(orjson.dumps(problem(error.code, error.detail)), status, headers, "application/problem+json")
 
 
-def problem(code: Code, detail: str) -> dict[str, Any]:
+def problem(code: Code, detail: str) -> schemas.Problem:
     status = HTTPStatus(_STATUS[code])
     return {"type": "about:blank", "title": status.phrase, "status": status.value, "code": code, "detail": detail}

@@ -1,14 +1,20 @@
-"""The shapes of bodies, for the OpenAPI document. Answers are built as plain dicts, and tests hold them to these."""
+"""The shapes of bodies. Answers are built as these, mypy holds them to it, and pydantic makes the OpenAPI document.
 
-from typing import Any, Literal
+They are typed dicts and not models, so that building one costs no more than a dict.
+"""
 
-from pydantic import BaseModel, ConfigDict, Field
+from typing import Annotated, Any, Literal, NotRequired
 
+from pydantic import ConfigDict, Field, with_config
+from typing_extensions import TypedDict
+
+from tripod.devices.state import Phase
 from tripod.errors import Code
 
 
-class _Exact(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+@with_config(ConfigDict(extra="forbid"))
+class _Exact(TypedDict):
+    """Has no other fields."""
 
 
 class Problem(_Exact):
@@ -53,9 +59,12 @@ class FailedImage(_Exact):
     error: ImageError
 
 
+ImageResult = Predictions | AllScores | FailedImage
+
+
 class Classification(_Exact):
     model: str
-    results: list[Predictions | AllScores | FailedImage]
+    results: list[ImageResult]
 
 
 class DeviceMemory(_Exact):
@@ -71,12 +80,12 @@ class Device(_Exact):
     backend: str
     name: str
     kind: str
-    state: Literal["starting", "ready", "recovering", "failed", "unavailable", "unused"]
+    state: Phase
     reason: str | None
     pid: int | None
     restarts: int
     models: list[str]
-    images: int = Field(description="Images classified since the server started")
+    images: Annotated[int, Field(description="Images classified since the server started")]
     memory: DeviceMemory
     sensors: dict[str, float]
 
@@ -120,14 +129,17 @@ class Refusal(_Exact):
     reason: str
 
 
-class Model(_Exact):
+class PreparedModel(_Exact):
     name: str
-    ready: bool
     input: ModelInput
     classes: int
     recipe: dict[str, RecipeValue]
     repairs: list[str]
     notes: list[str]
+
+
+class Model(PreparedModel):
+    ready: bool
     placements: list[Placement]
     refusals: list[Refusal]
 
@@ -187,7 +199,7 @@ class OipOutput(OipTensorInfo):
 
 
 class OipResponse(_Exact):
-    id: str | None = None
+    id: NotRequired[str]
     model_name: str
     model_version: str
     parameters: dict[str, str | bool]
@@ -203,8 +215,8 @@ class OipIndexEntry(_Exact):
 
 class OipControl(_Exact):
     name: str
-    load: bool | None = None
-    unload: bool | None = None
+    load: NotRequired[bool]
+    unload: NotRequired[bool]
 
 
 class TorchServeError(_Exact):

@@ -2,13 +2,12 @@
 
 from fastapi import APIRouter, Request, Response
 
-from tripod.api import schemas
+from tripod.api import reports, schemas
 from tripod.api.intake import front_of
 from tripod.api.openapi import CONTROL_ERRORS, MODEL_ERRORS, documented
 from tripod.api.problems import json_response
 from tripod.devices.fronts import SupervisorHandle
 from tripod.errors import RequestError
-from tripod.inference import reports
 
 router = APIRouter(tags=["Health, devices and models"])
 
@@ -25,15 +24,15 @@ def control_of(request: Request) -> SupervisorHandle:
 @router.get("/health/live", **documented(schemas.Status, public=True))
 async def live() -> Response:
     """200 while the server runs, also during loading."""
-    return json_response({"status": "live"})
+    return json_response(schemas.Status(status="live"))
 
 
 @router.get("/health/ready", **documented(schemas.Status, public=True, also=503))
 async def ready(request: Request) -> Response:
     """200 while the server should be sent traffic."""
     if front_of(request).is_ready:
-        return json_response({"status": "ready"})
-    return json_response({"status": "not ready"}, 503)
+        return json_response(schemas.Status(status="ready"))
+    return json_response(schemas.Status(status="not ready"), 503)
 
 
 @router.get("/health", **documented(schemas.Health, also=503))
@@ -47,13 +46,13 @@ async def health(request: Request) -> Response:
 async def devices(request: Request) -> Response:
     """Every device, used or not."""
     front = front_of(request)
-    return json_response({"devices": reports.devices(await front.supervisor.census(), front.routes)})
+    return json_response(schemas.Devices(devices=reports.devices(await front.supervisor.census(), front.routes)))
 
 
 @router.get("/v1/models", **documented(schemas.Models))
 async def models(request: Request) -> Response:
     """Every model that is served."""
-    return json_response({"models": [reports.model(each) for each in front_of(request).routes.models.values()]})
+    return json_response(schemas.Models(models=[*map(reports.model, front_of(request).routes.models.values())]))
 
 
 @router.get("/v1/models/{name}", **documented(schemas.Model, MODEL_ERRORS))
@@ -73,4 +72,4 @@ async def load(request: Request, name: str) -> Response:
 async def unload(request: Request, name: str) -> Response:
     """Finish a model's accepted work and free its memory. Needs --allow-model-control."""
     await control_of(request).unload(name)
-    return json_response({"name": name})
+    return json_response(schemas.Unloaded(name=name))

@@ -15,8 +15,8 @@ router = APIRouter(tags=["TorchServe"])
 async def ping(request: Request) -> Response:
     """Readiness."""
     if front_of(request).is_ready:
-        return json_response({"status": "Healthy"})
-    return json_response({"status": "Unhealthy"}, 500)
+        return json_response(schemas.Status(status="Healthy"))
+    return json_response(schemas.Status(status="Unhealthy"), 500)
 
 
 async def predict(request: Request, model: str) -> Response:

@@ -96,6 +96,8 @@ def _refuse_parameters(names: Collection[str]) -> None:
 
 @dataclass(slots=True)
 class _Part:
+    """One part of a form, as it is read."""
+
     field: str
     file_name: str | None
     pieces: list[bytes]

@@ -9,13 +9,13 @@ from typing import Annotated, Any
 import typer
 
 from tripod import loop
+from tripod.api import reports
 from tripod.cli.options import DEVICE_FLAGS, MODEL_FLAGS, settings_from, with_settings
 from tripod.cli.writers import WRITERS
 from tripod.config import Settings
 from tripod.devices.catalogue import only_entry
 from tripod.errors import RequestError, UserError
 from tripod.images import files
-from tripod.inference import reports
 from tripod.inference.service import Service
 from tripod.inference.stream import Image, classify_all, in_order
 from tripod.progress import progress_bar
@@ -90,7 +90,7 @@ async def _local(settings: Settings, top_k: int, names: list[str]) -> Results:
     async with Service(settings, [entry]) as front:
         model = front.model(entry.name)
         async for result in classify_all(front, model, _sources(names), top_k):
-            yield model.name, reports.result(None, result, model.prepared.labels)
+            yield model.name, dict(reports.result(None, result, model.prepared.labels))
 
 
 async def _remote(settings: Settings, url: str, query: dict[str, Any], names: list[str]) -> Results:
@@ -98,7 +98,7 @@ async def _remote(settings: Settings, url: str, query: dict[str, Any], names: li
 
     remote = Remote(url, settings.key(), query, settings.request_timeout)
     async for result in in_order(_sources(names), remote.classify, CONNECTIONS, settings.max_body):
-        yield str(remote.model), reports.result(None, result, ()) if isinstance(result, RequestError) else result
+        yield str(remote.model), dict(reports.result(None, result, ())) if isinstance(result, RequestError) else result
 
 
 async def _write(results: Results, names: list[str], output_format: Format) -> int:

@@ -1,11 +1,11 @@
 """`tripod devices`."""
 
 from tripod import loop
+from tripod.api import reports
 from tripod.cli.options import JsonFlag
 from tripod.cli.output import print_json, print_table
 from tripod.devices import plan
 from tripod.devices.inventory import discover
-from tripod.inference import reports
 from tripod_backends.toolkit import size_text
 
 

@@ -3,12 +3,12 @@
 from typing import Any
 
 from tripod import loop
+from tripod.api import reports
 from tripod.cli.options import MODEL_FLAGS, JsonFlag, ModelArgument, settings_from, with_settings
 from tripod.cli.output import print_json, print_table
 from tripod.config import Settings
 from tripod.devices.catalogue import only_entry
 from tripod.devices.inventory import discover
-from tripod.inference import reports
 from tripod.text import printable, shown
 from tripod.trials import runs
 from tripod_backends.toolkit import size_text
@@ -68,7 +68,8 @@ async def _examine(settings: Settings) -> dict[str, Any]:
     for backend, reason in inventory.absent.items():
         backends[backend] = {"backend": backend, "device": backend, "runs": False, "reason": reason}
     facts = prepared.facts
-    return reports.prepared_model(prepared) | {
+    return {
+        **reports.prepared_model(prepared),
         "format": prepared.source.format,
         "first_labels": list(prepared.labels[:3]),
         "memory": {"weight_bytes": facts.weight_bytes, "bytes_per_image": facts.activation_bytes_per_image},

@@ -18,6 +18,8 @@ _IMAGE_ERRORS = ("empty_image", "too_large", "not_an_image", "damaged_image", "i
 
 
 class Remote:
+    """Owns the threads that post to it."""
+
     def __init__(self, url: str, key: str | None, query: dict[str, Any], seconds: float) -> None:
         self._base = (url if "://" in url else f"http://{url}").rstrip("/")
         if not self._base.startswith(("http://", "https://")):

@@ -44,6 +44,8 @@ _GUESSES = {**PRESETS["torchvision"], "interpolation": "bicubic", "label_offset"
 
 @dataclass(frozen=True, slots=True)
 class Recipe:
+    """How an image becomes a model's input, and where each value came from."""
+
     values: Mapping[str, Any]
     origins: Mapping[str, str]
 

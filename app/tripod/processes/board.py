@@ -11,6 +11,8 @@ from enum import IntEnum
 
 
 class Column(IntEnum):
+    """What each front holds, and since when it has waited for memory to decode in."""
+
     REQUESTS = 0
     BYTES = 1
     OUTSIZE_BYTES = 2

@@ -24,6 +24,8 @@ _OPERATORS = ["Add", "AveragePool", "Clip", "Concat", "Conv", "Gemm", "GlobalAve
 
 
 class _Reader:
+    """Feeds ONNX Runtime's calibration."""
+
     def __init__(self, model: Model, images: Sequence[bytes]) -> None:
         self._model = model
         self._images = iter(images)
@@ -37,6 +39,8 @@ class _Reader:
 
 
 class Quantiser:
+    """The object inside the quantiser's process."""
+
     def run(self, model: Model, images: Sequence[bytes], output: Path, portable: bool) -> bool:
         """Whether the weights were held to 7 bits.
 

@@ -56,6 +56,8 @@ class BatchSize:
 
 @dataclass(slots=True)
 class _Model(Generic[Front]):
+    """One model's waiting images, by front and line."""
+
     size: BatchSize
     in_flight: int
     lines: OrderedDict[tuple[Front, Line], deque[Job[Front]]] = field(default_factory=OrderedDict)

@@ -18,6 +18,8 @@ _NEEDS = {"transformers": ["transformers"], "timm": ["timm"], "state_dict": ["to
 
 
 class Importer:
+    """The object inside an importer's process."""
+
     def run(self, source: Source, wishes: Wishes, folder: Path) -> Facts:
         """Writes the repaired ONNX model into `folder`."""
         # Exporters talk at length about things that the operator can do nothing about.

@@ -1,8 +1,8 @@
 """The server's state and answers, in the shapes that the HTTP contract gives them."""
 
 from collections.abc import Sequence
-from typing import Any
 
+from tripod.api import schemas
 from tripod.devices.fronts import Census, DeviceSummary
 from tripod.devices.routes import Routes, ServedModel
 from tripod.errors import RequestError
@@ -12,23 +12,23 @@ from tripod.inference.request import Result
 from tripod.models.prepare import Prepared
 from tripod_backends import Device
 
-Json = dict[str, Any]
 
-
-async def health(front: Front) -> Json:
+async def health(front: Front) -> schemas.Health:
     census = await front.supervisor.census()
     sound = all(each.phase in ("ready", "unused") for each in census.devices) and all(
         each.phase != "failed" for model in front.routes.models.values() for each in model.placements
     )
-    status = "down" if not front.is_ready else "ok" if sound else "degraded"
-    return {"status": status, "devices": devices(census, front.routes)}
+    return {
+        "status": "down" if not front.is_ready else "ok" if sound else "degraded",
+        "devices": devices(census, front.routes),
+    }
 
 
-def devices(census: Census, routes: Routes) -> list[Json]:
+def devices(census: Census, routes: Routes) -> list[schemas.Device]:
     return [*(_wanted(each, census, routes) for each in census.devices), *map(idle_device, census.others)]
 
 
-def idle_device(device: Device) -> Json:
+def idle_device(device: Device) -> schemas.Device:
     return {
         "id": device.id,
         "backend": device.backend,
@@ -51,10 +51,11 @@ def idle_device(device: Device) -> Json:
     }
 
 
-def _wanted(summary: DeviceSummary, census: Census, routes: Routes) -> Json:
+def _wanted(summary: DeviceSummary, census: Census, routes: Routes) -> schemas.Device:
     device_id = summary.device.id
     here = {name: p for name, model in routes.models.items() for p in model.placements if p.device.id == device_id}
-    report: Json = idle_device(summary.device) | {
+    report: schemas.Device = {
+        **idle_device(summary.device),
         "state": summary.phase,
         "reason": summary.reason or "; ".join(each.reason for each in here.values() if each.reason) or None,
         "pid": summary.pid,
@@ -74,20 +75,23 @@ def _wanted(summary: DeviceSummary, census: Census, routes: Routes) -> Json:
     return report
 
 
-def prepared_model(prepared: Prepared) -> Json:
+def prepared_model(prepared: Prepared) -> schemas.PreparedModel:
     image = prepared.model.input
     return {
         "name": prepared.model.name,
         "input": {"name": image.name, "shape": [-1, *image.shape(1)[1:]], "layout": image.layout, "dtype": image.dtype},
         "classes": prepared.classes,
-        "recipe": prepared.recipe.described(),
+        "recipe": {
+            key: {"value": each["value"], "origin": each["origin"]} for key, each in prepared.recipe.described().items()
+        },
         "repairs": list(prepared.facts.repairs),
         "notes": list(prepared.notes),
     }
 
 
-def model(served: ServedModel) -> Json:
-    return prepared_model(served.prepared) | {
+def model(served: ServedModel) -> schemas.Model:
+    return {
+        **prepared_model(served.prepared),
         "ready": served.ready,
         "placements": [
             {
@@ -106,13 +110,16 @@ def model(served: ServedModel) -> Json:
     }
 
 
-def result(name: str | None, answer: Result, labels: Sequence[str]) -> Json:
+def result(name: str | None, answer: Result, labels: Sequence[str]) -> schemas.ImageResult:
     if isinstance(answer, RequestError):
-        return {"name": name, "error": {"code": answer.code, "detail": answer.detail}}
-    report: Json = {"name": name, "device": answer.device, "fallback": answer.fallback}
-    if isinstance(answer.outcome, tuple):
-        best = zip(*answer.outcome, strict=True)
-        report["predictions"] = [{"index": index, "label": labels[index], "score": score} for index, score in best]
-    else:
-        report["scores"] = answer.outcome
-    return report
+        return schemas.FailedImage(name=name, error={"code": answer.code, "detail": answer.detail})
+    if isinstance(answer.outcome, list):
+        return schemas.AllScores(name=name, device=answer.device, fallback=answer.fallback, scores=answer.outcome)
+    assert isinstance(answer.outcome, tuple)
+    best = zip(*answer.outcome, strict=True)
+    return schemas.Predictions(
+        name=name,
+        device=answer.device,
+        fallback=answer.fallback,
+        predictions=[{"index": index, "label": labels[index], "score": score} for index, score in best],
+    )
