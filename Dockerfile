@@ -31,7 +31,7 @@ COPY pyproject.toml constraints.txt ./
 # OPENVINO=1 adds the engine for bf16, and for faster int8, on the CPU.
 ARG OPENVINO=0
 RUN python3 -c "import tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
-open('base.txt', 'w').write('\n'.join(p['dependencies'] + p['optional-dependencies']['openvino'] * ('$OPENVINO' == '1'))); \
+open('base.txt', 'w').write('\n'.join(p['dependencies'] + p['optional-dependencies']['grpc'] + p['optional-dependencies']['openvino'] * ('$OPENVINO' == '1'))); \
 open('cuda.txt', 'w').write('\n'.join(p['optional-dependencies']['torch'] + p['optional-dependencies']['cuda'][1:]))"
 
 # The dependencies are layers of their own, which a change to Tripod's code leaves alone.

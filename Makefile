@@ -7,7 +7,7 @@ KIT_PYTHON ?= 3.12
 KIT_MACHINE ?= x86_64
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: run test lint test-slow test-gpu test-deploy bench bench-opencl bench-capacity bench-endurance bench-gpu gpu-kit constraints
+.PHONY: run test lint test-slow test-gpu test-deploy bench bench-opencl bench-capacity bench-endurance bench-gpu gpu-kit protos constraints
 
 # Pass flags with ARGS, as in: make run ARGS="--device opencl"
 run: $(VENV)/.run
@@ -50,6 +50,9 @@ bench-gpu: $(VENV)/.dev $(VENV)/.run
 gpu-kit: $(VENV)/.base
 	$(BIN)/python -m kit.build gpu-kit --python $(KIT_PYTHON) --machine $(KIT_MACHINE)
 
+protos: $(VENV)/.dev
+	cd app/tripod/protos && $(abspath $(BIN))/python -m grpc_tools.protoc -I. --include_imports -o descriptors.binpb inference.proto
+
 # Pins what is installed. KServe's client holds psutil at a release that has no wheel for Arm.
 constraints:
 	$(BIN)/python -m pip freeze --exclude-editable | grep -E '^[A-Za-z0-9_.-]+==' \
@@ -71,7 +74,7 @@ $(VENV)/.run: $(VENV)/.base
 
 $(VENV)/.dev: $(VENV)/.base constraints.txt
 	@echo "Installing torch and the test tools, which takes a few minutes"
-	$(PINNED) -e '.[torch,openvino]' --group dev
+	$(PINNED) -e '.[torch,openvino,grpc]' --group dev
 	touch $@
 
 $(VENV)/.bench: $(VENV)/.dev

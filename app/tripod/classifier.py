@@ -48,7 +48,7 @@ class Classifier:
 
         async def work() -> list[dict[str, Any]]:
             front = self._service.front
-            model = front.model(None)
+            model = front.pinned()
             results = [each async for each in classify_all(front, model, sources, top_k, model.pin(device))]
             labels = model.prepared.labels
             return [

@@ -57,6 +57,7 @@ class ModelTable(ModelSettings):
     precision: Precision | None = None
     engine: Engine | None = None
     max_batch: BatchSize | None = None
+    pinned: bool = False
 
 
 def _about(default: Any, description: str) -> Any:
@@ -89,9 +90,18 @@ class Settings(BaseSettings):
     labels: str | None = _about(None, "A label file, or imagenet.")
     recipe: Preset | None = _about(None, "A preprocessing preset: torchvision, caffe or inception.")
     architecture: str | None = _about(None, "The network for a state_dict: torchvision:NAME or timm:NAME.")
+    load: Annotated[Literal["startup", "on-demand"], BeforeValidator(keyword)] = _about(
+        "startup", "When models are loaded: startup, as far as they fit, or on-demand, by their first request."
+    )
+    idle_unload: Seconds | None = _about(None, "Unload a model that has had no request for this many seconds.")
+    watch: bool = _about(False, "Follow the served files and folders for new, changed and removed models.")
+    cache_limit: Size = _about(4 << 30, "What the cache of imported models may hold, unless more than that is in use.")
 
     host: str = _about("127.0.0.1", "The address to listen on.")
     port: Annotated[int, Field(ge=0, le=65535)] = _about(8000, "The port to listen on; 0 picks a free one.")
+    grpc_port: Annotated[int, Field(ge=0, le=65535)] | None = _about(
+        None, "Also serve the Open Inference Protocol over gRPC, on this port; 0 picks a free one."
+    )
     api_key: SecretStr | None = _about(None, "A key that clients must send as a bearer token or in X-API-Key.")
     api_key_file: Path | None = _about(None, "A file that holds the key.")
     tls_cert: Path | None = _about(None, "A PEM certificate chain; turns HTTPS on.")
@@ -186,8 +196,9 @@ def load_settings(flags: Mapping[str, Any]) -> Settings:
 def _from_environment() -> dict[str, Any]:
     values = EnvSettingsSource(Settings)()
     # Kubernetes and Docker links set TRIPOD_PORT=tcp://... wherever a service is called tripod.
-    if "://" in str(values.get("port")):
-        log.warning("Ignoring TRIPOD_PORT=%s, which is a service link and not a port", values.pop("port"))
+    for key in ("port", "grpc_port"):
+        if "://" in str(values.get(key)):
+            log.warning("Ignoring TRIPOD_%s=%s, which is a service link and not a port", key.upper(), values.pop(key))
     return {key: value for key, value in values.items() if key in KEYS}
 
 

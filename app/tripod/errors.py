@@ -20,12 +20,17 @@ Code = Literal[
     "headers_too_large",
     "inference_failed",
     "no_device",
+    "model_unavailable",
     "deadline_exceeded",
 ]
 
 
 class UserError(Exception):
     """Something that the operator can fix. The message gives the cause and the next step."""
+
+
+class CacheFull(UserError):
+    """An importer could not write, which is no fault of the model."""
 
 
 class RequestError(Exception):

@@ -16,6 +16,9 @@ class UnsupportedModel(BackendError):
 class OutOfMemory(BackendError):
     """The model or batch does not fit. The device is still usable."""
 
+    short_bytes = 0
+    """Private to the built-in adapters: at least this much more is needed."""
+
 
 class InferenceFailed(BackendError):
     """This batch failed. The device is still usable."""

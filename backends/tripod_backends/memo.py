@@ -13,6 +13,8 @@ class Memo:
     """The operator named no batch size, so `max_batch` is only a ceiling."""
     brief: bool = False
     """The model is loaded for a few answers, so its speed does not matter."""
+    measured: tuple[int, int] | None = None
+    """A batch size, and how much the model took with it beyond its estimate. It has run, so it need not be warmed."""
     winner: str | None = None
     batch: int | None = None
     notes: tuple[str, ...] = ()

@@ -24,6 +24,7 @@ def test_the_answer_names_its_model_device_and_labels(server):
     ]
     assert body == {
         "model": "probe",
+        "version": "1",
         "results": [{"name": "猫.png", "device": "cpu", "fallback": False, "predictions": best}],
     }
 

@@ -34,7 +34,7 @@ LOADED = Loaded(
 
 def assignment(name, **changes):
     model = Model(name=name, input=ImageInput(name="x", height=8, width=8), outputs=2, onnx_path=name)
-    prepared = SimpleNamespace(model=model, activation="softmax", label_offset=0, framing=None)
+    prepared = SimpleNamespace(model=model, activation="softmax", label_offset=0, framing=None, facts=model)
     entry = SimpleNamespace(name=name, precision="fp32", decode="cpu")
     deployment = Deployment(key=name, entry=entry, prepared=prepared)
     return Assignment(**{"deployment": deployment, "fallback": False, "max_batch": 8, "memo": Memo(), **changes})
@@ -70,7 +70,7 @@ class World:
             self.held.pop(asked.key, None)
             self.send(events.UnloadDone())
         elif (size := asked.order.model.max_batch) + sum(self.held.values()) > self.room:
-            self.send(events.LoadRefused(reason="no room", out_of_memory=True))
+            self.send(events.LoadRefused(reason="no room", short_bytes=0))
         else:
             assert asked.key not in self.held, "a model is loaded twice"
             self.held[asked.key] = size
@@ -203,7 +203,7 @@ class Supervising(RuleBasedStateMachine):
     @rule()
     def refuse(self):
         opening = isinstance(self.world.asked, events.Open)
-        self.world.answer(events.NotOpened("no") if opening else events.LoadRefused(reason="no", out_of_memory=False))
+        self.world.answer(events.NotOpened("no") if opening else events.LoadRefused(reason="no"))
 
     @precondition(lambda self: self.world.state.worker is not None)
     @rule()

@@ -46,6 +46,17 @@ def quadrants(*, batch="n", layout="nchw", dtype=TensorProto.FLOAT, channels=3, 
     return graph(nodes, {"gpu_0/data_0": ([batch, *sizes], dtype)}, {"scores": declared}, constants, opset)
 
 
+def heavy(gain, kibibytes):
+    """`quadrants`, followed by two large matrices whose product is the identity."""
+    proto, inner = quadrants(gain=gain), kibibytes * 1024 // (2 * 4 * 12)
+    wide = np.eye(12, inner, dtype=np.float32)
+    proto.graph.node[-1].output[0] = "flat"
+    proto.graph.node.extend([node("MatMul", "flat wide", "spread"), node("Relu", "spread", "kept")])
+    proto.graph.node.append(node("MatMul", "kept narrow", "scores"))
+    proto.graph.initializer.extend([numpy_helper.from_array(wide, "wide"), numpy_helper.from_array(wide.T, "narrow")])
+    return proto
+
+
 def save(folder, name="probe", proto=None, settings=PLAIN_SETTINGS):
     path = folder / f"{name}.onnx"
     onnx.save(proto or quadrants(), path)

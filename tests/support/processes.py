@@ -55,6 +55,10 @@ class Server:
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False, **client_options)
         self.get, self.post = self.http.get, self.http.post
 
+    @property
+    def grpc_port(self):
+        return int(re.search(r"gRPC on \S+:(\d+)", self.log)[1])
+
     def _running(self):
         assert self.process.poll() is None, self.log
         return True
@@ -98,7 +102,11 @@ class Server:
         return sorted(self._holding("FrontProcess"), key=lambda each: each.pid)
 
     def _holding(self, name):
-        return [each for each in self.family() if each.status() != "zombie" and name in "".join(each.cmdline()[-1:])]
+        found = []
+        for each in self.family():
+            with suppress(psutil.NoSuchProcess):
+                found += [each] * (name in "".join(each.cmdline()[-1:]))
+        return found
 
     def resident_bytes(self):
         return sum(each.memory_info().rss for each in self.family())

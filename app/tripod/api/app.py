@@ -9,8 +9,9 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tripod.api import classify, metrics, oip, pages, status, torchserve
+from tripod.api import classify, metrics, pages, status, torchserve
 from tripod.api.gate import Gate
+from tripod.api.oip import rest
 from tripod.api.openapi import describe
 from tripod.api.problems import error_response, own_path
 from tripod.errors import RequestError
@@ -29,13 +30,20 @@ def create_app(front: Front) -> FastAPI:
         exception_handlers={RequestError: _refused, HTTPException: _unrouted},
     )
     app.state.front = front
-    for module in (classify, status, metrics, oip, torchserve, pages):
+    for module in (classify, status, metrics, rest, torchserve, pages):
         app.include_router(module.router)
     keyed = front.settings.key() is not None
     app.add_middleware(_Shortcut)
     app.add_middleware(Gate, front=front)
     if origins := front.settings.cors_origin:
-        exposed = ["X-Request-ID", "Retry-After", "Tripod-Device", "Tripod-Fallback", "Inference-Header-Content-Length"]
+        exposed = [
+            "X-Request-ID",
+            "Retry-After",
+            "Tripod-Device",
+            "Tripod-Fallback",
+            "Tripod-Version",
+            "Inference-Header-Content-Length",
+        ]
         app.add_middleware(
             CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed
         )

@@ -94,9 +94,9 @@ def _inflate(inflater: "zlib._Decompress", data: bytes) -> tuple[bytes, bytes]:
     return chunk, inflater.unconsumed_tail
 
 
-async def parsed(body: bytes, parse: Callable[[], T]) -> T:
+async def parsed(size_bytes: int, parse: Callable[[], T]) -> T:
     """A long body is parsed on a thread, so that health routes keep answering."""
-    return await asyncio.to_thread(parse) if len(body) > _LONG_BODY_BYTES else parse()
+    return await asyncio.to_thread(parse) if size_bytes > _LONG_BODY_BYTES else parse()
 
 
 @asynccontextmanager

@@ -8,15 +8,24 @@ from fastapi import APIRouter, Request, Response
 
 from tripod.api import answers, reports, schemas
 from tripod.api.body import while_client_waits
-from tripod.api.intake import classify_upload, front_of, read_uploads, ticket_for
-from tripod.api.openapi import BINARY, DEVICE_IN_QUERY, IMAGE_BODY, IMAGE_ERRORS, MODEL_IN_QUERY, documented, parameter
+from tripod.api.intake import call_of, classify_upload, front_of, read_uploads
+from tripod.api.openapi import (
+    BINARY,
+    DEVICE_IN_QUERY,
+    IMAGE_BODY,
+    IMAGE_ERRORS,
+    MODEL_IN_QUERY,
+    VERSION_IN_QUERY,
+    documented,
+    parameter,
+)
 from tripod.api.problems import json_response
 from tripod.errors import RequestError
 from tripod.inference.request import Unreadable
 
 router = APIRouter(tags=["Images"])
 
-_PARAMETERS = ("model", "top_k", "device")
+_PARAMETERS = ("model", "version", "top_k", "device")
 _TOP_K = parameter("top_k", "How many classes to give; 0 gives every score.", type="integer", minimum=0, default=5)
 
 
@@ -25,7 +34,7 @@ _TOP_K = parameter("top_k", "How many classes to give; 0 gives every score.", ty
     **documented(
         schemas.Classification,
         IMAGE_ERRORS,
-        parameters=[MODEL_IN_QUERY, _TOP_K, DEVICE_IN_QUERY],
+        parameters=[MODEL_IN_QUERY, VERSION_IN_QUERY, _TOP_K, DEVICE_IN_QUERY],
         requestBody=IMAGE_BODY,
     ),
 )
@@ -38,12 +47,13 @@ async def classify(request: Request) -> Response:
     top_k = query.get("top_k", "5")
     if not (top_k.isascii() and top_k.isdecimal() and len(top_k) < 1000):
         raise RequestError("bad_request", f"top_k is {top_k[:40]!r}; give a whole number, or 0 for every score")
-    done = await classify_upload(request, query.get("model"), query.get("device"), int(top_k))
+    done = await classify_upload(request, query.get("model"), query.get("version"), int(top_k))
     labels = done.model.prepared.labels
     results = (reports.result(name, result, labels) for name, result in zip(done.names, done.results, strict=True))
+    name, version = done.model.name, done.model.version
     if not done.is_large:
-        return json_response(schemas.Classification(model=done.model.name, results=list(results)))
-    parts = answers.around({"model": done.model.name, "results": [answers.ITEMS]}, map(orjson.dumps, results))
+        return json_response(schemas.Classification(model=name, version=version, results=list(results)))
+    parts = answers.around({"model": name, "version": version, "results": [answers.ITEMS]}, map(orjson.dumps, results))
     seconds = front_of(request).settings.request_timeout
     return answers.PacedResponse(await answers.built(parts), "application/json", seconds)
 
@@ -55,15 +65,15 @@ async def classify(request: Request) -> Response:
         None,
         IMAGE_ERRORS,
         content={"image/png": {"schema": BINARY}},
-        parameters=[MODEL_IN_QUERY],
+        parameters=[MODEL_IN_QUERY, VERSION_IN_QUERY],
         requestBody=IMAGE_BODY,
     ),
 )
 async def preview(request: Request) -> Response:
     """The first image as the model sees it: upright, cropped and resized."""
     front = front_of(request)
-    framing = front.model(request.query_params.get("model")).prepared.framing
-    ticket = ticket_for(request)
+    model = await front.described(request.query_params.get("model"), request.query_params.get("version"))
+    framing, ticket = model.prepared.framing, call_of(request).enter()
     file = (await read_uploads(request, ticket))[0]
     if isinstance(file, Unreadable):
         raise file.error

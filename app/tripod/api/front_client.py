@@ -57,8 +57,10 @@ class FrontClient:
     def publish(self, routes: Routes) -> None:
         self._peer.tell("publish", routes)
 
-    def accept(self) -> None:
-        self._peer.tell("accept")
+    async def accept(self) -> None:
+        with suppress(ChildLost, TimeoutError):  # Watching it comes next.
+            async with asyncio.timeout(_LEAST_FROZEN_SECONDS):
+                await self._peer.call("accept")
 
     def hurry(self) -> None:
         self._peer.tell("hurry")
@@ -73,6 +75,14 @@ class FrontClient:
             async with asyncio.timeout(_TALLY_SECONDS):
                 await self._count()
         return self.last_tally
+
+    async def used_at(self) -> dict[str, float]:
+        """Nothing, if it is slow to answer."""
+        found: dict[str, float] = {}
+        with suppress(TimeoutError, ChildLost):
+            async with asyncio.timeout(_TALLY_SECONDS):
+                found = await self._peer.call("used_at")
+        return found
 
     async def _count(self) -> None:
         with suppress(ChildLost):

@@ -4,7 +4,7 @@ import gc
 import socket
 
 from tripod import logs, loop
-from tripod.api.http import Http
+from tripod.api.endpoints import Endpoints
 from tripod.config import Settings
 from tripod.devices.fronts import Census
 from tripod.devices.routes import ServedModel
@@ -24,12 +24,23 @@ class SupervisorClient:
         census: Census = await self._peer.call("census")
         return census
 
-    async def available(self) -> list[str]:
-        names: list[str] = await self._peer.call("available")
-        return names
+    async def available(self) -> dict[str, list[str]]:
+        versions: dict[str, list[str]] = await self._peer.call("available")
+        return versions
 
-    async def load(self, name: str) -> ServedModel:
-        model: ServedModel = await self._peer.call("load", name)
+    async def imported(self) -> list[ServedModel]:
+        models: list[ServedModel] = await self._peer.call("imported")
+        return models
+
+    async def describe(self, name: str, version: str | None) -> ServedModel:
+        model: ServedModel = await self._peer.call("describe", name, version)
+        return model
+
+    async def wake(self, name: str, version: str | None) -> None:
+        await self._peer.call("wake", name, version)
+
+    async def load(self, name: str, version: str | None) -> ServedModel:
+        model: ServedModel = await self._peer.call("load", name, version)
         return model
 
     async def unload(self, name: str) -> None:
@@ -40,19 +51,20 @@ class _Served:
     """What `FrontClient` calls."""
 
     def __init__(self, front: Front, listener: socket.socket) -> None:
-        self._front, self._http = front, Http(front, listener)
+        self._front, self._endpoints = front, Endpoints(front, listener)
         self.publish, self.catch_up, self.tally = front.publish, front.catch_up, front.tally
-        self.accept, self.hurry = self._http.accept, self._http.hurry
+        self.used_at = front.used_at
+        self.accept, self.hurry = self._endpoints.accept, self._endpoints.hurry
 
     async def start(self) -> None:
-        await loop.together(self._front.start(), self._http.build())
+        await loop.together(self._front.start(), self._endpoints.build())
         gc.freeze()  # What start-up made is never garbage, and walking it would pause every request.
 
     def attach(self, worker: int, parcel: door.Parcel) -> None:
         self._front.attach(worker, door.receive(parcel)[0])
 
     async def stop(self) -> None:
-        await self._http.stop()
+        await self._endpoints.stop()
         await self._front.stop()
 
 

@@ -32,11 +32,11 @@ class OwnFront:
     """The only front, beside the supervisor."""
 
     def __init__(self, settings: Settings, supervisor: Supervisor, listener: socket.socket) -> None:
-        from tripod.api.http import Http
+        from tripod.api.endpoints import Endpoints
 
         self._front = only_front(settings, supervisor)
-        self._http = Http(self._front, listener)
-        self.hurry = self._http.hurry
+        self._endpoints = Endpoints(self._front, listener)
+        self.hurry = self._endpoints.hurry
 
     async def start(self) -> None:
         await together(self._front.start(), self._accept())
@@ -44,12 +44,12 @@ class OwnFront:
     async def _accept(self) -> None:
         # Importing FastAPI holds the interpreter for a while, so the workers are set going first.
         await asyncio.sleep(_HEAD_START_SECONDS)
-        await self._http.build()
-        self._http.accept()
+        await self._endpoints.build()
+        await self._endpoints.accept()
 
     async def stop(self) -> None:
         try:
-            await self._http.stop()
+            await self._endpoints.stop()
         finally:
             await self._front.stop()
 
@@ -98,14 +98,14 @@ class FrontPool:
             await front.open(self._settings, self._supervisor, self._listener, self._board_file, index, self._size)
             if self._stopping.is_set():
                 return
-            self._supervisor.join(front)
+            self._supervisor.fronts.join(front)
             self._serving.add(front)
-            front.accept()
+            await front.accept()
             if not started.done():
                 started.set_result(None)
             reason = await front.watch(self._settings.batch_timeout)
             self._serving.remove(front)
-            self._supervisor.leave(front, front.last_tally)
+            self._supervisor.fronts.leave(front, front.last_tally)
             if not self._stopping.is_set():
                 log.warning("Replacing a front, whose connections are lost, because %s", reason)
         finally:

@@ -7,6 +7,7 @@ from starlette.requests import Request
 
 from tripod.api import answers
 from tripod.api.body import parsed, read_body, while_client_waits
+from tripod.api.calls import Call
 from tripod.api.uploads import find_images
 from tripod.devices.routes import ServedModel
 from tripod.errors import RequestError
@@ -31,48 +32,50 @@ def front_of(request: Request) -> Front:
     return front
 
 
-def ticket_for(request: Request) -> Ticket:
-    """The gate releases it, once the answer has been sent."""
-    ticket = request.scope["tripod.ticket"] = Ticket(front_of(request).admission)
-    return ticket
+def call_of(request: Request) -> Call:
+    call: Call = request.scope["tripod.call"]
+    return call
 
 
 async def read_uploads(request: Request, ticket: Ticket, fields: Collection[str] = ()) -> list[Upload]:
     front = front_of(request)
     body = await read_body(request, front, ticket)
     content_type = request.headers.get("content-type", "")
-    return await parsed(body, lambda: find_images(body, content_type, front.settings.max_images, fields))
+    return await parsed(len(body), lambda: find_images(body, content_type, front.settings.max_images, fields))
 
 
 async def classify_upload(
-    request: Request, name: str | None, device: str | None, top_k: int, *, only_field: Collection[str] = ()
+    request: Request, name: str | None, version: str | None, top_k: int, *, only_field: Collection[str] = ()
 ) -> Classified:
     """With `only_field`, the request must hold one image. Raises the first image's error if none succeeds."""
-    front = front_of(request)
-    front.model(name).pin(device)  # A mistake in the URL is refused before the upload.
-    ticket = ticket_for(request)
+    front, call = front_of(request), call_of(request)
+    device = request.query_params.get("device") if request.scope["query_string"] else None
+    if loaded := call.aim(name, version):  # A mistake in the URL is refused before the upload.
+        loaded.pin(device)
+    ticket = call.enter()
     uploads = await read_uploads(request, ticket, only_field)
     if only_field and len(uploads) > 1:
         raise RequestError("bad_request", "this route takes one image; send several to /v1/classify")
-    model = front.model(name)  # It may have been replaced meanwhile.
-    answer_bytes = answers.held_bytes(len(uploads), model.prepared.classes, top_k)
-    asked = Inference(
-        model=model, images=uploads, output=output_for(top_k), pin=model.pin(device), answer_bytes=answer_bytes
-    )
-    async with while_client_waits(request):
+    async with while_client_waits(request), front.holding(name, version, ticket) as model:
+        call.model = model.name, model.version
+        answer_bytes = answers.held_bytes(len(uploads), model.prepared.classes, top_k)
+        asked = Inference(
+            model=model, images=uploads, output=output_for(top_k), pin=model.pin(device), answer_bytes=answer_bytes
+        )
         results = await front.classify(asked, ticket)
     errors = [result for result in results if isinstance(result, RequestError)]
     everything_failed = len(errors) == len(results)
     for error in errors[everything_failed:]:
-        front.metrics.errors.labels(error.code).inc()
+        front.metrics.error(error.code, call.model)
     if everything_failed:
         raise RequestError(errors[0].code, errors[0].detail)
     return Classified(model, [upload.name for upload in uploads], results, answer_bytes > answers.SMALL_BYTES)
 
 
-def device_headers(found: Sequence[Answer]) -> dict[str, str]:
+def device_headers(model: ServedModel, found: Sequence[Answer]) -> dict[str, str]:
     """For protocols whose bodies have no place for the device."""
     return {
         "Tripod-Device": ",".join(dict.fromkeys(answer.device for answer in found)),
         "Tripod-Fallback": str(any(answer.fallback for answer in found)).lower(),
+        "Tripod-Version": model.version,
     }

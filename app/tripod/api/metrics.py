@@ -35,7 +35,7 @@ class Everything(Collector):
         standby = GaugeMetricFamily("tripod_on_fallback", "1 while only a fallback can answer", labels=["model"])
         for name, model in front.routes.models.items():
             depth.add_metric([name], tally.waiting.get(name, 0))
-            standby.add_metric([name], model.ready and not model.on_primary)
+            standby.add_metric([name], model.default.state == "ready" and not model.default.on_primary)
         up = GaugeMetricFamily("tripod_device_up", "1 while a wanted device is ready", labels=["device"])
         restarts = CounterMetricFamily("tripod_worker_restarts", "Workers replaced", labels=["device"])
         used = GaugeMetricFamily("tripod_device_memory_used_bytes", "Memory in use", labels=["device"])
@@ -52,6 +52,24 @@ class Everything(Collector):
                 for sensor, value in each.status.sensors.items():
                     sensors.add_metric([name, sensor], value)
         yield from (depth, standby, up, restarts, used, limit, sensors)
+        yield from self._of_versions()
+
+    def _of_versions(self) -> Iterator[Metric]:
+        routes, labels = self._front.routes, ["model", "version"]
+        loaded = GaugeMetricFamily("tripod_model_loaded", "1 while it is in memory and can answer", labels=labels)
+        failed = GaugeMetricFamily("tripod_model_failed", "1 while its files cannot be served", labels=labels)
+        default = GaugeMetricFamily("tripod_model_default", "1 for a model's default version", labels=labels)
+        loads = CounterMetricFamily("tripod_model_loads", "Times that it was loaded", labels=labels)
+        evictions = CounterMetricFamily("tripod_model_evictions", "Times unloaded for room, or idle", labels=labels)
+        for name, model in routes.models.items():
+            for number, each in model.versions.items():
+                loaded.add_metric([name, number], each.state == "ready")
+                failed.add_metric([name, number], each.failure is not None)
+                default.add_metric([name, number], number == model.default.version)
+                loads.add_metric([name, number], self._census.moves.get(("load", name, number), 0))
+                evictions.add_metric([name, number], self._census.moves.get(("eviction", name, number), 0))
+        yield from (loaded, failed, default, loads, evictions)
+        yield GaugeMetricFamily("tripod_skipped_entries", "What the folders hold that is no model", len(routes.skipped))
 
 
 @router.get("/metrics", response_class=PlainTextResponse, **documented(None))

@@ -8,6 +8,7 @@ from starlette.applications import Starlette
 
 from tripod.api.app import create_app
 from tripod.config import load_settings
+from tripod.errors import UserError
 from tripod.inference.service import Service
 
 
@@ -17,6 +18,8 @@ def mount(app: Starlette, path: str = "/tripod", **settings: Any) -> None:
 
 
 def attach(app: Starlette, path: str, service: Service) -> None:
+    if service.front.settings.grpc_port is not None:
+        raise UserError("only `tripod serve` opens a gRPC port; leave grpc_port out")
     app.mount(path, create_app(service.front))
     own_lifespan = app.router.lifespan_context
 

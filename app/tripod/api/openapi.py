@@ -15,9 +15,10 @@ from tripod.errors import Code
 IMAGE_ERRORS: tuple[Code, ...] = (
     *("bad_request", "empty_image", "model_not_found", "device_not_found", "upload_timeout", "too_large"),
     *("not_an_image", "damaged_image", "queue_full", "inference_failed", "no_device", "deadline_exceeded"),
+    "model_unavailable",
 )
-MODEL_ERRORS: tuple[Code, ...] = ("model_not_found", "no_device")
-CONTROL_ERRORS: tuple[Code, ...] = (*MODEL_ERRORS, "forbidden", "load_failed")
+MODEL_ERRORS: tuple[Code, ...] = ("model_not_found", "no_device", "model_unavailable", "deadline_exceeded")
+CONTROL_ERRORS: tuple[Code, ...] = ("model_not_found", "no_device", "forbidden", "load_failed")
 
 BINARY = {"type": "string", "format": "binary"}
 IMAGE_BODY = {
@@ -50,6 +51,7 @@ def parameter(name: str, description: str, where: str = "query", **schema: Any) 
 
 
 MODEL_IN_QUERY = parameter("model", "May be left out when one model is served.")
+VERSION_IN_QUERY = parameter("version", "A version folder's name. Without it, the default version.")
 DEVICE_IN_QUERY = parameter("device", "Pins the request to one of the model's devices, such as opencl or cuda:1.")
 
 

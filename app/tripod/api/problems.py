@@ -30,6 +30,7 @@ _STATUS: dict[Code, int] = {
     "headers_too_large": 431,
     "inference_failed": 500,
     "no_device": 503,
+    "model_unavailable": 503,
     "deadline_exceeded": 504,
 }
 # Triton's and TorchServe's clients know bad input as 400 and a full queue as 503.
@@ -57,7 +58,7 @@ def own_path(scope: Scope) -> str:
 
 def protocol_of(path: str) -> Protocol:
     first = path.split("/", 2)[1] if path.startswith("/") else ""
-    return "oip" if first == "v2" else "torchserve" if first in ("predictions", "ping") else "tripod"
+    return "oip" if first == "v2" else "torchserve" if first in ("predictions", "ping", "models") else "tripod"
 
 
 def json_response(body: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
@@ -67,7 +68,8 @@ def json_response(body: object, status: int = 200, headers: dict[str, str] | Non
 def error_response(scope: Scope, error: RequestError) -> Response:
     protocol = protocol_of(own_path(scope))
     status = status_of(error.code, protocol)
-    scope["tripod.error"] = error.code, error.detail
+    if call := scope.get("tripod.call"):
+        call.error = error.code, error.detail
     headers = {}
     if error.code in ("queue_full", "no_device"):
         headers["Retry-After"] = "1"

@@ -1,10 +1,11 @@
 """The server's state and answers, in the shapes that the HTTP contract gives them."""
 
 from collections.abc import Sequence
+from typing import cast
 
 from tripod.api import schemas
 from tripod.devices.fronts import Census, DeviceSummary
-from tripod.devices.routes import Routes, ServedModel
+from tripod.devices.routes import ModelRoute, Routes, ServedModel
 from tripod.errors import RequestError
 from tripod.inference.front import Front
 from tripod.inference.metrics import images_on
@@ -14,13 +15,20 @@ from tripod_backends import Device
 
 
 async def health(front: Front) -> schemas.Health:
-    census = await front.supervisor.census()
+    census, routes = await front.supervisor.census(), front.routes
+    failed: list[schemas.FailedModel] = [
+        {"name": each.name, "version": each.version, "reason": each.failure}
+        for model in routes.models.values()
+        for each in model.versions.values()
+        if each.failure
+    ]
     sound = all(each.phase in ("ready", "unused") for each in census.devices) and all(
-        each.phase != "failed" for model in front.routes.models.values() for each in model.placements
+        each.phase != "failed" for model in routes.placed() for each in model.placements
     )
     return {
-        "status": "down" if not front.is_ready else "ok" if sound else "degraded",
-        "devices": devices(census, front.routes),
+        "status": "down" if not front.is_ready else "ok" if sound and not failed else "degraded",
+        "devices": devices(census, routes),
+        "failed_models": failed,
     }
 
 
@@ -53,14 +61,14 @@ def idle_device(device: Device) -> schemas.Device:
 
 def _wanted(summary: DeviceSummary, census: Census, routes: Routes) -> schemas.Device:
     device_id = summary.device.id
-    here = {name: p for name, model in routes.models.items() for p in model.placements if p.device.id == device_id}
+    here = [(model.name, p) for model in routes.placed() for p in model.placements if p.device.id == device_id]
     report: schemas.Device = {
         **idle_device(summary.device),
         "state": summary.phase,
-        "reason": summary.reason or "; ".join(each.reason for each in here.values() if each.reason) or None,
+        "reason": summary.reason or "; ".join(each.reason for _, each in here if each.reason) or None,
         "pid": summary.pid,
         "restarts": summary.restarts,
-        "models": [name for name, each in here.items() if each.phase == "ready"],
+        "models": [*dict.fromkeys(name for name, each in here if each.phase == "ready")],
         "images": images_on(device_id, census.tally),
     }
     if summary.status:
@@ -75,10 +83,9 @@ def _wanted(summary: DeviceSummary, census: Census, routes: Routes) -> schemas.D
     return report
 
 
-def prepared_model(prepared: Prepared) -> schemas.PreparedModel:
+def details(prepared: Prepared) -> schemas.ModelDetails:
     image = prepared.model.input
     return {
-        "name": prepared.model.name,
         "input": {"name": image.name, "shape": [-1, *image.shape(1)[1:]], "layout": image.layout, "dtype": image.dtype},
         "classes": prepared.classes,
         "recipe": {
@@ -89,10 +96,29 @@ def prepared_model(prepared: Prepared) -> schemas.PreparedModel:
     }
 
 
-def model(served: ServedModel) -> schemas.Model:
-    return {
-        **prepared_model(served.prepared),
-        "ready": served.ready,
+def models(routes: Routes, on_disk: Sequence[ServedModel]) -> schemas.Models:
+    known = {(each.name, each.version): each for each in (*on_disk, *routes.placed())}
+    listed = routes.models.items() if routes.started else ()
+    body = schemas.Models(models=[model(each, None, known.get((name, each.default.version))) for name, each in listed])
+    if routes.skipped:
+        body["skipped"] = [{"name": name, "reason": reason} for name, reason in routes.skipped.items()]
+    return body
+
+
+def model(route: ModelRoute, version: str | None, served: ServedModel | None) -> schemas.Model:
+    own, placements = route.version(version), served.placements if served else ()
+    report: schemas.Model = {
+        "name": own.name,
+        "version": own.version,
+        "default_version": route.default.version,
+        "versions": list(route.versions),
+        "state": own.state,
+        "reason": own.failure or own.reason,
+        "version_states": {
+            number: {"state": each.state, "reason": each.failure or each.reason}
+            for number, each in route.versions.items()
+        },
+        "ready": own.state == "ready",
         "placements": [
             {
                 "device": each.device.id,
@@ -103,11 +129,12 @@ def model(served: ServedModel) -> schemas.Model:
                 "ready": each.ready,
                 "notes": list(each.loaded.notes),
             }
-            for each in served.placements
+            for each in placements
             if each.loaded and each.phase in ("ready", "loading")
         ],
-        "refusals": [{"device": each.device.id, "reason": each.reason} for each in served.placements if each.reason],
+        "refusals": [{"device": each.device.id, "reason": each.reason} for each in placements if each.reason],
     }
+    return cast(schemas.Model, {**report, **details(served.prepared)}) if served else report
 
 
 def result(name: str | None, answer: Result, labels: Sequence[str]) -> schemas.ImageResult:

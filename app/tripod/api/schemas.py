@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, NotRequired
 from pydantic import ConfigDict, Field, with_config
 from typing_extensions import TypedDict
 
+from tripod.devices.routes import State
 from tripod.devices.state import Phase
 from tripod.errors import Code
 
@@ -64,6 +65,7 @@ ImageResult = Predictions | AllScores | FailedImage
 
 class Classification(_Exact):
     model: str
+    version: str
     results: list[ImageResult]
 
 
@@ -94,8 +96,15 @@ class Devices(_Exact):
     devices: list[Device]
 
 
+class FailedModel(_Exact):
+    name: str
+    version: str
+    reason: str
+
+
 class Health(Devices):
     status: Literal["ok", "degraded", "down"]
+    failed_models: list[FailedModel]
 
 
 class Status(_Exact):
@@ -129,8 +138,9 @@ class Refusal(_Exact):
     reason: str
 
 
-class PreparedModel(_Exact):
-    name: str
+class ModelDetails(_Exact, total=False):
+    """Absent from a model that is broken, or that no request has needed yet."""
+
     input: ModelInput
     classes: int
     recipe: dict[str, RecipeValue]
@@ -138,14 +148,30 @@ class PreparedModel(_Exact):
     notes: list[str]
 
 
-class Model(PreparedModel):
-    ready: bool
+class VersionState(_Exact):
+    state: State
+    reason: str | None
+
+
+class Model(ModelDetails, VersionState):
+    name: str
+    version: str
+    default_version: str
+    versions: list[str]
+    version_states: dict[str, VersionState]
+    ready: Annotated[bool, Field(description="Whether it is in memory on a working device")]
     placements: list[Placement]
     refusals: list[Refusal]
 
 
+class Skipped(_Exact):
+    name: str
+    reason: str
+
+
 class Models(_Exact):
     models: list[Model]
+    skipped: NotRequired[list[Skipped]]
 
 
 class Unloaded(_Exact):
@@ -195,7 +221,7 @@ class OipConfig(_Exact):
 
 
 class OipOutput(OipTensorInfo):
-    data: list[float] | list[str]
+    data: list[float] | list[bool] | list[str]
 
 
 class OipResponse(_Exact):
@@ -209,14 +235,50 @@ class OipResponse(_Exact):
 class OipIndexEntry(_Exact):
     name: str
     version: str
-    state: Literal["READY", "UNAVAILABLE"]
+    state: Literal["READY", "LOADING", "UNAVAILABLE"]
     reason: str
+
+
+class OipDuration(_Exact):
+    count: int
+    ns: int
+
+
+class OipBatchStatistics(_Exact):
+    batch_size: int
+    compute_input: OipDuration
+    compute_infer: OipDuration
+    compute_output: OipDuration
+
+
+class OipModelStatistics(_Exact):
+    name: str
+    version: str
+    last_inference: Annotated[int, Field(description="In milliseconds since 1970")]
+    inference_count: int
+    execution_count: int
+    inference_stats: dict[str, OipDuration]
+    batch_stats: list[OipBatchStatistics]
+
+
+class OipStatistics(_Exact):
+    model_stats: list[OipModelStatistics]
 
 
 class OipControl(_Exact):
     name: str
     load: NotRequired[bool]
     unload: NotRequired[bool]
+
+
+class TorchServeModel(_Exact):
+    modelName: str
+    modelUrl: str
+
+
+class TorchServeModels(_Exact):
+    nextPageToken: NotRequired[str]
+    models: list[TorchServeModel]
 
 
 class TorchServeError(_Exact):

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import importlib.util
 import ipaddress
 import logging
 import os
@@ -15,6 +16,7 @@ from pydantic import SecretStr
 
 from tripod.api.fronts import Fronts, open_fronts
 from tripod.config import Settings
+from tripod.devices.routes import VersionRoute
 from tripod.devices.supervisor import Supervisor
 from tripod.errors import UserError
 from tripod.loop import together
@@ -35,6 +37,25 @@ def _listen(settings: Settings) -> socket.socket:
         ) from error
 
 
+def _reserve(settings: Settings, listener: socket.socket) -> socket.socket:
+    """gRPC opens its own socket in each front, and shares the port with whoever asks to. So it is proved free first."""
+    if importlib.util.find_spec("grpc") is None:
+        raise UserError("--grpc-port needs gRPC; run: pip install 'tripod-server[grpc]'")
+    address = listener.getsockname()[0]
+    try:
+        with socket.create_server((address, settings.grpc_port), family=listener.family) as alone:
+            port = alone.getsockname()[1]
+        kept = socket.socket(listener.family)
+        if hasattr(socket, "SO_REUSEPORT"):
+            kept.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        kept.bind((address, port))
+    except OSError as error:
+        raise UserError(
+            f"cannot listen on {settings.host}:{settings.grpc_port}: {error}; choose another --grpc-port"
+        ) from error
+    return kept
+
+
 def warn_if_open(address: str, settings: Settings) -> None:
     if not ipaddress.ip_address(address).is_loopback and settings.key() is None:
         log.warning("Listening beyond loopback with no key: anyone who can reach this host may use it; set --api-key")
@@ -50,6 +71,13 @@ async def serve(settings: Settings) -> int:
     host = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(address, f"[{address}]" if ":" in address else address)
     url = f"{'https' if settings.tls_cert else 'http'}://{host}:{port}"
     log.info("Listening on %s (process %d)", url, os.getpid())
+
+    grpc_port = None if settings.grpc_port is None else _reserve(settings, listener)
+    if grpc_port:
+        settings = settings.model_copy(update={"grpc_port": grpc_port.getsockname()[1]})
+        log.info("Serving gRPC on %s:%d", host, settings.grpc_port)
+        if not hasattr(socket, "SO_REUSEPORT"):
+            grpc_port.close()
 
     supervisor, loop = Supervisor(settings), asyncio.get_running_loop()
     stopping, hurried = asyncio.Event(), asyncio.Event()
@@ -74,6 +102,8 @@ async def serve(settings: Settings) -> int:
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: loop.is_closed() or loop.call_soon_threadsafe(on_signal))
+    if hasattr(signal, "SIGHUP"):
+        signal.signal(signal.SIGHUP, lambda *_: stopping.is_set() or loop.call_soon_threadsafe(supervisor.rescan))
     running, signalled = asyncio.create_task(run()), asyncio.create_task(stopping.wait())
     try:
         await asyncio.wait([running, signalled], return_when=asyncio.FIRST_COMPLETED)
@@ -94,11 +124,17 @@ async def serve(settings: Settings) -> int:
                 await fronts.stop()
         finally:
             await supervisor.stop()
+            if grpc_port:
+                grpc_port.close()
+
+
+def _defaults(supervisor: Supervisor) -> list[VersionRoute]:
+    return [model.default for model in supervisor.routes.models.values()]
 
 
 def _greet(settings: Settings, supervisor: Supervisor, url: str) -> None:
-    models = supervisor.routes.models
-    query = f"?model={quote(next(iter(models)))}" if len(models) > 1 else ""
+    names = [each.name for each in _defaults(supervisor) if each.answers]
+    query = f"?model={quote(names[0])}" if names and len(supervisor.routes.models) > 1 else ""
     key = ' -H "Authorization: Bearer $TRIPOD_API_KEY"' if settings.key() else ""
     log.info("Ready. Open %s, or try: curl%s --data-binary @photo.jpg '%s/v1/classify%s'", url, key, url, query)
 
@@ -109,7 +145,7 @@ async def _until_too_long_on_fallback(settings: Settings, supervisor: Supervisor
         await asyncio.Event().wait()
     while limit_seconds and time.monotonic() - last_good < limit_seconds:
         await asyncio.sleep(0.25)
-        if all(model.on_primary for model in supervisor.routes.models.values()):
+        if all(each.on_primary or each.state == "failed" for each in _defaults(supervisor)):
             last_good = time.monotonic()
     log.error("A model has had no primary device for %g s; exiting, as --exit-on-fallback asks", limit_seconds)
     return EXIT_ON_FALLBACK

@@ -4,7 +4,7 @@ from fastapi import APIRouter, Request, Response
 
 from tripod.api import reports, schemas
 from tripod.api.intake import front_of
-from tripod.api.openapi import CONTROL_ERRORS, MODEL_ERRORS, documented
+from tripod.api.openapi import CONTROL_ERRORS, MODEL_ERRORS, VERSION_IN_QUERY, documented
 from tripod.api.problems import json_response
 from tripod.devices.fronts import SupervisorHandle
 from tripod.errors import RequestError
@@ -37,7 +37,7 @@ async def ready(request: Request) -> Response:
 
 @router.get("/health", **documented(schemas.Health, also=503))
 async def health(request: Request) -> Response:
-    """`degraded` is ready, but a wanted device is not, or a model is missing from one."""
+    """`degraded` is ready, but a wanted device is not, a model is missing from one, or a model is broken."""
     body = await reports.health(front_of(request))
     return json_response(body, 503 if body["status"] == "down" else 200)
 
@@ -51,21 +51,30 @@ async def devices(request: Request) -> Response:
 
 @router.get("/v1/models", **documented(schemas.Models))
 async def models(request: Request) -> Response:
-    """Every model that is served."""
-    return json_response(schemas.Models(models=[*map(reports.model, front_of(request).routes.models.values())]))
-
-
-@router.get("/v1/models/{name}", **documented(schemas.Model, MODEL_ERRORS))
-async def model(request: Request, name: str) -> Response:
-    """One model's input, recipe and devices."""
+    """Every model, in memory or not, and what else the served folders hold."""
     front = front_of(request)
-    return json_response(reports.model(front.routes.models.get(name) or front.model(name)))
+    waiting = any(not model.default.key for model in front.routes.models.values())
+    on_disk = await front.supervisor.imported() if waiting and front.routes.started else []
+    return json_response(reports.models(front.routes, on_disk))
 
 
-@router.post("/v1/models/{name}/load", **documented(schemas.Model, CONTROL_ERRORS))
+@router.get("/v1/models/{name}", **documented(schemas.Model, MODEL_ERRORS, parameters=[VERSION_IN_QUERY]))
+async def model(request: Request, name: str) -> Response:
+    """One model's versions and state, and the input, recipe and devices of one of them."""
+    front, version, served = front_of(request), request.query_params.get("version"), None
+    try:
+        served = await front.described(name, version)
+    except RequestError as error:
+        if error.code != "model_unavailable":
+            raise
+    return json_response(reports.model(front.routes.model(name), served.version if served else version, served))
+
+
+@router.post("/v1/models/{name}/load", **documented(schemas.Model, CONTROL_ERRORS, parameters=[VERSION_IN_QUERY]))
 async def load(request: Request, name: str) -> Response:
-    """Load a model from the served folder, or replace it with what is there now. Needs --allow-model-control."""
-    return json_response(reports.model(await control_of(request).load(name)))
+    """Load a model as its files are now, and make that version the default. Needs --allow-model-control."""
+    served = await control_of(request).load(name, request.query_params.get("version"))
+    return json_response(reports.model(front_of(request).routes.model(name), served.version, served))
 
 
 @router.post("/v1/models/{name}/unload", **documented(schemas.Unloaded, CONTROL_ERRORS))

@@ -6,9 +6,12 @@ from tripod.api import schemas
 from tripod.api.intake import classify_upload, device_headers, front_of
 from tripod.api.openapi import DEVICE_IN_QUERY, IMAGE_BODY, IMAGE_ERRORS, documented, parameter
 from tripod.api.problems import json_response
+from tripod.errors import RequestError
 from tripod.inference.request import Answer
 
 router = APIRouter(tags=["TorchServe"])
+
+_PAGE = 100
 
 
 @router.get("/ping", **documented(schemas.Status, protocol="torchserve", public=True, also=500))
@@ -19,19 +22,46 @@ async def ping(request: Request) -> Response:
     return json_response(schemas.Status(status="Unhealthy"), 500)
 
 
+@router.get(
+    "/models",
+    **documented(
+        schemas.TorchServeModels,
+        ("bad_request",),
+        "torchserve",
+        parameters=[
+            parameter("limit", "The most models to give.", type="integer", minimum=1, default=_PAGE),
+            parameter("next_page_token", "From the answer before.", type="integer", minimum=0),
+        ],
+    ),
+)
+async def models(request: Request) -> Response:
+    """The models that can answer, by name."""
+    limit, start = (request.query_params.get(*each) for each in (("limit", str(_PAGE)), ("next_page_token", "0")))
+    if not all(each.isascii() and each.isdecimal() and len(each) < 100 for each in (limit, start)) or not int(limit):
+        raise RequestError("bad_request", "limit must be a whole number above 0, and next_page_token as it was given")
+    names = sorted(name for name, model in front_of(request).routes.models.items() if model.default.answers)
+    end = int(start) + int(limit)
+    body = schemas.TorchServeModels(models=[{"modelName": name, "modelUrl": name} for name in names[int(start) : end]])
+    if end < len(names):
+        body["nextPageToken"] = str(end)
+    return json_response(body)
+
+
 async def predict(request: Request, model: str) -> Response:
-    """The five best labels of one image, with their scores. The Tripod-Device header names the device."""
-    done = await classify_upload(request, model, request.query_params.get("device"), 5, only_field=("data", "body"))
+    """The five best labels of one image, with their scores. Headers name the device and the version."""
+    # An archive's version, such as 2.0, is in no folder's name unless someone has put it there.
+    version = request.path_params.get("version") if front_of(request).routes.model(model).numbered else None
+    done = await classify_upload(request, model, version and version.removesuffix(".0"), 5, only_field=("data", "body"))
     (answer,) = done.results
     assert isinstance(answer, Answer) and isinstance(answer.outcome, tuple)
     scores: dict[str, float] = {}
     for index, score in zip(*answer.outcome, strict=True):
         label = done.model.prepared.labels[index]
         scores[f"{label} ({index})" if label in scores else label] = score  # ImageNet has two cranes.
-    return json_response(scores, headers=device_headers([answer]))
+    return json_response(scores, headers=device_headers(done.model, [answer]))
 
 
-_VERSION = parameter("version", "Ignored: one version of a model is served at a time.", "path")
+_VERSION = parameter("version", "A version folder's name, with or without .0. Ignored if the model has none.", "path")
 for _path, _parameters in (("/predictions/{model}", []), ("/predictions/{model}/{version}", [_VERSION])):
     for _method in ("POST", "PUT"):
         router.add_api_route(

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from tripod.cli import bench, classify, devices, doctor, evaluate, inspect, quantize, serve, tune
+from tripod.cli import bench, cache, classify, devices, doctor, evaluate, inspect, quantize, serve, tune
 from tripod.errors import UserError
 from tripod.processes import system
 from tripod.text import printable
@@ -39,6 +39,7 @@ app.command("eval")(evaluate.evaluate)
 app.command()(quantize.quantize)
 app.command()(tune.tune)
 app.command()(bench.bench)
+app.command()(cache.cache)
 
 
 def main() -> None:

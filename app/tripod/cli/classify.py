@@ -11,7 +11,7 @@ import typer
 from tripod import loop
 from tripod.api import reports
 from tripod.cli.options import DEVICE_FLAGS, MODEL_FLAGS, settings_from, with_settings
-from tripod.cli.writers import WRITERS
+from tripod.cli.writers import WRITERS, Heading
 from tripod.config import Settings
 from tripod.devices.catalogue import only_entry
 from tripod.errors import RequestError, UserError
@@ -20,7 +20,7 @@ from tripod.inference.service import Service
 from tripod.inference.stream import Image, classify_all, in_order
 from tripod.progress import progress_bar
 
-Results = AsyncIterator[tuple[str, dict[str, Any]]]
+Results = AsyncIterator[tuple[Heading, dict[str, Any]]]
 
 
 class Format(StrEnum):
@@ -88,9 +88,12 @@ def _sources(names: list[str]) -> Iterator[Image]:
 async def _local(settings: Settings, top_k: int, names: list[str]) -> Results:
     entry = only_entry(settings)
     async with Service(settings, [entry]) as front:
-        model = front.model(entry.name)
+        model = front.pinned()
         async for result in classify_all(front, model, _sources(names), top_k):
-            yield model.name, dict(reports.result(None, result, model.prepared.labels))
+            yield (
+                {"model": model.name, "version": model.version},
+                dict(reports.result(None, result, model.prepared.labels)),
+            )
 
 
 async def _remote(settings: Settings, url: str, query: dict[str, Any], names: list[str]) -> Results:
@@ -98,7 +101,7 @@ async def _remote(settings: Settings, url: str, query: dict[str, Any], names: li
 
     remote = Remote(url, settings.key(), query, settings.request_timeout)
     async for result in in_order(_sources(names), remote.classify, CONNECTIONS, settings.max_body):
-        yield str(remote.model), dict(reports.result(None, result, ())) if isinstance(result, RequestError) else result
+        yield remote.heading, dict(reports.result(None, result, ())) if isinstance(result, RequestError) else result
 
 
 async def _write(results: Results, names: list[str], output_format: Format) -> int:

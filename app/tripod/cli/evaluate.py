@@ -71,7 +71,7 @@ def evaluate(
 async def _measure(settings: Settings, images: Path) -> dict[str, Any]:
     entry = only_entry(settings)
     async with Service(settings, [entry]) as front:
-        model = front.model(entry.name)
+        model = front.pinned()
         examples = read_examples(images, model.prepared.labels)
         placements = model.answering
         answers = [await _best_five(front, model, placement, examples) for placement in placements]
@@ -120,7 +120,7 @@ async def _find(settings: Settings, images: Path, output: Path | None) -> dict[s
     except OffsetMissing:
         entry = replace(entry, overrides=(*entry.overrides, {"label_offset": 1}))
     async with Service(settings, [entry]) as front:
-        model = front.model(entry.name)
+        model = front.pinned()
         examples = read_examples(images, model.prepared.labels)
         with progress_bar("Trying recipes", None) as advance:
             candidates = await recipe_search.search(front, model, examples, advance)

@@ -69,7 +69,8 @@ async def _examine(settings: Settings) -> dict[str, Any]:
         backends[backend] = {"backend": backend, "device": backend, "runs": False, "reason": reason}
     facts = prepared.facts
     return {
-        **reports.prepared_model(prepared),
+        "name": entry.name,
+        **reports.details(prepared),
         "format": prepared.source.format,
         "first_labels": list(prepared.labels[:3]),
         "memory": {"weight_bytes": facts.weight_bytes, "bytes_per_image": facts.activation_bytes_per_image},

@@ -28,7 +28,7 @@ class Remote:
         self._headers = {"Content-Type": "application/octet-stream", **({"X-API-Key": key} if key else {})}
         self._seconds = seconds
         self._threads = ThreadPoolExecutor(CONNECTIONS)
-        self.model = query.get("model")
+        self.heading: dict[str, str] = {}
 
     async def classify(self, file: Upload) -> dict[str, Any] | RequestError:
         if isinstance(file, Unreadable):
@@ -41,7 +41,7 @@ class Remote:
             body = self._exchange(data)
             code, detail = body.get("code"), str(body.get("detail"))
             if "results" in body:
-                self.model = body["model"]
+                self.heading = {key: body[key] for key in ("model", "version") if key in body}
                 return dict(body["results"][0])
             if code in _IMAGE_ERRORS:
                 return RequestError(code, detail)

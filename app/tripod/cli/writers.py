@@ -7,9 +7,12 @@ from typing import Any
 
 from tripod.text import printable
 
+Heading = dict[str, str]
+"""The model's name and version, as an answer gives them."""
+
 
 class Table:
-    def write(self, model: str, result: dict[str, Any]) -> None:
+    def write(self, model: Heading, result: dict[str, Any]) -> None:
         name = printable(result["name"] or "-")
         if "error" in result:
             print(f"{name}: {printable(result['error']['detail'])}", file=sys.stderr)
@@ -25,7 +28,7 @@ class Table:
 
 
 class JsonLines(Table):
-    def write(self, model: str, result: dict[str, Any]) -> None:
+    def write(self, model: Heading, result: dict[str, Any]) -> None:
         print(json.dumps(result))
 
 
@@ -35,14 +38,14 @@ class Json(Table):
     def __init__(self) -> None:
         self._failed: list[dict[str, Any]] | None = []
 
-    def write(self, model: str, result: dict[str, Any]) -> None:
+    def write(self, model: Heading, result: dict[str, Any]) -> None:
         if self._failed is None:
             print(",\n" + json.dumps(result), end="")
         elif "error" in result:
             self._failed.append(result)
         else:
             results = ",\n".join(map(json.dumps, [*self._failed, result]))
-            print(f'{{"model": {json.dumps(model)}, "results": [\n{results}', end="")
+            print(f'{json.dumps(model)[:-1]}, "results": [\n{results}', end="")
             self._failed = None
 
     def finish(self) -> None:
@@ -53,7 +56,7 @@ class Json(Table):
         elif self._failed:
             print(json.dumps(problem(**self._failed[0]["error"])))
             for result in self._failed:
-                super().write("", result)
+                super().write({}, result)
 
 
 class Csv(Table):
@@ -61,7 +64,7 @@ class Csv(Table):
         self._writer = csv.writer(sys.stdout, lineterminator="\n")
         self._writer.writerow(["name", "rank", "index", "label", "score", "device", "fallback", "error"])
 
-    def write(self, model: str, result: dict[str, Any]) -> None:
+    def write(self, model: Heading, result: dict[str, Any]) -> None:
         name = _inert(result["name"] or "-")
         if "error" in result:
             self._writer.writerow([name, *[""] * 6, _inert(result["error"]["detail"])])

@@ -46,6 +46,7 @@ function throughput({ id, images }) {
 
 export function showModel(model) {
   if (!model) return draw(byId("details"), [element("p", "quiet", "No model is loaded.")]);
+  if (!model.recipe) return draw(byId("details"), [element("p", model.state === "failed" ? "problem" : "quiet", `${model.name}: ${model.reason}`)]);
   const settings = Object.entries(model.recipe).map(([name, { value, origin }]) => [
     name,
     [value].flat().join(", "),

@@ -1,35 +1,95 @@
-"""Which models the settings ask for, and how each is to be placed."""
+"""Which models the settings ask for, in which versions, and how each is to be placed."""
 
-from collections.abc import Mapping
+import asyncio
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from tripod.config import ModelTable, Settings
 from tripod.devices.plan import Selection
 from tripod.errors import UserError
+from tripod.models import pruning, repository
 from tripod.models.prepare import Prepared, prepare
-from tripod.models.sources import DEFAULT_MODEL, default_name, is_collection, members, split_name
+from tripod.models.sources import DEFAULT_MODEL, Source, default_name, locate_version, split_name
+from tripod.models.triton import CONFIG, Signature
 from tripod_backends.toolkit import Memo
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Entry:
-    """One model that the settings ask for."""
+    """One version of a model, as its files are now. `problem` is what is wrong with them at first sight."""
 
     name: str
     location: str
+    version: str
+    numbered: bool
+    filename: str | None
+    signature: Signature | None
+    stamp: repository.Stamp
+    problem: str | None
     selection: Selection
     precision: str
     engine: str
     decode: str
     max_batch: int | None
+    pinned: bool
     overrides: tuple[Mapping[str, Any], ...]
+    cache_limit_bytes: int
 
-    async def prepare(self) -> Prepared:
-        prepared = await prepare(self.name, self.location, self.overrides)
+    @property
+    def title(self) -> str:
+        return f"{self.name} version {self.version}" if self.numbered else self.name
+
+    def batch_size(self, usual: int) -> int:
+        return self.max_batch or min(usual, (self.signature and self.signature.max_batch_size) or usual)
+
+    async def prepare(self, importers: AbstractAsyncContextManager[object] | None = None) -> Prepared:
+        if self.problem:
+            raise UserError(self.problem)
+        source: str | Source = self.location
+        if self.numbered:
+            folder = Path(self.location).expanduser()
+            source = await asyncio.to_thread(locate_version, folder, self.version, self.filename)
+        prepared = await prepare(self.name, source, self.overrides, self.signature, importers)
+        await asyncio.to_thread(pruning.keep_within, self.cache_limit_bytes)
         model = replace(prepared.model, engine=self.engine, memo=Memo(sizes_batch=self.max_batch is None))
         return replace(prepared, model=model)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Listed:
+    """One model. `eager` are the versions that its policy loads, and `candidates` those that may be its default.
+
+    Both are highest first. One that was found `in_folder` may be broken without stopping the start.
+    """
+
+    name: str
+    versions: Mapping[str, Entry]
+    eager: Sequence[str]
+    candidates: Sequence[str]
+    in_folder: bool
+
+    @property
+    def default(self) -> str:
+        return self.eager[0]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Catalogue:
+    """`skipped` gives the reason why each of the folders' other entries is not served."""
+
+    models: Mapping[str, Listed]
+    skipped: Mapping[str, str]
+
+    @classmethod
+    def of(cls, entries: Sequence[Entry]) -> Self:
+        models = [
+            Listed(name=e.name, versions={e.version: e}, eager=[e.version], candidates=[e.version], in_folder=False)
+            for e in entries
+        ]
+        return cls(models={model.name: model for model in models}, skipped={})
 
 
 def selection_of(table: ModelTable, settings: Settings) -> Selection:
@@ -39,55 +99,113 @@ def selection_of(table: ModelTable, settings: Settings) -> Selection:
     )
 
 
-def entries(settings: Settings) -> dict[str, Entry]:
+def scan(settings: Settings) -> Catalogue:
     """Reads the served folders as they are now."""
-    locations: dict[str, str] = {}
+    locations: dict[str, tuple[str, bool]] = {}
+    skipped: dict[str, str] = {}
     sourced = {name: table.source for name, table in settings.tables.items() if table.source}
-    for argument in settings.model or (() if sourced else (DEFAULT_MODEL,)):
-        for name, location in _expand(argument):
-            if name in locations:
-                raise UserError(f"{locations[name]} and {location} are both called {name}; write NAME=SOURCE for one")
-            locations[name] = location
-    locations |= {name: source for name, source in sourced.items() if name not in locations}
-    for name in locations:
-        if name in ("", ".", "..") or "/" in name or not name.isprintable():
-            raise UserError(f"{name!r} cannot be a model's name in a URL; write NAME=SOURCE")
-    if not settings.allow_model_control:
-        if not locations:
-            raise UserError(f"{', '.join(settings.model)} holds no model; add one, or name a file or a hub id")
-        if stray := [name for name in settings.tables if name not in locations]:
-            raise UserError(f"[models.{stray[0]}] has no source and names none of {', '.join(locations)}; add source")
-    return {name: _entry(name, location, settings) for name, location in locations.items()}
+    try:
+        for argument in settings.model or (() if sourced else (DEFAULT_MODEL,)):
+            for name, place in _expand(argument, skipped).items():
+                if name in locations:
+                    raise UserError(
+                        f"{locations[name][0]} and {place[0]} are both called {name}; write NAME=SOURCE for one"
+                    )
+                locations[name] = place
+        locations |= {name: (source, False) for name, source in sourced.items() if name not in locations}
+        if bad := [name for name in locations if not _is_name(name)]:
+            raise UserError(f"{bad[0]!r} cannot be a model's name in a URL; write NAME=SOURCE")
+        models = {name: _listed(name, *place, settings, skipped) for name, place in locations.items()}
+    except OSError as error:
+        raise UserError(f"cannot read {error.filename}: {error.strerror}; check its permissions") from error
+    return Catalogue(models=models, skipped=skipped)
+
+
+def at_start(settings: Settings) -> Catalogue:
+    """Unless models are expected to come later, what the settings name must be there."""
+    found = scan(settings)
+    if not (settings.allow_model_control or settings.watch):
+        if not found.models:
+            reasons = "".join(f". {reason}" for reason in [*found.skipped.values()][:5])
+            raise UserError(f"{', '.join(settings.model)} holds no model; add one, or name a file or a hub id{reasons}")
+        if stray := [name for name in settings.tables if name not in found.models]:
+            names = ", ".join(found.models)
+            raise UserError(f"[models.{stray[0]}] has no source and names none of {names}; add source")
+    return found
 
 
 def only_entry(settings: Settings) -> Entry:
-    """The model that the command line names, or the only one that the settings do."""
-    served = entries(settings)
-    named = [entry for name, entry in served.items() if not (name in settings.tables and settings.tables[name].source)]
+    """The default version of the model that the command line names, or of the only one that the settings do.
+
+    It stays in memory, and gives only its scores.
+    """
+    served = at_start(settings).models
+    named = [model for name, model in served.items() if not (name in settings.tables and settings.tables[name].source)]
     if len(found := named or list(served.values())) != 1:
         raise UserError(f"this takes one model, but there are {', '.join(served)}; name one file or folder")
-    return found[0]
+    entry = found[0].versions[found[0].default]
+    return replace(entry, pinned=True, overrides=(*entry.overrides, {"keep_outputs": None}))
 
 
-def _expand(argument: str) -> list[tuple[str, str]]:
+def _is_name(name: str) -> bool:
+    return name not in ("", ".", "..") and "/" not in name and name.isprintable()
+
+
+def _expand(argument: str, skipped: dict[str, str]) -> dict[str, tuple[str, bool]]:
+    """By name, each location and whether it was found in a folder."""
     name, location = split_name(argument)
-    if not is_collection(location):
-        return [(default_name(location) if name is None else name, location)]
-    found = members(Path(location).expanduser())
-    if name is not None and len(found) > 1:
-        raise UserError(f"{location} holds {len(found)} models, so it cannot be called {name}; leave the name out")
-    return [(name or default_name(str(path)), str(path)) for path in found]
+    if not repository.is_collection(location):
+        return {default_name(location) if name is None else name: (location, False)}
+    paths, others = repository.contents(Path(location).expanduser())
+    if name is not None and len(paths) > 1:
+        raise UserError(f"{location} holds {len(paths)} models, so it cannot be called {name}; leave the name out")
+    found: dict[str, tuple[str, bool]] = {}
+    for path in paths:
+        own = name or default_name(str(path))
+        if own in found:
+            others[path.name] = f"{path} would be called {own}, as {found[own][0]} is; rename one"
+        elif not _is_name(own):
+            others[path.name] = f"{own!r} cannot be a model's name in a URL; rename it"
+        else:
+            found[own] = str(path), True
+    skipped |= {_encodable(entry): _encodable(reason) for entry, reason in others.items()}
+    return found
 
 
-def _entry(name: str, location: str, settings: Settings) -> Entry:
-    table = settings.tables.get(name, ModelTable())
-    return Entry(
-        name=name,
-        location=location,
-        selection=selection_of(table, settings),
-        precision=table.precision or settings.precision,
-        engine=table.engine or settings.engine,
-        decode=settings.decode,
-        max_batch=table.max_batch or settings.max_batch,
-        overrides=(settings.for_every_model(), table.given()),
-    )
+def _encodable(text: str) -> str:
+    """A file's name need not be valid UTF-8."""
+    return text.encode(errors="replace").decode()
+
+
+def _listed(name: str, location: str, in_folder: bool, settings: Settings, skipped: dict[str, str]) -> Listed:
+    table, path = settings.tables.get(name, ModelTable()), Path(location).expanduser()
+    layout = repository.layout(path)
+    config, numbers = layout.config, layout.versions or ("1",)
+    skipped |= {f"{name}/{number}": _encodable(reason) for number, reason in layout.skipped.items()}
+    overrides = settings.for_every_model(), table.given()
+    label_files = [*config.signature.label_files.values(), *(each.get("labels") for each in overrides)]
+    is_tritons = bool(layout.versions) or (path / CONFIG).is_file()
+    versions = {
+        number: Entry(
+            name=name,
+            location=location,
+            version=number,
+            numbered=bool(layout.versions),
+            filename=config.filename,
+            signature=config.signature if is_tritons else None,
+            stamp=repository.stamp(path, number if layout.versions else None, label_files),
+            problem=layout.problem,
+            selection=selection_of(table, settings),
+            precision=table.precision or settings.precision,
+            engine=table.engine or settings.engine,
+            decode=settings.decode,
+            max_batch=table.max_batch or settings.max_batch,
+            pinned=table.pinned,
+            overrides=overrides,
+            cache_limit_bytes=settings.cache_limit,
+        )
+        for number in numbers
+    }
+    eager = config.eager(numbers) or [numbers[0]]
+    candidates = eager if config.specific else numbers
+    return Listed(name=name, versions=versions, eager=eager, candidates=candidates, in_folder=in_folder)

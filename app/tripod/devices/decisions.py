@@ -42,7 +42,12 @@ def _react(state: DeviceState, event: Event) -> Decision:
         case events.Assigned(assignment):  # A device that is down loads it when it comes back.
             key = assignment.deployment.key
             state = replace(state, assignments={**state.assignments, key: assignment})
-            return _then(state, LoadStep(key, assignment.max_batch)), []
+            return _then(state, LoadStep(key, assignment.max_batch, trusted=True)), []
+        case events.Resized(key, max_batch):
+            if state.worker is None or key not in state.assignments or state.assignments[key].phase != "ready":
+                return state, []
+            state = _then(state.with_model(key, phase="loading"), UnloadStep(key))
+            return _then(state, LoadStep(key, max_batch, or_least=True, trusted=True)), []
         case events.Withdrawn(key):
             left = {other: each for other, each in state.assignments.items() if other != key}
             return _then(replace(state, assignments=left), UnloadStep(key)), []

@@ -29,6 +29,14 @@ class Assigned:
 
 
 @dataclass(frozen=True, slots=True)
+class Resized:
+    """A loaded model is to give memory up, or may have more. Its requests wait meanwhile."""
+
+    key: str
+    max_batch: int
+
+
+@dataclass(frozen=True, slots=True)
 class Withdrawn:
     """No front uses this model any more."""
 
@@ -88,7 +96,8 @@ class LoadRefused:
     """It has not, and the worker is unharmed."""
 
     reason: str
-    out_of_memory: bool
+    short_bytes: int | None = None
+    """Set if it was for want of memory."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,7 +110,7 @@ class Tick:
     """A second has passed."""
 
 
-Event = (Wanted | Started | Assigned | Withdrawn | Compared | Stopped) | (
+Event = (Wanted | Started | Assigned | Resized | Withdrawn | Compared | Stopped) | (
     Opened | NotOpened | Lost | LoadDone | LoadRefused | UnloadDone | Tick | Status | Proven | BatchLimit
 )
 

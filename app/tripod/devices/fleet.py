@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import partial
 
 from tripod.config import Settings
@@ -13,6 +14,7 @@ from tripod.devices.runner import Runner
 from tripod.devices.state import DeviceState
 from tripod.errors import UserError
 from tripod.worker.client import WorkerClient
+from tripod.worker.messages import Status
 from tripod_backends import Device, Limits
 from tripod_backends.toolkit import backend_names
 
@@ -20,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 class Fleet:
-    """Owns each device's state and its runner. `changed` is called after every event."""
+    """Owns each device's state and its runner. `changed` is called after every event that routes may follow."""
 
     def __init__(self, settings: Settings, changed: Callable[[], None]) -> None:
         self._settings, self._on_change = settings, changed
@@ -35,7 +37,8 @@ class Fleet:
         self.states[device_id], commands = decide(self.states[device_id], event)
         for command in commands:
             self._runners[device_id].execute(command)
-        self._on_change()
+        if not isinstance(event, events.Tick | Status):
+            self._on_change()
         self._change.set()
 
     async def until(self, condition: Callable[[DeviceState], bool]) -> None:
@@ -50,6 +53,15 @@ class Fleet:
             self._change.clear()
             await self._change.wait()
         return [state.device for state in self.states.values() if not state.device.problem]
+
+    def choice(self, selection: plan.Selection) -> plan.Choice:
+        """Without the devices that were closed because every model was faster elsewhere."""
+        choice = self.choices[selection]
+        primary, fallback = (
+            tuple(device for device in devices if self.states[device.id].phase != "unused")
+            for devices in (choice.primary, choice.fallback)
+        )
+        return replace(choice, primary=primary or fallback, fallback=fallback if primary else ())
 
     def workers(self) -> dict[int, WorkerClient]:
         return {

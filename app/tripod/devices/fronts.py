@@ -1,14 +1,18 @@
 """What the supervisor and a front may ask of each other, whether or not they share a process."""
 
+import operator
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from tripod.devices.routes import Routes, ServedModel
 from tripod.devices.state import Phase
 from tripod.worker.messages import Status
 from tripod_backends import Device
+
+K = TypeVar("K")
+V = TypeVar("V")
 
 Series = tuple[str, str, tuple[tuple[str, str], ...]]
 """A metric's name, one of its samples' names, and that sample's labels."""
@@ -16,21 +20,29 @@ Series = tuple[str, str, tuple[tuple[str, str], ...]]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Tally:
-    """What one front has counted, or several. `waiting` is images by model, now."""
+    """What one front has counted, or several. `waiting` is images by model, now.
+
+    `statistics` are sums by model, version and field, and `latest` the time of each model and version's last request.
+    """
 
     counts: Mapping[Series, float] = field(default_factory=dict)
     created: Mapping[Series, float] = field(default_factory=dict)
     waiting: Mapping[str, int] = field(default_factory=dict)
+    statistics: Mapping[tuple[str, str, str], float] = field(default_factory=dict)
+    latest: Mapping[tuple[str, str], float] = field(default_factory=dict)
 
     def __add__(self, other: "Tally") -> "Tally":
-        counts, created, waiting = dict(self.counts), dict(self.created), dict(self.waiting)
-        for series, value in other.counts.items():
-            counts[series] = counts.get(series, 0) + value
-        for series, value in other.created.items():
-            created[series] = min(created.get(series, value), value)
-        for name, images in other.waiting.items():
-            waiting[name] = waiting.get(name, 0) + images
-        return Tally(counts=counts, created=created, waiting=waiting)
+        return Tally(
+            counts=_merged(self.counts, other.counts, operator.add),
+            created=_merged(self.created, other.created, min),
+            waiting=_merged(self.waiting, other.waiting, operator.add),
+            statistics=_merged(self.statistics, other.statistics, operator.add),
+            latest=_merged(self.latest, other.latest, max),
+        )
+
+
+def _merged(first: Mapping[K, V], second: Mapping[K, V], both: Callable[[V, V], V]) -> dict[K, V]:
+    return {**first, **{key: both(first[key], value) if key in first else value for key, value in second.items()}}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -53,6 +65,8 @@ class Census:
     others: Sequence[Device]
     tally: Tally
     fronts_replaced: int
+    moves: Mapping[tuple[str, str, str], int]
+    """Loads and evictions, by that word, model and version."""
 
 
 class FrontHandle(Protocol):
@@ -71,15 +85,27 @@ class FrontHandle(Protocol):
 
     async def tally(self) -> Tally: ...
 
+    async def used_at(self) -> Mapping[str, float]:
+        """When each key last had a request, on the monotonic clock, or `BUSY`."""
+
 
 class SupervisorHandle(Protocol):
     """The supervisor, as a front sees it. Each call raises only `RequestError`."""
 
     async def census(self) -> Census: ...
 
-    async def available(self) -> list[str]:
-        """The names that `load` would take."""
+    async def available(self) -> dict[str, list[str]]:
+        """The names that `load` would take, each with its versions."""
 
-    async def load(self, name: str) -> ServedModel: ...
+    async def imported(self) -> list[ServedModel]:
+        """The default version of each model that is on disk and has been imported."""
+
+    async def describe(self, name: str, version: str | None) -> ServedModel:
+        """Imports it if need be, but does not load it."""
+
+    async def wake(self, name: str, version: str | None) -> None:
+        """Returns once routes have been published that hold it."""
+
+    async def load(self, name: str, version: str | None) -> ServedModel: ...
 
     async def unload(self, name: str) -> None: ...

@@ -47,7 +47,7 @@ def begin(
         again = UnloadStep(step.key), LoadStep(step.key, step.max_batch, or_least=True)
         return (_first(state, *again) if model.phase == "ready" else state), []
     seconds = max(_LEAST_RELOAD_SECONDS, 5 * model.load_seconds) if model.loaded else _FIRST_LOAD_SECONDS
-    return replace(state, step=step), [events.Load(step.key, _order(state, model, step.max_batch), seconds)]
+    return replace(state, step=step), [events.Load(step.key, _order(state, model, step), seconds)]
 
 
 def _first(state: DeviceState, *steps: Step) -> DeviceState:
@@ -65,15 +65,18 @@ def _over_again(state: DeviceState, review: ReviewStep) -> list[Step]:
     ]
 
 
-def _order(state: DeviceState, model: Assignment, max_batch: int) -> Order:
-    prepared = model.deployment.prepared
+def _order(state: DeviceState, model: Assignment, step: LoadStep) -> Order:
+    prepared, max_batch = model.deployment.prepared, step.max_batch
+    memo = model.memo if step.trusted else replace(model.memo, measured=None)
     return Order(
-        model=replace(prepared.model, max_batch=max_batch, precision=model.deployment.entry.precision, memo=model.memo),
+        model=replace(prepared.model, max_batch=max_batch, precision=model.deployment.entry.precision, memo=memo),
         activation=prepared.activation,
         label_offset=prepared.label_offset,
         longest_seconds=state.batch_seconds / 3,
         fp32_if_lacking=model.fallback,
         device_framing=prepared.framing if model.deployment.entry.decode == "device" else None,
+        scores=prepared.facts.outputs,
+        known=model.known if step.trusted else None,
     )
 
 
@@ -83,15 +86,21 @@ def concluded(state: DeviceState, result: events.LoadDone | events.LoadRefused) 
     if (model := state.assignments.get(step.key)) is None or model.phase == "unused":
         return state
     if isinstance(result, events.LoadRefused):
-        state = state.with_model(step.key, phase="failed", reason=result.reason)
-        if not result.out_of_memory:
-            return state
-        return _first(state, LoadStep(step.key, 1)) if step.or_least else replace(state, short_of_memory=True)
+        if result.short_bytes is not None and step.or_least:
+            return _first(state.with_model(step.key, phase="loading"), replace(step, max_batch=1, or_least=False))
+        state = state.with_model(step.key, phase="failed", reason=result.reason, short_bytes=result.short_bytes)
+        return state if result.short_bytes is None else replace(state, short_of_memory=True)
     loaded = result.loaded
     if problem := disagreement(model.name, state.device.id, loaded, model.reference):
         return _first(state.with_model(step.key, phase="failed", reason=problem), UnloadStep(step.key))
+    now = replace(model, loaded=loaded, max_batch=loaded.max_batch)
+    could_not_grow = step.trusted and model.loaded and loaded.max_batch <= model.loaded.max_batch < step.max_batch
+    is_tight = step.max_batch < model.wanted_batch or not now.can_grow(state.free_bytes)
     return state.with_model(
         step.key,
+        cramped=loaded.max_batch < model.wanted_batch and is_tight and not could_not_grow,
+        known=model.known if model.known and model.known.max_batch > loaded.max_batch else loaded,
+        short_bytes=None,
         phase="ready",
         reason=None,
         crashes=0,

@@ -1,7 +1,8 @@
 """What the supervisor publishes to the fronts: which models there are, and where each can run now."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from tripod.devices.catalogue import Entry
 from tripod.devices.state import DeviceState, ModelPhase, Phase
@@ -10,6 +11,9 @@ from tripod.models.prepare import Prepared
 from tripod.worker.messages import Loaded
 from tripod_backends import Device
 from tripod_backends.toolkit import matching
+
+State = Literal["ready", "loading", "on_disk", "unavailable", "failed"]
+_MOST_NAMES = 50
 
 Pin = frozenset[str] | None
 """The ids of the devices that a request will accept, or None to leave the choice to the server."""
@@ -40,7 +44,8 @@ class Placement:
 
     @property
     def trouble(self) -> str:
-        return f"{self.device.id}: {self.reason or self.device_reason or self.phase}"
+        phase = self.device_phase if self.phase == "ready" else self.phase
+        return f"{self.device.id}: {self.reason or self.device_reason or phase}"
 
 
 def placement(state: DeviceState, key: str) -> Placement:
@@ -69,8 +74,17 @@ class ServedModel:
     placements: tuple[Placement, ...]
 
     @property
+    def version(self) -> str:
+        return self.entry.version
+
+    @property
     def ready(self) -> bool:
         return any(each.ready for each in self.placements)
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether every device has tried it, in vain."""
+        return all(each.phase in ("failed", "unused") for each in self.placements)
 
     @property
     def on_primary(self) -> bool:
@@ -83,7 +97,7 @@ class ServedModel:
 
     @property
     def failure(self) -> str:
-        return f"{self.name} cannot run on {'; nor on '.join(p.trouble for p in self.placements if not p.ready)}"
+        return f"{self.entry.title} cannot run on {'; nor on '.join(p.trouble for p in self.placements if not p.ready)}"
 
     def pin(self, selector: str | None) -> Pin:
         if not selector or selector == "auto":
@@ -105,23 +119,83 @@ class ServedModel:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class VersionRoute:
+    """`key` is set while it is placed. `reason` says why it is not ready, `failure` what is wrong with its files."""
+
+    name: str
+    version: str
+    key: str | None
+    state: State
+    reason: str | None
+    failure: str | None
+    on_primary: bool
+
+    @property
+    def answers(self) -> bool:
+        """If need be, once it has been loaded."""
+        return self.state in ("ready", "loading", "on_disk")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ModelRoute:
+    """`versions` are lowest first. Unless the model has `numbered` folders, its only one is "1"."""
+
+    default: VersionRoute
+    versions: Mapping[str, VersionRoute]
+    numbered: bool
+
+    def version(self, asked: str | None) -> VersionRoute:
+        """Clients say "1" for a model whose versions they do not know."""
+        if asked and asked in self.versions:
+            return self.versions[asked]
+        if not asked or asked == "1":
+            return self.default
+        raise RequestError(
+            "model_not_found",
+            f"{self.default.name} has no version {asked[:40]!r}; it has: {listing([*self.versions])}",
+        )
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Routes:
-    """`models` are by name. `by_key` also has those that were replaced or unloaded, and are finishing their work."""
+    """`by_key` has what is placed, and what was replaced or unloaded and is finishing its work.
+
+    `skipped` gives the reason why each of the folders' other entries is not served.
+    """
 
     started: bool = False
     draining: bool = False
-    models: Mapping[str, ServedModel] = field(default_factory=dict)
+    models: Mapping[str, ModelRoute] = field(default_factory=dict)
     by_key: Mapping[str, ServedModel] = field(default_factory=dict)
+    skipped: Mapping[str, str] = field(default_factory=dict)
     workers: frozenset[int] = frozenset()
 
-    def model(self, name: str | None) -> ServedModel:
+    def placed(self) -> list[ServedModel]:
+        versions = (each for model in self.models.values() for each in model.versions.values())
+        return [self.by_key[each.key] for each in versions if each.key]
+
+    def model(self, name: str | None) -> ModelRoute:
         if not self.started:
             raise RequestError("no_device", "the server is still loading; wait until /health/ready answers 200")
         if name is not None and name in self.models:
             return self.models[name]
-        names = ", ".join(self.models) or "none"
+        if not name and len(self.models) == 1:
+            return next(iter(self.models.values()))
+        if name and name in self.skipped:
+            raise RequestError("model_not_found", f"{name} is not served: {self.skipped[name]}")
+        names = listing([name for name, model in self.models.items() if model.default.answers])
         if name or not self.models:
             raise RequestError("model_not_found", f"no model is called {name!r}; those served are: {names}")
-        if len(self.models) > 1:
-            raise RequestError("bad_request", f"several models are served; add ?model= with one of {names}")
-        return next(iter(self.models.values()))
+        raise RequestError("bad_request", f"several models are served; add ?model= with one of {names}")
+
+    def version(self, name: str | None, asked: str | None) -> VersionRoute:
+        """One that is placed, or that a request may load."""
+        route = self.model(name).version(asked)
+        if route.state == "failed" and not route.key:
+            raise RequestError("model_unavailable", f"{route.name} is not served: {route.reason}")
+        return route
+
+
+def listing(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES)
+    return (", ".join(names[:_MOST_NAMES]) or "none") + more

@@ -127,7 +127,8 @@ class Runner:
             worker.kill(str(error))
             return
         except (BackendError, Bug) as error:
-            result = events.LoadRefused(reason=str(error), out_of_memory=isinstance(error, OutOfMemory))
+            short_bytes = error.short_bytes if isinstance(error, OutOfMemory) else None
+            result = events.LoadRefused(reason=str(error), short_bytes=short_bytes)
         await self._read_status(worker)
         self._tell(worker, result)
 

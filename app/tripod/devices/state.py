@@ -45,19 +45,43 @@ class Assignment:
     reference: Reference | None = None
     load_seconds: float = 0
     crashes: int = 0
+    wanted_batch: int = 0
+    cramped: bool = False
+    """Whether memory is what keeps its batches below `wanted_batch`."""
+    short_bytes: int | None = None
+    """Set while it is refused for want of memory: at least how much more it needs."""
+    known: Loaded | None = None
+    """Of its loads that passed every check, the one with the largest batches."""
 
     @property
     def name(self) -> str:
         return self.deployment.entry.name
 
+    @property
+    def least_bytes(self) -> int:
+        """It cannot be loaded in less, even at a lower precision."""
+        return self.deployment.prepared.model.weight_bytes // 2
+
+    @property
+    def bytes_per_image(self) -> int:
+        """About what each image of its largest batch costs."""
+        model = self.deployment.prepared.model
+        measured = (self.loaded.size_bytes - model.weight_bytes) // self.loaded.max_batch if self.loaded else 0
+        return max(1, model.activation_bytes_per_image, measured)
+
+    def can_grow(self, free_bytes: int) -> bool:
+        """To twice the size, or to the size that is wanted."""
+        return 0 < min(self.max_batch, self.wanted_batch - self.max_batch) * self.bytes_per_image <= free_bytes
+
 
 @dataclass(frozen=True, slots=True)
 class LoadStep:
-    """With `or_least`, a model that does not fit is loaded again for batches of one."""
+    """With `or_least`, a model that does not fit is loaded again for batches of one. A new worker is not `trusted`."""
 
     key: str
     max_batch: int
     or_least: bool = False
+    trusted: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,6 +139,10 @@ class DeviceState:
     """Workers lost since the last batch that succeeded; sets the pause before the next."""
     attempts: int = 0
     """Workers in a row that did not become ready."""
+
+    @property
+    def free_bytes(self) -> int:
+        return max(0, self.status.memory.limit_bytes - self.status.memory.used_bytes) if self.status else 0
 
     def with_model(self, key: str, **changes: Any) -> Self:
         """A model that has been withdrawn meanwhile stays so."""

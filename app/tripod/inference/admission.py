@@ -1,5 +1,8 @@
 """Bounds the work that the server has accepted, in requests and in bytes, over all its fronts."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from tripod.errors import RequestError
 from tripod.processes.board import Board, Column
 
@@ -50,6 +53,24 @@ class Admission:
                 return
             own[_OUTSIZE_BYTES] = 0
         raise _full(f"{(self.size_bytes - ticket.size_bytes) >> 20} MiB of requests", "--max-queue-bytes")
+
+    @contextmanager
+    def waiting_for_a_load(self, size_bytes: int) -> Iterator[None]:
+        """Such requests may take half of each limit, so that the loaded models go on answering."""
+        board, own = self._board, self._board.own
+        own[Column.LOAD_WAITERS] += 1
+        own[Column.LOAD_WAITING_BYTES] += size_bytes
+        try:
+            others = board.total(Column.LOAD_WAITERS) - 1
+            if others and 2 * others >= self._max_requests:
+                raise _full(f"{others} requests that wait for models to load", "--max-queue")
+            if others and 2 * (total_bytes := board.total(Column.LOAD_WAITING_BYTES)) > self._max_bytes:
+                held = f"{(total_bytes - size_bytes) >> 20} MiB of requests that wait for models to load"
+                raise _full(held, "--max-queue-bytes")
+            yield
+        finally:
+            own[Column.LOAD_WAITERS] -= 1
+            own[Column.LOAD_WAITING_BYTES] -= size_bytes
 
     def give_back(self, ticket: "Ticket") -> None:
         own = self._board.own

@@ -4,9 +4,8 @@ import asyncio
 import itertools
 import socket
 import time
-from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from typing import cast
 
@@ -17,9 +16,10 @@ from tripod.errors import RequestError
 from tripod.images.jpeg import device_frame
 from tripod.inference.admission import Admission, Ticket
 from tripod.inference.decoders import pool_for
+from tripod.inference.holds import Holds
 from tripod.inference.link import Job
 from tripod.inference.metrics import Metrics
-from tripod.inference.request import Request, Result, Tensor, Unreadable, Upload
+from tripod.inference.request import Answer, Request, Result, Tensor, Unreadable, Upload
 from tripod.inference.router import Router
 from tripod.loop import together
 from tripod.processes.arena import Arena, Slot
@@ -51,8 +51,7 @@ class Front:
         self._arena = Arena(seat.arena_file, settings.max_queue_bytes // seat.fronts)
         self._router = Router(self.metrics)
         self._numbers = itertools.count()
-        self._users: Counter[str] = Counter()
-        self._released = asyncio.Event()
+        self._holds = Holds(supervisor)
         self._can_decode = False
 
     async def start(self) -> None:
@@ -61,6 +60,7 @@ class Front:
         self._can_decode = True
 
     async def stop(self) -> None:
+        self._holds.stop()
         await self.decoders.stop()
         await self._router.stop()
 
@@ -74,65 +74,103 @@ class Front:
     def publish(self, routes: Routes) -> None:
         self.routes = routes
         self._router.publish(routes)
+        self._holds.publish(routes)
 
     async def catch_up(self, retired: str | None) -> None:
-        while retired in self._users:
-            self._released.clear()
-            await self._released.wait()
+        await self._holds.until_free(retired)
+
+    async def used_at(self) -> dict[str, float]:
+        return self._holds.used_at()
 
     async def tally(self) -> Tally:
         return self.metrics.tally(self.decoders.restarts, self._router.waiting())
 
     @property
     def is_ready(self) -> bool:
-        models = self.routes.models.values()
-        if not (self._can_decode and models) or self.routes.draining:
+        routes = self.routes
+        if not (self._can_decode and routes.started and routes.models) or routes.draining:
             return False
+        defaults = (model.default for model in routes.models.values())
         if self.settings.ready == "primary":
-            return all(model.on_primary for model in models)
-        return (all if self.settings.ready == "all" else any)(model.ready for model in models)
+            return all(each.on_primary for each in defaults)
+        return (all if self.settings.ready == "all" else any)(each.answers for each in defaults)
 
-    def model(self, name: str | None) -> ServedModel:
-        """It may be unloaded at the next `await`, unless it is being used."""
-        return self.routes.model(name)
+    def loaded(self, name: str | None, version: str | None = None) -> ServedModel | None:
+        """None if it is not in memory. Unless it is held, it may leave at the next `await`."""
+        key = self.routes.version(name, version).key
+        return self.routes.by_key[key] if key else None
+
+    def pinned(self) -> ServedModel:
+        """The one model of a `Service` that was given its entry."""
+        model = self.loaded(None)
+        assert model is not None
+        return model
+
+    async def described(self, name: str | None, version: str | None = None) -> ServedModel:
+        """Imports it if need be, but does not load it."""
+        route = self.routes.version(name, version)
+        if route.key:
+            return self.routes.by_key[route.key]
+        async with self._deadline(f"{route.name} is still being imported; ask again"):
+            return await self.supervisor.describe(route.name, version)
+
+    @asynccontextmanager
+    async def holding(self, name: str | None, version: str | None, ticket: Ticket) -> AsyncIterator[ServedModel]:
+        """Has it loaded if it is on disk, and keeps it loaded. That wait counts towards the deadline."""
+        route = self.routes.version(name, version)
+        if route.key:
+            with self.using(model := self.routes.by_key[route.key]):
+                yield model
+            return
+        async with self._deadline(f"{route.name} had to be loaded first; try again"):
+            with self.admission.waiting_for_a_load(ticket.size_bytes):
+                model = await self._holds.wait((route.name, version))
+            try:
+                yield model
+            finally:
+                self._release(model.key)
 
     @contextmanager
     def using(self, model: ServedModel) -> Iterator[None]:
-        self._users[model.key] += 1
+        self._holds.take(model.key)
         try:
             yield
         finally:
-            self._users[model.key] -= 1
-            if not self._users[model.key]:
-                del self._users[model.key]
-                self._released.set()
-                asyncio.get_running_loop().call_soon(self._arena.trim)
+            self._release(model.key)
+
+    def _release(self, key: str) -> None:
+        if self._holds.release(key):
+            asyncio.get_running_loop().call_soon(self._arena.trim)
+
+    def deadline(self) -> AbstractAsyncContextManager[None]:
+        return self._deadline("send fewer images")
 
     @asynccontextmanager
-    async def deadline(self) -> AsyncIterator[None]:
+    async def _deadline(self, remedy: str) -> AsyncIterator[None]:
         seconds = self.settings.request_timeout
         try:
             async with asyncio.timeout(seconds):
                 yield
         except TimeoutError:
-            raise RequestError(
-                "deadline_exceeded", f"no answer within {seconds:g} s; send fewer images, or raise --request-timeout"
-            ) from None
+            detail = f"no answer within {seconds:g} s; {remedy}, or raise --request-timeout"
+            raise RequestError("deadline_exceeded", detail) from None
 
     async def classify(self, request: Request, ticket: Ticket | None = None) -> list[Result]:
-        """One result for each image. Cancelling it drops the work that is left."""
+        """One result for each image. Its model must be held or pinned. Cancelling it drops the work that is left."""
+        model = request.model
         if ticket:
             ticket.admit(request.held_bytes)
-        if error := self.routes.by_key[request.model.key].unavailable(request.pin):
+        if error := self.routes.by_key[model.key].unavailable(request.pin):
             raise error
-        on_device = self.settings.decode == "device" and self._router.takes_jpegs(request.model, request.pin)
-        with self.using(request.model):
-            async with self.deadline():
-                results = await self._run(request, request.images, on_device=on_device)
-                if on_device and (places := [place for place, each in enumerate(results) if each is None]):
-                    again = await self._run(request, [request.images[place] for place in places], on_device=False)
-                    for place, result in zip(places, again, strict=True):
-                        results[place] = result
+        on_device = self.settings.decode == "device" and self._router.takes_jpegs(model, request.pin)
+        async with self.deadline():
+            results = await self._run(request, request.images, on_device=on_device)
+            if on_device and (places := [place for place, each in enumerate(results) if each is None]):
+                again = await self._run(request, [request.images[place] for place in places], on_device=False)
+                for place, result in zip(places, again, strict=True):
+                    results[place] = result
+        if answers := [each for each in results if isinstance(each, Answer)]:
+            self.metrics.computed(model.name, model.version, answers)
         return cast(list[Result], results)
 
     async def _run(

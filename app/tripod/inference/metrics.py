@@ -1,5 +1,7 @@
 """One front's Prometheus counters and histograms. `api/metrics.py` shows their sums over all fronts."""
 
+import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 
@@ -7,6 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import Metric
 
 from tripod.devices.fronts import Series, Tally
+from tripod.inference.request import Answer
 
 DECODER_RESTARTS: Series = ("tripod_decoder_restarts", "tripod_decoder_restarts_total", ())
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
@@ -20,7 +23,7 @@ class Metrics:
         self.requests = cache(
             Counter("tripod_requests", "HTTP requests", ["route", "status"], registry=registry).labels
         )
-        self.errors = Counter("tripod_errors", "Requests and images that failed", ["code"], registry=registry)
+        self._errors = Counter("tripod_errors", "Requests and images that failed", ["code"], registry=registry)
         self._images = Counter("tripod_images", "Images classified", ["model", "device"], registry=registry)
         self._fallbacks = Counter(
             "tripod_fallback_images", "Images classified by a fallback", ["model", "device"], registry=registry
@@ -38,6 +41,41 @@ class Metrics:
         jpegs = Counter("tripod_device_jpegs", "JPEGs sent to a device undecoded", ["outcome"], registry=registry)
         self.jpegs_decoded, self.jpegs_returned = jpegs.labels("decoded"), jpegs.labels("returned")
         self._labelled = cache(self._label)
+        model = ["model", "version"]
+        self._model_requests = cache(
+            Counter("tripod_model_requests", "Requests for a model", [*model, "status"], registry=registry).labels
+        )
+        self._model_errors = Counter(
+            "tripod_model_errors", "A model's requests and images that failed", [*model, "code"], registry=registry
+        )
+        self._model_seconds = cache(
+            Histogram(
+                "tripod_model_request_seconds", "Time for an answer", model, registry=registry, buckets=_SECONDS
+            ).labels
+        )
+        self._statistics: defaultdict[tuple[str, str, str], float] = defaultdict(float)
+        self._latest: dict[tuple[str, str], float] = {}
+
+    def error(self, code: str, model: tuple[str, str] | None) -> None:
+        self._errors.labels(code).inc()
+        if model:
+            self._model_errors.labels(*model, code).inc()
+
+    def model_request(self, name: str, version: str, status: int, seconds: float) -> None:
+        self._model_requests(name, version, status).inc()
+        self._latest[name, version] = time.time()
+        outcome = "success" if status == 200 else "fail"
+        self._statistics[name, version, outcome] += 1
+        self._statistics[name, version, f"{outcome} seconds"] += seconds
+        if status == 200:
+            self._model_seconds(name, version).observe(seconds)
+
+    def computed(self, name: str, version: str, answers: Sequence[Answer]) -> None:
+        """For one request. Its images go side by side, so the slowest counts."""
+        sums = self._statistics
+        sums[name, version, "images"] += len(answers)
+        sums[name, version, "queue seconds"] += max(each.waited_seconds for each in answers)
+        sums[name, version, "compute seconds"] += max(each.batch_seconds for each in answers)
 
     def _label(self, model: str, device: str) -> tuple[Counter, Counter, Histogram]:
         labels = model, device
@@ -51,9 +89,11 @@ class Metrics:
         for wait_seconds in waits_seconds:
             self._queue.observe(wait_seconds)
 
-    def batch(self, model: str, device: str, size: int, seconds: float) -> None:
+    def batch(self, model: str, version: str, device: str, size: int, seconds: float) -> None:
         self._labelled(model, device)[2].observe(size)
         self._inference.observe(seconds)
+        self._statistics[model, version, f"batches of {size}"] += 1
+        self._statistics[model, version, f"batches of {size} seconds"] += seconds
 
     def tally(self, decoder_restarts: int, waiting: Mapping[str, int]) -> Tally:
         counts: dict[Series, float] = {DECODER_RESTARTS: decoder_restarts}
@@ -62,7 +102,13 @@ class Metrics:
             for sample in family.samples:
                 series = family.name, sample.name, tuple(sample.labels.items())
                 (created if sample.name.endswith("_created") else counts)[series] = sample.value
-        return Tally(counts=counts, created=created, waiting=waiting)
+        return Tally(
+            counts=counts,
+            created=created,
+            waiting=waiting,
+            statistics=dict(self._statistics),
+            latest=dict(self._latest),
+        )
 
     def families(self, tally: Tally) -> Iterator[Metric]:
         """The same metrics, with the values of `tally`."""

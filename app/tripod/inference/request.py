@@ -53,11 +53,13 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class Answer:
-    """One image's outcome, and the device that computed it."""
+    """One image's outcome, the device that computed it, and how long it waited there and ran."""
 
     device: str
     fallback: bool
     outcome: Outcome
+    waited_seconds: float = 0
+    batch_seconds: float = 0
 
 
 Result = Answer | RequestError

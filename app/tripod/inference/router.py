@@ -1,5 +1,6 @@
 """Sends each image to the device with the least work outstanding, and sends again what a lost worker held."""
 
+import asyncio
 import socket
 from collections import Counter
 from collections.abc import Iterable
@@ -12,6 +13,7 @@ from tripod.inference.request import Answer
 from tripod.worker.messages import Broken, Finished, Report, Returned, Started
 
 _STRIKES = 2
+_RESEND_SECONDS = 0.05
 
 
 class Router:
@@ -31,6 +33,9 @@ class Router:
         # A process that is stuck inside a driver can outlive its killing, and keep its end open.
         for link in [link for worker, link in self._links.items() if worker not in routes.workers]:
             self._lose(link, "its process ended")
+        self._submit_held()
+
+    def _submit_held(self) -> None:
         held, self._held = self._held, []
         self._submit_all(held)
 
@@ -95,8 +100,9 @@ class Router:
                 self._finished(link, report)
             case Returned(numbers, cause, detail):
                 jobs = [job for job in map(link.pop, numbers) if job]
-                if cause == "unloaded":  # Routes that say so are on their way.
+                if cause == "unloaded":  # Routes that say so are on their way, or have overtaken this.
                     self._held += jobs
+                    asyncio.get_running_loop().call_later(_RESEND_SECONDS, self._submit_held)
                     return
                 for job in jobs if cause != "memory" else ():
                     _failed(job, detail)
@@ -110,16 +116,19 @@ class Router:
         done = [(job, found) for job, found in zip(map(link.pop, report.numbers), report.outcomes, strict=True) if job]
         if not done:
             return
-        name, placement = done[0][0].request.model.name, done[0][0].placement
+        model, placement = done[0][0].request.model, done[0][0].placement
         assert placement is not None
         device_id, fallback = placement.device.id, placement.fallback
-        self._metrics.answered(name, device_id, [job.waited_seconds for job, _ in done], fallback=fallback)
+        self._metrics.answered(model.name, device_id, [job.waited_seconds for job, _ in done], fallback=fallback)
         if done[0][0].form == "jpeg":
             self._metrics.jpegs_decoded.inc(len(done))
         if report.size:
-            self._metrics.batch(name, device_id, report.size, report.seconds)
+            self._metrics.batch(model.name, model.version, device_id, report.size, report.seconds)
         for job, found in done:
-            job.finish(_not_finite(job) if found is None else Answer(device_id, fallback, found))
+            if found is None:
+                job.finish(_not_finite(job))
+            else:
+                job.finish(Answer(device_id, fallback, found, job.waited_seconds, report.seconds))
 
     def _lose(self, link: WorkerLink, reason: str) -> None:
         self._links = {worker: other for worker, other in self._links.items() if other is not link}

@@ -16,7 +16,7 @@ def only_front(settings: Settings, supervisor: Supervisor) -> Front:
     front = Front(settings, supervisor, Seat(arena_file=arena.create()))
     if front.arena_file is not None:
         weakref.finalize(front, os.close, front.arena_file)
-    supervisor.join(front)
+    supervisor.fronts.join(front)
     return front
 
 

@@ -61,7 +61,9 @@ def classify_all(
 ) -> AsyncIterator[Result]:
     async def one(file: Upload) -> Result:
         try:
-            return (await front.classify(Request(model=model, images=[file], output=output_for(top_k), pin=pin)))[0]
+            with front.using(model):
+                request = Request(model=model, images=[file], output=output_for(top_k), pin=pin)
+                return (await front.classify(request))[0]
         except RequestError as error:
             return error
 

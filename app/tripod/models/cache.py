@@ -1,7 +1,8 @@
-"""Imported models, keyed by content. Any entry can be deleted while no server runs; it is then rebuilt."""
+"""Imported models, keyed by content. An entry that is damaged, or was dropped, is rebuilt."""
 
 import asyncio
 import dataclasses
+import errno
 import hashlib
 import json
 import logging
@@ -11,17 +12,17 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from tripod.errors import UserError
+from tripod.errors import CacheFull, UserError
 from tripod.models.external import external_files
 from tripod.models.facts import Facts, Wishes
+from tripod.models.pruning import ABOUT, MANIFEST, Lease, is_full, prune
 from tripod.models.sources import Source
 from tripod_backends.toolkit import cache_folder
 
 log = logging.getLogger(__name__)
 
 # Raise this whenever importers would produce something different from the same source.
-_FORMAT = 1
-_MANIFEST = "manifest.json"
+_FORMAT = 2
 _PIECE_BYTES = 16 << 20
 
 
@@ -39,26 +40,42 @@ def _key(source: Source, wishes: Wishes) -> str:
     return hashlib.sha256(repr((_FORMAT, source.format, wishes, [*map(digest, paths)])).encode()).hexdigest()[:32]
 
 
-async def imported(source: Source, wishes: Wishes, build: Callable[[Path], Awaitable[Facts]]) -> tuple[Facts, Path]:
+async def imported(
+    source: Source, wishes: Wishes, build: Callable[[Path], Awaitable[Facts]]
+) -> tuple[Facts, Path, Lease]:
     """The entry's facts and folder. `build` fills an empty folder, and is called only if there is no sound entry."""
     try:
         entry = cache_folder().absolute() / "models" / await asyncio.to_thread(_key, source, wishes)
     except OSError as error:
         raise UserError(f"cannot read {error.filename}: {error.strerror}; check its permissions") from error
+    lease = Lease(entry)
     # A sound entry is read without the lock, so a cache baked into a read-only image works.
-    if facts := await asyncio.to_thread(_read, entry):
-        return facts, entry
-    try:
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        lock = await _locked(entry.with_suffix(".lock"))
+    if facts := await asyncio.to_thread(_read, entry, lease):
+        return facts, entry, lease
+    while True:
         try:
-            return await asyncio.to_thread(_read, entry) or await _rebuild(entry, build), entry
-        finally:
-            lock.release()
-    except OSError as error:
-        raise UserError(
-            f"cannot write to the cache {entry.parent}: {error.strerror}; set TRIPOD_CACHE_DIR to a writable folder"
-        ) from error
+            return await _built(source, entry, lease, build), entry, lease
+        except OSError as error:
+            if not is_full(error):
+                raise UserError(
+                    f"cannot write to the cache {entry.parent}: {error.strerror}; "
+                    "set TRIPOD_CACHE_DIR to a writable folder"
+                ) from error
+            if not (await asyncio.to_thread(prune, 0))[0]:
+                raise UserError(
+                    f"the cache {cache_folder()} is full ({error.strerror}), so {source.path} cannot be imported; "
+                    "free space on its disk, or set TRIPOD_CACHE_DIR to a larger one"
+                ) from error
+            log.warning("The cache's disk was full, so all that is not in use was dropped; lower --cache-limit")
+
+
+async def _built(source: Source, entry: Path, lease: Lease, build: Callable[[Path], Awaitable[Facts]]) -> Facts:
+    entry.parent.mkdir(parents=True, exist_ok=True)
+    lock = await _locked(entry.with_suffix(".lock"))
+    try:
+        return await asyncio.to_thread(_read, entry, lease) or await _rebuild(source, entry, lease, build)
+    finally:
+        lock.release()
 
 
 async def _locked(path: Path) -> FileLock:
@@ -72,7 +89,7 @@ async def _locked(path: Path) -> FileLock:
             return lock
 
 
-async def _rebuild(entry: Path, build: Callable[[Path], Awaitable[Facts]]) -> Facts:
+async def _rebuild(source: Source, entry: Path, lease: Lease, build: Callable[[Path], Awaitable[Facts]]) -> Facts:
     if entry.exists():
         log.warning("The cache entry %s is damaged, and will be rebuilt", entry)
     partial = entry.with_suffix(".partial")
@@ -80,9 +97,13 @@ async def _rebuild(entry: Path, build: Callable[[Path], Awaitable[Facts]]) -> Fa
     partial.mkdir()
     try:
         facts = await build(partial)
+        (partial / ABOUT).write_text(json.dumps({"source": str(source.path)}))
         await asyncio.to_thread(_seal, partial, facts)
         shutil.rmtree(entry, ignore_errors=True)
         partial.rename(entry)
+        lease.renew()
+    except CacheFull as error:
+        raise OSError(errno.ENOSPC, str(error)) from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     return facts
@@ -91,14 +112,17 @@ async def _rebuild(entry: Path, build: Callable[[Path], Awaitable[Facts]]) -> Fa
 def _seal(folder: Path, facts: Facts) -> None:
     values = json.dumps(dataclasses.asdict(facts))
     (folder / "facts.json").write_text(values)
-    (folder / _MANIFEST).write_text(json.dumps({path.name: digest(path) for path in folder.iterdir()}))
+    (folder / MANIFEST).write_text(json.dumps({path.name: digest(path) for path in folder.iterdir()}))
 
 
-def _read(entry: Path) -> Facts | None:
+def _read(entry: Path, lease: Lease) -> Facts | None:
+    if not lease.renew():
+        return None
     try:
-        manifest = json.loads((entry / _MANIFEST).read_text())
+        manifest = json.loads((entry / MANIFEST).read_text())
         if "facts.json" in manifest and all(digest(entry / name) == known for name, known in manifest.items()):
             return Facts(**json.loads((entry / "facts.json").read_text()))
     except (OSError, ValueError, TypeError, AttributeError):
         pass
+    lease.release()
     return None

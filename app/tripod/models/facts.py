@@ -1,11 +1,15 @@
 """What an importer is asked, and what it finds. Kept free of heavy imports, since it crosses between processes."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
 from tripod_backends.toolkit import Layout
 
 MODEL_FILE = "model.onnx"
+
+OtherOutput = tuple[str, list[int], str]
+"""A name, the shape for one image, and a numpy type."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -17,6 +21,7 @@ class Wishes:
     layout: Layout | None = None
     size: tuple[int, int] | None = None
     architecture: str | None = None
+    keep_outputs: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -44,3 +49,9 @@ class Facts:
     no_onnx: str | None = None
     repairs: list[str] = field(default_factory=list)
     hints: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
+    other_outputs: list[OtherOutput] = field(default_factory=list)
+    """Their values follow the scores in the ONNX file's one output."""
+
+    @property
+    def all_outputs(self) -> int:
+        return self.outputs + sum(math.prod(shape) for _, shape, _ in self.other_outputs)

@@ -3,8 +3,10 @@
 import asyncio
 import dataclasses
 import logging
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +15,11 @@ from tripod.images.geometry import Framing
 from tripod.models import cache
 from tripod.models.facts import MODEL_FILE, Facts, Wishes
 from tripod.models.labels import OffsetMissing, load_labels
+from tripod.models.pruning import Lease
 from tripod.models.recipe import Recipe, settle
 from tripod.models.settings import read_settings
 from tripod.models.sources import Source, locate
+from tripod.models.triton import Signature
 from tripod.processes.frames import Bug
 from tripod.processes.parent import ChildLost, call_once
 from tripod_backends import Model, TorchSource
@@ -36,18 +40,28 @@ class Prepared:
     label_offset: int
     labels: Sequence[str]
     notes: Sequence[str]
+    other_labels: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    lease: Lease = field(default_factory=Lease, compare=False)
 
     @property
     def classes(self) -> int:
         return self.facts.outputs - self.label_offset
 
 
-async def prepare(name: str, location: str, overrides: Sequence[Mapping[str, Any]] = ()) -> Prepared:
-    """`overrides` are model settings that beat the model's own file, weakest first."""
-    source = await asyncio.to_thread(locate, location)
-    settings = [read_settings(source.settings_path).given(), *overrides]
+async def prepare(
+    name: str,
+    location: str | Source,
+    overrides: Sequence[Mapping[str, Any]] = (),
+    signature: Signature | None = None,
+    importers: AbstractAsyncContextManager[object] | None = None,
+) -> Prepared:
+    """`overrides` beat the model's own settings, weakest first, and `signature` is beaten by them."""
+    source = await asyncio.to_thread(locate, location) if isinstance(location, str) else location
+    declared = signature.settings(is_onnx=source.format == "onnx") if signature else {}
+    own = [read_settings(path).given() for path in (source.shared_settings_path, source.settings_path)]
+    settings = [declared, *own, *overrides]
     merged = {key: value for given in settings for key, value in given.items()}
-    wishes = Wishes(**{field.name: merged.get(field.name) for field in dataclasses.fields(Wishes)})
+    wishes = Wishes(**{each.name: merged.get(each.name) for each in dataclasses.fields(Wishes)})
     if source.format != "state_dict":
         wishes = dataclasses.replace(wishes, architecture=None)  # One flag serves a folder of mixed models.
     elif not wishes.architecture:
@@ -57,18 +71,26 @@ async def prepare(name: str, location: str, overrides: Sequence[Mapping[str, Any
         )
 
     async def build(folder: Path) -> Facts:
-        log.info("Importing %s; the result is cached", name)
-        try:
-            facts: Facts = await call_once("tripod.models.importers.entry:Importer", "run", source, wishes, folder)
-        except (ChildLost, Bug) as error:
-            raise UserError(f"importing {source.path} failed: {error}. Export the model again, as ONNX") from error
+        async with importers or nullcontext():
+            log.info("Importing %s; the result is cached", name)
+            try:
+                facts: Facts = await call_once("tripod.models.importers.entry:Importer", "run", source, wishes, folder)
+            except (ChildLost, Bug) as error:
+                raise UserError(f"importing {source.path} failed: {error}. Export the model again, as ONNX") from error
         return facts
 
-    facts, entry = await cache.imported(source, wishes, build)
+    facts, entry, lease = await cache.imported(source, wishes, build)
     try:
-        return assemble(name, source, facts, entry / MODEL_FILE, settings)
+        prepared = assemble(name, source, facts, entry / MODEL_FILE, settings)
+        files = signature.label_files if signature else {}
+        other_labels = {
+            other: load_labels(files[other], math.prod(shape))
+            for other, shape, _ in facts.other_outputs
+            if other in files
+        }
     except UserError as error:
         raise type(error)(f"{name}: {error}") from error
+    return dataclasses.replace(prepared, lease=lease, other_labels=other_labels)
 
 
 def assemble(
@@ -76,12 +98,12 @@ def assemble(
 ) -> Prepared:
     recipe = settle(facts, settings)
     torch = None
-    if source.format != "onnx":
+    if source.format != "onnx" and not facts.other_outputs:
         torch = TorchSource(format=source.format, path=source.path, architecture=recipe.values.get("architecture"))
     model = Model(
         name=name,
         input=recipe.image_input(facts),
-        outputs=facts.outputs,
+        outputs=facts.all_outputs,
         onnx_path=None if facts.no_onnx else onnx_path,
         torch=torch,
         fixed_batch=facts.fixed_batch,

@@ -23,6 +23,7 @@ class ModelSettings(BaseModel):
     architecture: str | None = None
     input: str | None = None
     output: str | None = None
+    keep_outputs: Annotated[tuple[str, ...], Field(max_length=64)] | None = None
     layout: Literal["nchw", "nhwc"] | None = None
     size: tuple[PositiveInt, PositiveInt] | None = None
     recipe: Preset | None = None

@@ -1,7 +1,7 @@
 """Finds the models that a path or hub id stands for."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,6 +11,7 @@ from tripod.models.formats import SUFFIXES, FileFormat, sniff
 from tripod.text import read_text
 
 DEFAULT_MODEL = "microsoft/resnet-50"
+_HUB_FILES = ("config.json", "preprocessor_config.json")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -21,11 +22,13 @@ class Source:
     path: Path
     folder: Path | None = None
     settings_path: Path | None = None
+    shared_settings_path: Path | None = None
+    """The settings of all a model's versions, where this one also has its own."""
 
     def files(self) -> list[Path]:
         """All that decides what the model computes, except ONNX external data."""
         found = [self.path] if self.path.is_file() else _weight_files(self.path)
-        described = [self.folder / name for name in ("config.json", "preprocessor_config.json") if self.folder]
+        described = [self.folder / name for name in _HUB_FILES if self.folder]
         return found + [path for path in described if path.is_file()]
 
     def hub_file(self, name: str) -> dict[str, Any]:
@@ -57,17 +60,6 @@ def default_name(location: str) -> str:
     return path.stem if path.suffix in SUFFIXES else location.partition("@")[0].rstrip("/").rpartition("/")[2]
 
 
-def is_collection(location: str) -> bool:
-    """Whether this is a folder of models, and not the folder of one."""
-    path = Path(location).expanduser()
-    return path.is_dir() and not _is_model_folder(path)
-
-
-def members(folder: Path) -> list[Path]:
-    entries = (entry for entry in _entries(folder) if not entry.name.startswith("."))
-    return [entry for entry in entries if _is_model_file(entry) or (entry.is_dir() and _holds_one_model(entry))]
-
-
 def locate(location: str) -> Source:
     """May download."""
     path = Path(location).expanduser()
@@ -88,6 +80,21 @@ def locate(location: str) -> Source:
     return Source(format=sniff(path), path=path, folder=folder, settings_path=found)
 
 
+def locate_version(folder: Path, version: str, filename: str | None) -> Source:
+    """What a version's folder does not say, its model's may."""
+    folder = folder.absolute()
+    place = folder / version
+    own = locate(str(place / filename)) if filename and (place / filename).exists() else _in_folder(place)
+    has_hub_files = any((place / name).is_file() for name in _HUB_FILES)
+    shared = _existing(folder / "tripod.toml")
+    return replace(
+        own,
+        folder=place if has_hub_files else folder,
+        settings_path=own.settings_path or shared,
+        shared_settings_path=own.settings_path and shared,
+    )
+
+
 def _in_folder(folder: Path) -> Source:
     settings_path = _existing(folder / "tripod.toml")
     if (folder / "config.json").is_file() and (weights := _weight_files(folder)):
@@ -99,7 +106,7 @@ def _in_folder(folder: Path) -> Source:
         if "architecture" in config or "model_type" in config:
             kind: Literal["timm", "transformers"] = "timm" if "architecture" in config else "transformers"
             return Source(format=kind, path=folder, folder=folder, settings_path=settings_path)
-    files = _model_files(folder)
+    files = model_files(folder)
     if len(files) != 1:
         found = f"several model files ({', '.join(path.name for path in files)}); name one" if files else "no model"
         raise UserError(f"{folder} holds {found}")
@@ -107,7 +114,7 @@ def _in_folder(folder: Path) -> Source:
     return Source(format=sniff(files[0]), path=files[0], folder=folder, settings_path=settings_path)
 
 
-def _entries(folder: Path) -> list[Path]:
+def listed(folder: Path) -> list[Path]:
     try:
         return sorted(folder.iterdir())
     except OSError as error:
@@ -118,7 +125,7 @@ def _existing(path: Path) -> Path | None:
     return path if path.is_file() else None
 
 
-def _is_model_file(path: Path) -> bool:
+def is_model_file(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES and not path.name.startswith(".") and path.is_file()
 
 
@@ -126,20 +133,47 @@ def _weight_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
 
 
-def _model_files(folder: Path) -> list[Path]:
-    """Also where the hub (`onnx/`) and Triton (the highest numbered folder) keep the file."""
-    versions = sorted((e for e in folder.glob("[0-9]*") if e.name.isdecimal()), key=lambda entry: -int(entry.name))
-    for place in (folder, folder / "onnx", *versions):
-        if found := [path for path in sorted(place.glob("*")) if _is_model_file(path)]:
+def numbered(folder: Path) -> list[Path]:
+    """The folders that could be versions, highest first."""
+    found = (each for each in folder.glob("[0-9]*") if each.name.isdecimal() and each.is_dir())
+    return sorted(found, key=lambda each: (-int(each.name), each.name))
+
+
+def _files_in(*places: Path) -> list[Path]:
+    for place in places:
+        if found := [path for path in sorted(place.glob("*")) if is_model_file(path)]:
             return [path for path in found if path.name == "model.onnx"] or found
     return []
 
 
-def _is_model_folder(folder: Path) -> bool:
+def _own_files(folder: Path) -> list[Path]:
+    """Also where the hub keeps the file, and where Triton keeps one that has external data."""
+    return _files_in(folder, folder / "onnx", *[folder / "model.onnx"] * folder.name.isdecimal())
+
+
+def model_files(folder: Path) -> list[Path]:
+    """Its own, or else those of its highest version."""
+    return next(filter(None, map(_own_files, (folder, *numbered(folder)))), [])
+
+
+def has_own_model(folder: Path) -> bool:
+    return bool(_weight_files(folder) or _own_files(folder))
+
+
+def holds_version(folder: Path, filename: str | None) -> bool:
+    named = [folder / filename] if filename else []
+    return has_own_model(folder) or any(path.exists() and _is_servable(path) for path in named)
+
+
+def _is_servable(path: Path) -> bool:
+    """A file under a name of the operator's choosing may as well be another backend's."""
+    try:
+        return bool(_own_files(path) if path.is_dir() else sniff(path))
+    except UserError:
+        return False
+
+
+def is_model_folder(folder: Path) -> bool:
     if any((folder / name).is_file() for name in ("tripod.toml", "config.json", "config.pbtxt")):
-        return bool(_weight_files(folder) or _model_files(folder))
-    return [path.stem for path in _model_files(folder)] == ["model"] and sum(map(_is_model_file, folder.glob("*"))) <= 1
-
-
-def _holds_one_model(folder: Path) -> bool:
-    return _is_model_folder(folder) or len(_model_files(folder)) == 1
+        return bool(_weight_files(folder) or model_files(folder))
+    return [path.stem for path in model_files(folder)] == ["model"] and sum(map(is_model_file, folder.glob("*"))) <= 1

@@ -18,6 +18,8 @@ class Column(IntEnum):
     OUTSIZE_BYTES = 2
     DECODE_BYTES = 3
     DECODE_WAITING_SINCE = 4
+    LOAD_WAITERS = 5
+    LOAD_WAITING_BYTES = 6
 
 
 _ROW_BYTES = 8 * len(Column)

@@ -66,8 +66,9 @@ class _Server:
 
 def main() -> None:
     # A terminal or systemd signals the whole group, but accepted work must finish: only the parent ends a child.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
     system.die_with_parent()
     system.reuse_buffers()
     _Server(sys.argv[1]).run()

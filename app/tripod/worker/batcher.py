@@ -135,7 +135,8 @@ class Batcher:
     ) -> None:
         order = resident.order
         try:
-            found = outcomes(collect(), order.activation, order.label_offset, [job.line.output for job in batch.jobs])
+            wanted = [job.line.output for job in batch.jobs]
+            found = outcomes(collect(), order.activation, order.label_offset, wanted, order.scores)
         except BaseException as error:
             resident.lane.submit(self._fail, resident, batch, error)
             return

@@ -55,7 +55,8 @@ def _load_reduced(adapter: Adapter, order: Order, plain: Order) -> tuple[Session
         raise UnsupportedModel(f"{device_id} offers only {', '.join(offered)}; choose one with --precision, or fast")
     if order.model.quantised:
         raise UnsupportedModel(f"{order.model.name} is quantised already; leave --precision out")
-    expected = _reference(adapter, plain)
+    # What is known at this precision has been held against fp32 already.
+    expected = order.known if order.known and order.known.precision == precision else _reference(adapter, plain)
     session, loaded = _load(adapter, replace(order, model=replace(order.model, precision=precision)))
     if (difference := relative_difference(loaded.sample, expected.sample)) > loaded.tolerance:
         session.close()
@@ -81,10 +82,35 @@ def _reference(adapter: Adapter, plain: Order) -> Loaded:
 def _load(adapter: Adapter, order: Order) -> tuple[Session, Loaded]:
     session = adapter.load(order.model)
     try:
-        return session, _check(session, order, adapter.device)
+        return session, _recognised(session, order) or _check(session, order, adapter.device)
     except BaseException:
         session.close()
         raise
+
+
+def _recognised(session: Session, order: Order) -> Loaded | None:
+    """A model that comes back as it was, in batches no larger, need only give one known answer."""
+    known, model = order.known, order.model
+    if not known or (known.engine, known.precision) != (session.engine, _precision(session, model)):
+        return None
+    size = _within(order.longest_seconds, known.seconds_per_image, min(session.max_batch, model.max_batch))
+    if size > known.max_batch or not still_right(session, model, known):
+        return None
+    notes = _notes(session, model, size)
+    return replace(known, max_batch=size, in_flight=session.in_flight, notes=notes, memo=session.memo or model.memo)
+
+
+def _precision(session: Session, model: Model) -> str:
+    return "int8" if model.quantised else session.precision
+
+
+def _notes(session: Session, model: Model, size: int) -> tuple[str, ...]:
+    notes = list(session.notes)
+    if model.engine not in ("auto", session.engine):
+        notes.append(f"--engine {model.engine} is for cuda and cpu, and has no effect here")
+    if size < min(session.max_batch, model.max_batch):
+        notes.append(f"max_batch is {size}, so that a batch takes at most a third of --batch-timeout")
+    return tuple(notes)
 
 
 def _check(session: Session, order: Order, device: Device) -> Loaded:
@@ -99,9 +125,6 @@ def _check(session: Session, order: Order, device: Device) -> Loaded:
     if relative_difference(session.run(images[:1]), sample[:1]) > allowed:
         raise UnsupportedModel(f"{where} answers one image differently each time; call eval() and export it again")
 
-    notes = list(session.notes)
-    if model.engine not in ("auto", session.engine):
-        notes.append(f"--engine {model.engine} is for cuda and cpu, and has no effect here")
     max_batch = min(session.max_batch, model.max_batch)
     seconds_per_image = min(single_seconds)
     size = _within(order.longest_seconds, seconds_per_image, max_batch)
@@ -116,16 +139,14 @@ def _check(session: Session, order: Order, device: Device) -> Loaded:
                 )
             seconds_per_image = seconds / count
         size = _within(order.longest_seconds, seconds_per_image, max_batch)
-    if size < max_batch:
-        notes.append(f"max_batch is {size}, so that a batch takes at most a third of --batch-timeout")
     if min(single_seconds) > 3 * order.longest_seconds:
         raise UnsupportedModel(f"{where} takes {min(single_seconds):.2g} s for one image; raise --batch-timeout")
     return Loaded(
         engine=session.engine,
-        precision="int8" if model.quantised else session.precision,
+        precision=_precision(session, model),
         max_batch=size,
         in_flight=session.in_flight,
-        notes=tuple(notes),
+        notes=_notes(session, model, size),
         seconds_per_image=seconds_per_image,
         sample=sample,
         tolerance=allowed,

@@ -29,6 +29,10 @@ class Order:
     fp32_if_lacking: bool
     device_framing: Framing | None = None
     """Given if the device should decode JPEGs itself."""
+    scores: int | None = None
+    """How many of its outputs are the scores, if others follow."""
+    known: "Loaded | None" = None
+    """How it passed every check on this device before it was unloaded."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -45,6 +49,7 @@ class Loaded:
     tolerance: float
     memo: Memo
     decodes_jpegs: bool = False
+    size_bytes: int = 0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

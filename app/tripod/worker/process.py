@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 from tripod.processes import door
 from tripod.worker.batcher import Batcher, Resident
@@ -45,7 +46,9 @@ class Worker:
 
     def load(self, key: str, order: Order) -> Loaded:
         lane = ThreadPoolExecutor(1, key)
+        before_bytes = self.adapter.memory().used_bytes
         session, loaded = lane.submit(load_checked, self.adapter, order).result()
+        loaded = replace(loaded, size_bytes=self.adapter.memory().used_bytes - before_bytes)
         self._batcher.add(key, Resident(order, session, loaded, lane, BatchSize(loaded.max_batch)))
         return loaded
 

@@ -35,9 +35,12 @@ def best(scores: Scores, count: int) -> tuple[list[int], list[float]]:
 
 
 @np.errstate(all="ignore")
-def outcomes(output: Scores, activation: str, label_offset: int, outputs: Sequence[Output]) -> list[Outcome]:
+def outcomes(
+    output: Scores, activation: str, label_offset: int, outputs: Sequence[Output], width: int | None = None
+) -> list[Outcome]:
+    """The first `width` values of a row are its scores. Only a raw outcome holds those that follow."""
     finite = np.logical_and.reduce(np.isfinite(output), axis=1).tolist()
-    scores = activated(output, activation)[:, label_offset:]
+    scores = activated(output[:, :width], activation)[:, label_offset:]
     results: list[Outcome] = []
     for row, wanted in enumerate(outputs):
         if not finite[row]:

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Self
 
 from tripod_backends import host
@@ -57,16 +58,26 @@ class CpuAdapter(Adapter):
 
     def _measured(self, model: Model, create: Callable[[int], Session], max_batch: int, estimate_bytes: int) -> Session:
         """Charge the estimate, or the growth of the process if that turns out larger."""
-        before_bytes = _settled_resident_bytes()
-        session = create(max_batch)
-        try:
-            if self._budget.free_bytes < _ROOMY_FACTOR * estimate_bytes:
-                session.run(model.input.sample(session.max_batch))
-            size_bytes = max(estimate_bytes, _settled_resident_bytes() - before_bytes - _RESIDENT_SLACK_BYTES)
-            self._budget.reserve(model.name, size_bytes)
-        except BaseException:
-            session.close()
-            raise
+        known = model.memo.measured if model.memo.measured and model.memo.measured[0] >= max_batch else None
+        if known:  # Refused at once, if at all, so that making room costs no loads.
+            self._budget.reserve(model.name, size_bytes := estimate_bytes + known[1])
+            try:
+                session = create(max_batch)
+            except BaseException:
+                self._budget.release(size_bytes)
+                raise
+        else:
+            before_bytes = _settled_resident_bytes()
+            session = create(max_batch)
+            try:
+                if self._budget.free_bytes < _ROOMY_FACTOR * estimate_bytes:
+                    session.run(model.input.sample(session.max_batch))
+                size_bytes = max(estimate_bytes, _settled_resident_bytes() - before_bytes - _RESIDENT_SLACK_BYTES)
+                self._budget.reserve(model.name, size_bytes)
+            except BaseException:
+                session.close()
+                raise
+        session.memo = replace(model.memo, measured=known or (max_batch, size_bytes - estimate_bytes))
 
         def release() -> None:
             self._budget.release(size_bytes)

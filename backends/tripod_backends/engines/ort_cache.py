@@ -20,7 +20,12 @@ _GRAPH, _SEAL = "model.onnx", "seal"
 def optimised(source: Path, write: Callable[[Path], object]) -> Path | None:
     """The optimised graph, which `write` makes unless a sound one is there. None if the cache cannot be written."""
     key = _FORMAT, str(source.resolve()), onnxruntime.__version__, host.processor_name(), host.processor_flags()
-    entry = cache_folder() / "optimised" / hashlib.sha256(repr(key).encode()).hexdigest()[:32]
+    # Its name begins with that of the source's folder, which tells the service what to drop it with.
+    entry = (
+        cache_folder()
+        / "optimised"
+        / f"{source.parent.name[:32]}-{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}"
+    )
     with suppress(OSError, ValueError):
         if (entry / _SEAL).read_text() == _seal(source, entry):
             return entry / _GRAPH

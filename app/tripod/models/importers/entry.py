@@ -5,14 +5,16 @@ import logging
 import warnings
 from pathlib import Path
 
-from tripod.errors import UserError
+from tripod.errors import CacheFull, UserError
 from tripod.models.external import read_onnx
 from tripod.models.facts import Facts, Wishes
 from tripod.models.importers import resnet
 from tripod.models.importers.hints import Hints, hub_hints
 from tripod.models.importers.onnx_graph import import_graph
+from tripod.models.pruning import is_full
 from tripod.models.sources import Source
 from tripod_backends import BackendError
+from tripod_backends.toolkit import brief
 
 _NEEDS = {"transformers": ["transformers"], "timm": ["timm"], "state_dict": ["torchvision", "timm"]}
 
@@ -27,10 +29,14 @@ class Importer:
         logging.disable(logging.ERROR)
         try:
             return _import(source, wishes, folder)
-        except BackendError as error:
-            raise UserError(f"{source.path} cannot be served: {error}") from error
-        except OSError as error:
-            raise UserError(f"importing {source.path} failed: {error}; check free space and permissions") from error
+        except Exception as error:
+            if is_full(error):
+                raise CacheFull(getattr(error, "strerror", None) or brief(error, 100)) from error
+            if isinstance(error, BackendError):
+                raise UserError(f"{source.path} cannot be served: {error}") from error
+            if isinstance(error, OSError):
+                raise UserError(f"importing {source.path} failed: {error}; check its permissions") from error
+            raise
 
 
 def _import(source: Source, wishes: Wishes, folder: Path) -> Facts:

@@ -1,16 +1,21 @@
 """Finds out how to feed an ONNX graph, repairs it, and proves the repairs by running it."""
 
+import copy
+import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 
 from tripod.models.facts import MODEL_FILE, Facts, Wishes
+from tripod.models.importers import outputs as other
 from tripod.models.importers.hints import Hints, metadata_hints
 from tripod.models.importers.shapes import Candidate, candidates, check_vector, looks_like_probabilities
 from tripod_backends import ImageInput, UnsupportedModel
-from tripod_backends.toolkit import differs, host, tolerance
+from tripod_backends.toolkit import brief, differs, host, tolerance
 from tripod_backends.toolkit.onnx_files import (
     Provider,
     create_session,
@@ -30,9 +35,63 @@ _QUANTISED = frozenset({"QuantizeLinear", "DynamicQuantizeLinear", "QLinearConv"
 def import_graph(model: onnx.ModelProto, wishes: Wishes, hints: Hints, folder: Path) -> Facts:
     hints = [*metadata_hints({entry.key: entry.value for entry in model.metadata_props}), *hints]
     model, repairs = repair.modernise(model)
+    kept = wishes.keep_outputs or ()
     image_name = signature.image_input(model, wishes.input).name
-    scores = signature.score_output(model, wishes.output)
-    repairs += repair.keep_only(model, image_name, scores)
+    scores = other.score_output(model, wishes.output, kept)
+    if not (names := other.wanted_names(model, scores, kept)):
+        return _import(model, image_name, scores, wishes, hints, folder, repairs)
+    facts = _import(copy.deepcopy(model), image_name, scores, wishes, hints, folder, repairs)
+    try:
+        with tempfile.TemporaryDirectory(dir=folder) as apart:
+            joined = _with_others(model, facts, names, kept != other.ALL, Path(apart), repairs)
+            for file in Path(apart).iterdir() if joined else ():
+                file.replace(folder / file.name)
+    except UnsupportedModel as error:
+        if kept != other.ALL:
+            raise
+        return replace(facts, repairs=[*facts.repairs, f"the others could not be kept: {brief(error, 200)}"])
+    return joined or facts
+
+
+def _with_others(
+    model: onnx.ModelProto, facts: Facts, names: list[str], named: bool, folder: Path, repairs: list[str]
+) -> Facts | None:
+    """`facts` are those of the scores alone. None if no other output is worth keeping."""
+    image = ImageInput(
+        name=facts.input_name,
+        height=facts.height,
+        width=facts.width,
+        channels=facts.channels,
+        layout=facts.layout,
+        dtype=facts.dtype,
+    )
+    dims = signature.image_input(model, image.name).dims
+    if len(dims) == 3:
+        raise UnsupportedModel("its input has no batch axis, so it can give only the scores; name only that output")
+    images = dims[0] or 1
+    with translated("running it for its other outputs", UnsupportedModel):
+        values = _session(model, folder).run(names, {image.name: _sample(image, images)})
+    if not (others := other.described(dict(zip(names, values, strict=True)), images, named=named)):
+        return None
+    dropped = {*(value.name for value in model.graph.output)} - {facts.output_name, *(name for name, _, _ in others)}
+    other.join(model, [facts.output_name, *(name for name, _, _ in others)])
+    settled = Wishes(layout=image.layout, size=(image.height, image.width))
+    repairs = [*repairs, *[f"dropped the outputs {', '.join(sorted(dropped))}"] * bool(dropped)]
+    joined = _import(model, image.name, other.JOINED, settled, facts.hints, folder, repairs)
+    return replace(
+        facts,
+        other_outputs=others,
+        weight_bytes=joined.weight_bytes,
+        activation_bytes_per_image=joined.activation_bytes_per_image,
+        fixed_batch=joined.fixed_batch,
+        repairs=joined.repairs,
+    )
+
+
+def _import(
+    model: onnx.ModelProto, image_name: str, scores: str, wishes: Wishes, hints: Hints, folder: Path, done: list[str]
+) -> Facts:
+    repairs = done + repair.keep_only(model, image_name, scores)
     if len(signature.image_input(model, None).dims) == 3:
         repairs += repair.add_batch_axis(model)
     declared = signature.image_input(model, None)
@@ -139,10 +198,14 @@ def _save(model: onnx.ModelProto, folder: Path) -> Path:
     return path
 
 
-def _runner(model: onnx.ModelProto, folder: Path) -> Run:
+def _session(model: onnx.ModelProto, folder: Path) -> Any:
+    path = _save(model, folder)
     with translated("opening it", UnsupportedModel):
-        session = create_session(str(_save(model, folder)), Provider(threads=host.compute_threads()))
-    name = model.graph.input[0].name
+        return create_session(str(path), Provider(threads=host.compute_threads()))
+
+
+def _runner(model: onnx.ModelProto, folder: Path) -> Run:
+    session, name = _session(model, folder), model.graph.input[0].name
 
     def run(tensor: np.ndarray) -> np.ndarray:
         with translated("running it", UnsupportedModel):

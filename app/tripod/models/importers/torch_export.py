@@ -18,6 +18,7 @@ from tripod.models.facts import MODEL_FILE, Facts, Wishes
 from tripod.models.importers.hints import Hints, hub_hints, metadata_hints, timm_recipe
 from tripod.models.importers.onnx_graph import import_graph
 from tripod.models.importers.shapes import Candidate, candidates, check_vector, looks_like_probabilities
+from tripod.models.pruning import is_full
 from tripod.models.sources import Source
 from tripod_backends import ImageInput, Model, TorchSource, UnsupportedModel
 from tripod_backends.toolkit import brief, differs, host, relative_difference, tolerance
@@ -64,12 +65,22 @@ def import_torch(source: Source, wishes: Wishes, hints: Hints, folder: Path) -> 
         if np.isfinite(expected).all() and differs(together, expected, allowed):
             raise UnsupportedModel(f"its answer for an image depends on the others in the batch; {_TRAINING}")
 
-    settled = Wishes(layout=image.layout, size=(image.height, image.width))
+    # torch gives its outputs no names, so these stand for its second output, its third, and so on.
+    others = (wishes.keep_outputs or ())[1:]
+    settled = Wishes(layout=image.layout, size=(image.height, image.width), output="scores", keep_outputs=others)
     example = torch.from_numpy(image.tensor(image.sample(fixed_batch or 2)))
     try:
-        facts = import_graph(_export(classifier, example, free=fixed_batch is None), settled, hints, folder)
+        graph = _export(module if others else classifier, example, others, free=fixed_batch is None)
+        facts = import_graph(graph, settled, hints, folder)
         _compare(facts, folder, image, pixels, expected)
     except Exception as error:  # Exporters fail in every possible way, and torch can still run the model.
+        if is_full(error):
+            raise
+        if others:
+            raise UnsupportedModel(
+                f"it can give {', '.join(others)} only as ONNX, and its export failed ({brief(error, 300)}); "
+                "list only its first output in config.pbtxt"
+            ) from error
         (folder / MODEL_FILE).unlink(missing_ok=True)
         facts = Facts(
             input_name=_INPUT,
@@ -124,14 +135,16 @@ def _declared(module: torch.nn.Module) -> DeclaredInput:
     return DeclaredInput(name=_INPUT, dims=(None,) * 4, dtype="float16" if half else "float32")
 
 
-def _export(classifier: Classifier, example: torch.Tensor, *, free: bool) -> onnx.ModelProto:
-    names: dict[str, Any] = {"input_names": [_INPUT], "output_names": ["scores"]}
+def _export(
+    classifier: torch.nn.Module, example: torch.Tensor, others: tuple[str, ...], *, free: bool
+) -> onnx.ModelProto:
+    names: dict[str, Any] = {"input_names": [_INPUT], "output_names": ["scores", *others]}
     with tempfile.TemporaryDirectory() as temporary, torch.no_grad():
         path = Path(temporary) / MODEL_FILE
-        if isinstance(classifier.inner, torch.jit.ScriptModule):
+        if any(isinstance(each, torch.jit.ScriptModule) for each in classifier.modules()):
             # Only the older exporter reads TorchScript.
             axes = {_INPUT: {0: "images"}} if free else None
-            traced = torch.jit.trace(classifier, example, check_trace=False)
+            traced = classifier if others else torch.jit.trace(classifier, example, check_trace=False)
             torch.onnx.export(traced, (example,), path, dynamo=False, opset_version=17, dynamic_axes=axes, **names)
         else:
             shapes = ({0: torch.export.Dim.AUTO},) if free else None
@@ -143,11 +156,11 @@ def _compare(facts: Facts, folder: Path, image: ImageInput, pixels: np.ndarray, 
     model = Model(
         name="the export",
         input=dataclasses.replace(image, name=facts.input_name),
-        outputs=facts.outputs,
+        outputs=facts.all_outputs,
         onnx_path=folder / MODEL_FILE,
         fixed_batch=facts.fixed_batch,
     )
-    found = OrtSession(model, threads=host.compute_threads(), max_batch=len(pixels)).run(pixels)
+    found = OrtSession(model, threads=host.compute_threads(), max_batch=len(pixels)).run(pixels)[:, : facts.outputs]
     if (difference := relative_difference(found, expected)) > tolerance(image.dtype):
         raise UnsupportedModel(f"the exported graph's scores differ from torch's by {difference:.2g}")
 

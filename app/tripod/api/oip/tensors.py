@@ -1,4 +1,4 @@
-"""The Open Inference Protocol's request bodies: JSON, then any binary tensors."""
+"""A request's input, and REST's bodies: JSON, then any binary tensor."""
 
 import math
 import struct
@@ -10,19 +10,20 @@ import numpy as np
 import orjson
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from tripod.api.oip.interface import DATATYPES, Interface, Output
 from tripod.api.uploads import check_count, from_base64
 from tripod.errors import RequestError
 from tripod.inference.request import ImageFile, Tensor, Upload
-from tripod_backends import ImageInput
 from tripod_backends.toolkit import brief
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 LENGTH = struct.Struct("<I")
-DATATYPES = {"float32": "FP32", "float16": "FP16", "uint8": "UINT8"}
+MOST_OUTPUTS = 64
 _NUMBERS = {"FP16": "<f2", "FP32": "<f4", "FP64": "<f8", "UINT8": "u1"}
 # Parsed JSON takes many times the memory of its text, and holds the interpreter meanwhile.
 _MOST_JSON_VALUES = 4_000_000
 
+Data = bytes | memoryview
 Count = Annotated[int, Field(ge=0, lt=1 << 40)]
 
 
@@ -34,7 +35,7 @@ class _InputParameters(_Strict):
     binary_data_size: Count | None = None
 
 
-class _Input(_Strict):
+class Input(_Strict):
     name: str
     shape: Annotated[list[Count], Field(max_length=8)]
     datatype: str
@@ -59,19 +60,28 @@ class _Parameters(_Strict):
 
 class InferRequest(_Strict):
     id: str | None = None
-    inputs: Annotated[list[_Input], Field(min_length=1, max_length=1)]
-    outputs: Annotated[list[_Output], Field(max_length=1)] | None = None
+    inputs: Annotated[list[Input], Field(min_length=1, max_length=1)]
+    outputs: Annotated[list[_Output], Field(max_length=MOST_OUTPUTS)] | None = None
     parameters: _Parameters | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Wanted:
+    """An output under the name by which it was asked for, and how it is to be written."""
+
+    name: str
+    output: Output
+    classes: int = 0
+    binary: bool
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Asked:
-    """A request's images, and how it wants its answer written."""
+    """A request's images, and what it wants for them."""
 
     images: Sequence[Upload | Tensor]
+    outputs: Sequence[Wanted]
     id: str | None = None
-    classes: int = 0
-    binary: bool = True
     device: str | None = None
 
 
@@ -79,15 +89,21 @@ def _bad(detail: str) -> RequestError:
     return RequestError("bad_request", detail)
 
 
-def parse(body: bytes, json_length: str | None, image: ImageInput, output_name: str, max_images: int) -> Asked:
+def every_output(interface: Interface, *, binary: bool) -> list[Wanted]:
+    return [Wanted(name=each.names[0], output=each, binary=binary) for each in interface.outputs]
+
+
+def parse(body: bytes, json_length: str | None, device: str | None, interface: Interface, max_images: int) -> Asked:
+    image = interface.image
     if json_length is not None and not (
         json_length.isdecimal() and len(json_length) < 20 and int(json_length) <= len(body)
     ):
         raise _bad(f"Inference-Header-Content-Length must be the JSON's length, at most {len(body)}")
     end = len(body) if json_length is None else int(json_length)
     if json_length is not None and end == 0:
-        bare = _Input(name=image.name, shape=list(image.shape(1)), datatype=DATATYPES[image.dtype])
-        return Asked(images=_tensors(bare, body, image, max_images))
+        bare = Input(name=image.name, shape=list(image.shape(1)), datatype=DATATYPES[image.dtype])
+        outputs = every_output(interface, binary=True)
+        return Asked(images=_tensors(bare, body, interface, max_images), outputs=outputs, device=device)
     request = _request(body[:end])
     (tensor,) = request.inputs
     size_bytes = tensor.parameters.binary_data_size if tensor.parameters else None
@@ -95,19 +111,27 @@ def parse(body: bytes, json_length: str | None, image: ImageInput, output_name: 
         raise _bad(f"binary_data_size is {size_bytes} but {len(body) - end} bytes follow the JSON; make them agree")
     if (size_bytes is None) == (tensor.data is None):
         raise _bad("give the input either data or parameters.binary_data_size")
-    raw = None if size_bytes is None else body[end:]
-    output = request.outputs[0] if request.outputs else _Output(name=output_name)
-    if output.name != output_name:
-        raise _bad(f"the model has no output {output.name!r}; ask for {output_name!r}")
-    wishes, general = output.parameters or _OutputParameters(), request.parameters or _Parameters()
-    encoded = tensor.datatype == "BYTES"
+    raw = None if size_bytes is None else memoryview(body)[end:]
+    general = request.parameters or _Parameters()
+    outputs = [_wanted(each, interface, general) for each in request.outputs or ()]
     return Asked(
-        images=_files(tensor, raw, max_images) if encoded else _tensors(tensor, raw, image, max_images),
+        images=images(tensor, raw, interface, max_images),
+        outputs=outputs or every_output(interface, binary=general.binary_data_output),
         id=request.id,
-        classes=wishes.classification,
-        binary=general.binary_data_output if wishes.binary_data is None else wishes.binary_data,
-        device=general.device,
+        device=general.device or device,
     )
+
+
+def _wanted(output: _Output, interface: Interface, general: _Parameters) -> Wanted:
+    own = output.parameters or _OutputParameters()
+    binary = general.binary_data_output if own.binary_data is None else own.binary_data
+    return Wanted(name=output.name, output=interface.output(output.name), classes=own.classification, binary=binary)
+
+
+def images(tensor: Input, raw: Data | None, interface: Interface, max_images: int) -> Sequence[Upload | Tensor]:
+    if tensor.datatype == "BYTES":
+        return _files(tensor, raw, max_images)
+    return _tensors(tensor, raw, interface, max_images)
 
 
 def _request(text: bytes) -> InferRequest:
@@ -124,7 +148,7 @@ def _request(text: bytes) -> InferRequest:
         raise _bad(f"{'.'.join(map(str, first['loc'])) or 'the body'}: {first['msg']}; see /docs") from None
 
 
-def _files(tensor: _Input, raw: bytes | None, max_images: int) -> list[Upload]:
+def _files(tensor: Input, raw: Data | None, max_images: int) -> list[Upload]:
     count = math.prod(tensor.shape)
     check_count(count, max_images)
     files: list[Upload] = []
@@ -137,7 +161,7 @@ def _files(tensor: _Input, raw: bytes | None, max_images: int) -> list[Upload]:
         while position + LENGTH.size <= len(raw) and len(files) < count:
             start = position + LENGTH.size
             position = start + LENGTH.unpack_from(raw, position)[0]
-            files.append(ImageFile(raw[start:position]))
+            files.append(ImageFile(bytes(raw[start:position])))
         if position != len(raw):
             raise _bad("the BYTES data does not match its shape and length prefixes; give each file a 4-byte length")
     if len(files) != count or not count:
@@ -145,21 +169,22 @@ def _files(tensor: _Input, raw: bytes | None, max_images: int) -> list[Upload]:
     return files
 
 
-def _list(data: Any) -> list[Any]:
-    if not isinstance(data, list):
+def _list(data: Any) -> Any:
+    if not isinstance(data, list | np.ndarray):
         raise _bad("the input's data must be a list")
     return data
 
 
-def _tensors(tensor: _Input, raw: bytes | None, image: ImageInput, max_images: int) -> list[Tensor]:
-    if tensor.name != image.name:
-        raise _bad(f"the model has no input {tensor.name!r}; its input is {image.name!r}")
+def _tensors(tensor: Input, raw: Data | None, interface: Interface, max_images: int) -> list[Tensor]:
+    image = interface.image
+    if tensor.name not in interface.input_names:
+        raise _bad(f"the model has no input {tensor.name[:100]!r}; its input is {interface.input_names[0]!r}")
     if tensor.datatype not in _NUMBERS or (tensor.datatype == "UINT8") != (image.dtype == "uint8"):
         raise _bad(f"the input is {tensor.datatype[:20]}; send {DATATYPES[image.dtype]}, or image files as BYTES")
-    one = list(image.shape(1)[1:])
-    if tensor.shape[-3:] != one or len(tensor.shape) > 4 or 0 in tensor.shape:
-        raise _bad(f"the input's shape is {tensor.shape}; send {[-1, *one]} ({image.layout})")
-    count = math.prod(tensor.shape[:-3])
+    one, declared = list(image.shape(1)[1:]), [size for size in interface.input_shape if size != -1]
+    if 0 in tensor.shape or not any(each in (tensor.shape, tensor.shape[1:]) for each in (one, declared)):
+        raise _bad(f"the input's shape is {tensor.shape}; send {list(interface.input_shape)} ({image.layout})")
+    count = math.prod(tensor.shape) // math.prod(one)
     check_count(count, max_images)
     try:
         with np.errstate(all="ignore"):

@@ -1,0 +1,90 @@
+"""What a request needs on any protocol: the API key, its id, its place within the limits, and its record."""
+
+import hashlib
+import hmac
+import logging
+import os
+import re
+import time
+from collections.abc import Mapping
+
+from tripod.devices.routes import ServedModel
+from tripod.errors import Code, RequestError
+from tripod.inference.admission import Ticket
+from tripod.inference.front import Front
+
+log = logging.getLogger(__name__)
+
+CLIENT_LEFT = 499
+_REQUEST_ID = re.compile(rb"[\w.:/+=-]{1,128}")
+
+
+class ApiKey:
+    """Without a key, it admits everyone."""
+
+    def __init__(self, key: str | None) -> None:
+        self._digest = hashlib.sha256(key.encode()).digest() if key else None
+
+    def is_it(self, offered: bytes) -> bool:
+        # Comparing digests hides the key's length too.
+        return self._digest is None or hmac.compare_digest(hashlib.sha256(offered).digest(), self._digest)
+
+    def admits(self, headers: Mapping[bytes, bytes]) -> bool:
+        if self.is_it(headers.get(b"x-api-key", b"")):
+            return True
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        return scheme.lower() == b"bearer" and self.is_it(token.strip())
+
+    @staticmethod
+    def refusal() -> RequestError:
+        detail = "this server needs its API key; send it as Authorization: Bearer KEY, or in X-API-Key"
+        return RequestError("unauthorized", detail)
+
+
+class Call:
+    """One request, from its first byte to its last. `status` is HTTP's, on every protocol."""
+
+    __slots__ = ("_started", "_ticket", "error", "front", "id", "model", "status")
+
+    def __init__(self, front: Front, given_id: bytes) -> None:
+        self.front, self._started = front, time.monotonic()
+        self.id = given_id.decode() if _REQUEST_ID.fullmatch(given_id) else os.urandom(8).hex()
+        self.status = CLIENT_LEFT
+        self.error: tuple[Code, str] | None = None
+        self.model: tuple[str, str] | None = None
+        """The name and version that it is counted under."""
+        self._ticket: Ticket | None = None
+
+    def enter(self) -> Ticket:
+        """`end` releases it, once the answer has been sent."""
+        self._ticket = self._ticket or Ticket(self.front.admission)
+        return self._ticket
+
+    def aim(self, name: str | None, version: str | None) -> ServedModel | None:
+        """Refuses a request for what is not served. Gives the model if it is in memory."""
+        route = self.front.routes.model(name).version(version)
+        self.model = route.name, route.version
+        return self.front.loaded(name, version)
+
+    def bug(self) -> RequestError:
+        """Logs the exception that is being handled."""
+        log.exception("A request failed", extra={"fields": {"request_id": self.id}})
+        return RequestError("inference_failed", f"Tripod has a bug; please report it with the log of request {self.id}")
+
+    def end(self, route: str, method: str, path: str, *, is_timed: bool) -> None:
+        if self._ticket:
+            self._ticket.release()
+        metrics, status, seconds = self.front.metrics, self.status, time.monotonic() - self._started
+        metrics.requests(route, status).inc()
+        if self.model:
+            metrics.model_request(*self.model, status, seconds)
+        code, detail = self.error or (None, None)
+        if code:
+            metrics.error(code, self.model)
+        elif is_timed and status == 200:
+            metrics.total.observe(seconds)
+        serious = code in ("inference_failed", "deadline_exceeded")
+        if serious or self.front.settings.access_log:
+            fields = {"request_id": self.id, "method": method, "path": path, "status": status}
+            fields["ms"] = round(seconds * 1000, 1)
+            log.log(logging.WARNING if serious else logging.INFO, "%s", detail or "request", extra={"fields": fields})

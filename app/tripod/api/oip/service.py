@@ -1,0 +1,127 @@
+"""What each call means, whether it came over REST or gRPC."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from importlib.metadata import version as installed
+
+from tripod.api import schemas
+from tripod.api.calls import Call
+from tripod.api.oip import outputs
+from tripod.api.oip.interface import DATATYPES, Interface, interface
+from tripod.api.oip.tensors import Asked
+from tripod.devices.routes import ServedModel, VersionRoute
+from tripod.errors import RequestError
+from tripod.inference.front import Front
+from tripod.inference.request import Answer, Request
+
+_EXTENSIONS = [
+    *("binary_tensor_data", "classification", "model_configuration", "model_repository", "parameters", "statistics")
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Inferred:
+    """The results of one request, for its transport to render."""
+
+    model: ServedModel
+    interface: Interface
+    asked: Asked
+    found: Sequence[Answer]
+
+    @property
+    def parameters(self) -> dict[str, str | bool]:
+        devices = ",".join(dict.fromkeys(answer.device for answer in self.found))
+        return {"device": devices, "fallback": any(answer.fallback for answer in self.found)}
+
+
+def server() -> schemas.OipServer:
+    return {"name": "tripod", "version": installed("tripod-server"), "extensions": _EXTENSIONS}
+
+
+def check_ready(front: Front, name: str, version: str | None) -> None:
+    """A model on disk is ready too: clients wait for that before they send the request that would load it."""
+    if not (route := front.routes.version(name, version)).answers:
+        raise RequestError("no_device", route.reason or route.state)
+
+
+async def metadata(front: Front, name: str, version: str | None) -> schemas.OipModel:
+    own = interface(await front.described(name, version))
+    return {
+        "name": name,
+        "versions": list(front.routes.model(name).versions),
+        "platform": "tripod",
+        "inputs": [{"name": own.input_names[0], "datatype": DATATYPES[own.image.dtype], "shape": [*own.input_shape]}],
+        "outputs": [
+            {"name": each.names[0], "datatype": DATATYPES[each.dtype], "shape": [*each.shape]} for each in own.outputs
+        ],
+    }
+
+
+async def config(front: Front, name: str, version: str | None) -> schemas.OipConfig:
+    model = await front.described(name, version)
+    own, declared = interface(model), model.entry.signature.max_batch_size if model.entry.signature else None
+    most = front.settings.max_images
+    return {
+        "name": name,
+        "platform": "tripod",
+        "max_batch_size": most if declared is None else min(declared, most),
+        "input": [
+            {
+                "name": own.input_names[0],
+                "data_type": f"TYPE_{DATATYPES[own.image.dtype]}",
+                "format": f"FORMAT_{own.image.layout.upper()}",
+                "dims": [*own.input_shape[own.is_batched :]],
+            }
+        ],
+        "output": [
+            {
+                "name": each.names[0],
+                "data_type": f"TYPE_{DATATYPES[each.dtype]}",
+                "dims": [*each.shape[own.is_batched :]],
+            }
+            for each in own.outputs
+        ],
+    }
+
+
+async def infer(call: Call, name: str, version: str | None, parse: Callable[[Interface], Awaitable[Asked]]) -> Inferred:
+    """One bad image fails the request."""
+    front, ticket = call.front, call.enter()
+    async with front.holding(name, version, ticket) as model:
+        call.model = model.name, model.version
+        own = interface(model)
+        asked = await parse(own)
+        answer_bytes, pin = outputs.held_bytes(own, asked), model.pin(asked.device)
+        request = Request(model=model, images=asked.images, output="raw", pin=pin, answer_bytes=answer_bytes)
+        results = await front.classify(request, ticket)
+    for index, result in enumerate(results):
+        if isinstance(result, RequestError):
+            raise RequestError(result.code, f"image {index}: {result.detail}")
+    return Inferred(model, own, asked, [result for result in results if isinstance(result, Answer)])
+
+
+async def index(front: Front, *, only_ready: bool) -> list[schemas.OipIndexEntry]:
+    """Every version that is served or, with model control, could be."""
+    on_disk = await front.supervisor.available() if front.settings.allow_model_control else {}
+    entries: dict[tuple[str, str], schemas.OipIndexEntry] = {
+        (name, number): {"name": name, "version": number, "state": "UNAVAILABLE", "reason": "unloaded"}
+        for name, numbers in on_disk.items()
+        for number in numbers
+    }
+    for name, model in front.routes.models.items():
+        entries |= {(name, number): _index_entry(each) for number, each in model.versions.items()}
+    return [each for each in entries.values() if each["state"] == "READY" or not only_ready]
+
+
+def _index_entry(route: VersionRoute) -> schemas.OipIndexEntry:
+    return {
+        "name": route.name,
+        "version": route.version,
+        "state": "READY" if route.state == "ready" else "LOADING" if route.state == "loading" else "UNAVAILABLE",
+        "reason": route.reason or "",
+    }
+
+
+def refuse_overrides(parameters: object) -> None:
+    if parameters:
+        raise RequestError("bad_request", "no route takes a model's files or config; put them in the served folder")

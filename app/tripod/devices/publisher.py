@@ -1,0 +1,82 @@
+"""The supervisor's side of the fronts: what it tells them, and what it asks of them all."""
+
+import asyncio
+from collections import Counter
+from dataclasses import replace
+
+from tripod.devices import views
+from tripod.devices.fleet import Fleet
+from tripod.devices.fronts import Census, DeviceSummary, FrontHandle, Tally
+from tripod.devices.registry import Registry
+from tripod.devices.routes import Routes
+
+
+class Publisher:
+    """Owns the list of fronts, and the routes that they were last given."""
+
+    def __init__(self, fleet: Fleet, registry: Registry) -> None:
+        self._fleet, self._registry = fleet, registry
+        self._fronts: list[FrontHandle] = []
+        self._of_dead_fronts = Tally()
+        self._fronts_replaced = 0
+        self.routes = Routes()
+        self.started = self.draining = False
+        self.moves: Counter[tuple[str, str, str]] = Counter()
+        """How often each model and version has been loaded, and evicted."""
+
+    def join(self, front: FrontHandle) -> None:
+        self._fronts.append(front)
+        for number in self.routes.workers:
+            self._connect(front, number)
+        front.publish(self.routes)
+
+    def leave(self, front: FrontHandle, last: Tally) -> None:
+        """What it had counted is kept, so that no counter falls."""
+        self._fronts.remove(front)
+        self._of_dead_fronts += replace(last, waiting={})
+        self._fronts_replaced += 1
+
+    def publish(self) -> None:
+        routes = views.routes(self._fleet, self._registry, started=self.started, draining=self.draining)
+        if routes != self.routes:
+            fresh, self.routes = routes.workers - self.routes.workers, routes
+            for front in self._fronts:
+                for number in fresh:
+                    self._connect(front, number)
+                front.publish(routes)
+
+    async def announce(self, retired: str | None = None) -> None:
+        """Returns once every front has the news, and no request for the `retired` key."""
+        self.publish()
+        await asyncio.gather(*(front.catch_up(retired) for front in self._fronts))
+
+    async def used_at(self) -> dict[str, float]:
+        """When each key last had a request, on any front."""
+        latest: dict[str, float] = {}
+        for times in await asyncio.gather(*(front.used_at() for front in self._fronts)):
+            latest |= {key: max(at, latest.get(key, at)) for key, at in times.items()}
+        return latest
+
+    async def census(self) -> Census:
+        earlier = self._of_dead_fronts
+        tally = sum(await asyncio.gather(*(front.tally() for front in self._fronts)), earlier)
+        states = self._fleet.states
+        return Census(
+            devices=[
+                DeviceSummary(
+                    device=s.device, phase=s.phase, reason=s.reason, pid=s.pid, restarts=s.restarts, status=s.status
+                )
+                for s in states.values()
+            ],
+            others=[device for device in self._fleet.inventory.devices if device.id not in states],
+            tally=tally,
+            fronts_replaced=self._fronts_replaced,
+            moves=dict(self.moves),
+        )
+
+    def _connect(self, front: FrontHandle, number: int) -> None:
+        worker = self._fleet.workers()[number]
+        try:
+            front.attach(number, worker.connect(front.arena_file))
+        except OSError as error:
+            worker.kill(f"it could not be connected to a front ({error}); raise the limit on open files")

@@ -1,0 +1,91 @@
+"""How to make room on a full device, and when a model that gave some up may have it back. Pure decisions."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tripod.devices.state import Assignment, DeviceState
+
+BUSY = math.inf
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Use:
+    """How a loaded model is used. `used_at` is `BUSY` while it has requests. If so, it stays until `safe_until`."""
+
+    used_at: float
+    safe_until: float = 0
+    pinned: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Resize:
+    """Load that model again, for batches of this size."""
+
+    key: str
+    max_batch: int
+
+
+@dataclass(frozen=True, slots=True)
+class Evict:
+    """Let that model finish its requests, and unload it."""
+
+    key: str
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    """Ask again then. Every model that could go is busy, and has not yet worked for as long as it took to load."""
+
+    seconds: float
+
+
+def _loaded(state: DeviceState, uses: Mapping[str, Use]) -> dict[str, Assignment]:
+    return {key: each for key, each in state.assignments.items() if each.phase == "ready" and key in uses}
+
+
+def _spare_bytes(model: Assignment) -> int:
+    return (model.max_batch - 1) * model.bytes_per_image
+
+
+def _needed_bytes(state: DeviceState, model: Assignment) -> int:
+    return max(state.free_bytes + (model.short_bytes or 0), model.least_bytes)
+
+
+def could_fit(state: DeviceState, key: str, uses: Mapping[str, Use], replaces: str | None = None) -> bool:
+    """Whether others hold memory that could be had, and it might be enough. If not, they are left in peace."""
+    others = {other: each for other, each in _loaded(state, uses).items() if other != key}
+    staying = [each for other, each in others.items() if uses[other].pinned and other != replaces]
+    if len(staying) == len(others) and not any(map(_spare_bytes, staying)):
+        return False
+    limit_bytes = state.status.memory.limit_bytes if state.status else math.inf
+    return _needed_bytes(state, state.assignments[key]) + sum(each.least_bytes for each in staying) <= limit_bytes
+
+
+def next_step(
+    state: DeviceState, key: str, uses: Mapping[str, Use], now: float, replaces: str | None = None
+) -> Resize | Evict | Wait | None:
+    """For a model that was refused for want of memory. The one that it `replaces` is the first to go."""
+    if not could_fit(state, key, uses, replaces):
+        return None
+    others = {other: each for other, each in _loaded(state, uses).items() if other != key}
+    movable = [other for other in others if not uses[other].pinned or other == replaces]
+    short_bytes = max(1, _needed_bytes(state, state.assignments[key]) - state.free_bytes)
+    if sum(map(_spare_bytes, others.values())) >= short_bytes or not movable:
+        largest = max(others, key=lambda other: _spare_bytes(others[other]))
+        size, fewer = others[largest].max_batch, math.ceil(short_bytes / others[largest].bytes_per_image)
+        return Resize(largest, max(1, min(size // 2, size - fewer)))
+    if replaces in movable:
+        return Evict(replaces)
+    victim = min(movable, key=lambda other: (uses[other].used_at, uses[other].safe_until))
+    use = uses[victim]
+    return Wait(use.safe_until - now) if use.used_at == BUSY and use.safe_until > now else Evict(victim)
+
+
+def growth(state: DeviceState, uses: Mapping[str, Use]) -> Resize | None:
+    """The most recently used model whose batches were cut for want of memory, if there is now room for much larger."""
+    cramped = [key for key, each in _loaded(state, uses).items() if each.cramped and each.can_grow(state.free_bytes)]
+    if state.phase != "ready" or not cramped:
+        return None
+    key = max(cramped, key=lambda key: uses[key].used_at)
+    return Resize(key, state.assignments[key].wanted_batch)

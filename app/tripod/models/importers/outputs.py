@@ -1,0 +1,64 @@
+"""Keeps a graph's other outputs. An adapter gives one vector for each image, so they are laid behind the scores."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+
+from tripod.models.facts import OtherOutput
+from tripod_backends import UnsupportedModel
+from tripod_backends.toolkit.onnx_files import signature
+
+JOINED = "tripod::outputs"
+ALL = ("*",)
+# For each image. Outputs that nobody named are kept only if they are about the size of a feature vector.
+_MOST_VALUES = 1 << 20
+_MOST_UNNAMED_VALUES = 1 << 15
+
+
+def score_output(model: onnx.ModelProto, wanted: str | None, kept: Sequence[str]) -> str:
+    """Where it is a toss-up between outputs that were listed, the first holds the scores."""
+    try:
+        return signature.score_output(model, wanted)
+    except UnsupportedModel:
+        if wanted or not kept or kept == ALL:
+            raise
+        return signature.score_output(model, kept[0])
+
+
+def wanted_names(model: onnx.ModelProto, scores: str, kept: Sequence[str]) -> list[str]:
+    tensors = [value.name for value in model.graph.output if value.type.HasField("tensor_type")]
+    if missing := [name for name in kept if name not in (*tensors, *ALL)]:
+        raise UnsupportedModel(
+            f"it has no output called {missing[0]!r}; its outputs are: {', '.join(tensors)}. "
+            "Correct config.pbtxt or `keep_outputs`"
+        )
+    return [name for name in dict.fromkeys(tensors if kept == ALL else kept) if name != scores]
+
+
+def described(values: Mapping[str, np.ndarray], images: int, *, named: bool) -> list[OtherOutput]:
+    """`values` are the outputs for a batch of that many images."""
+    found, room = [], _MOST_VALUES if named else _MOST_UNNAMED_VALUES
+    for name, value in values.items():
+        shape = list(value.shape[1:])
+        if value.shape[:1] == (images,) and value.dtype.kind in ("fiub" if named else "f") and math.prod(shape) <= room:
+            found.append((name, shape, value.dtype.name))
+            room -= math.prod(shape)
+        elif named:
+            raise UnsupportedModel(
+                f"its output {name} is {value.dtype} {list(value.shape)}, and other outputs must be numbers for each "
+                f"image, {_MOST_VALUES} at most; take it out of config.pbtxt or `keep_outputs`"
+            )
+    return found
+
+
+def join(model: onnx.ModelProto, names: Sequence[str]) -> None:
+    graph = model.graph
+    for name in names:
+        graph.node.append(helper.make_node("Cast", [name], [f"{name}::float"], to=TensorProto.FLOAT))
+        graph.node.append(helper.make_node("Flatten", [f"{name}::float"], [f"{name}::flat"], axis=1))
+    graph.node.append(helper.make_node("Concat", [f"{name}::flat" for name in names], [JOINED], axis=1))
+    del graph.output[:]
+    graph.output.append(helper.make_tensor_value_info(JOINED, TensorProto.FLOAT, None))
