@@ -22,6 +22,20 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.model }} runs on its fallback. Run tripod doctor on the host."
+      - alert: TripodModelBroken
+        expr: tripod_model_failed == 1
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Version {{ $labels.version }} of {{ $labels.model }} cannot be served. /health gives the reason."
+      - alert: TripodModelsSwapping
+        expr: sum without (model, version) (rate(tripod_model_evictions_total[5m])) > 0.2
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Requests keep waiting for evicted models. Raise --memory-limit, or serve fewer here."
       - alert: TripodWorkerRestarting
         expr: increase(tripod_worker_restarts_total[15m]) > 3
         for: 0m

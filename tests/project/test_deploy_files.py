@@ -18,7 +18,8 @@ from tripod.inference.service import Service
 
 DEPLOY = ROOT / "deploy"
 EVERYTHING = (
-    "autoscaling.enabled=true,serviceMonitor.enabled=true,apiKey.secretName=key,gpu.renderGroup=109,surge=false"
+    "autoscaling.enabled=true,serviceMonitor.enabled=true,apiKey.secretName=key,gpu.renderGroup=109,surge=false,"
+    "service.grpcPort=9001"
 )
 VOLUMES = "modelVolume.persistentVolumeClaim.claimName=models,cacheVolume.persistentVolumeClaim.claimName=cache"
 OTHER_PROGRAMS_FLAGS = {"--config.file", "--profile"}
@@ -77,6 +78,7 @@ def test_the_chart_fits_the_kubernetes_schemas(vendor, resource):
         assert pod["enableServiceLinks"] is False
         assert all(len(volume) == 2 for volume in pod["volumes"])
     assert pod["containers"][0]["args"][1] == "/models"
+    assert f"--grpc-port={pod['containers'][0]['ports'][1]['containerPort']}" in pod["containers"][0]["args"]
     assert objects["Deployment"]["spec"]["strategy"]["rollingUpdate"] == {"maxSurge": 0, "maxUnavailable": 1}
     assert objects["ServiceMonitor"]["spec"]["endpoints"][0]["authorization"]["credentials"]["name"] == "key"
 

@@ -220,6 +220,11 @@ class Supervising(RuleBasedStateMachine):
     def withdraw(self, data):
         self.world.send(events.Withdrawn(data.draw(st.sampled_from([*self.world.state.assignments]))))
 
+    @precondition(lambda self: self.world.state.phase == "ready" and self.world.state.assignments)
+    @rule(data=st.data(), size=st.integers(1, 16))
+    def resize(self, data, size):
+        self.world.send(events.Resized(data.draw(st.sampled_from([*self.world.state.assignments])), size))
+
     @rule()
     def tick(self):
         for command in decide(self.world.state, events.Tick())[1]:

@@ -5,11 +5,14 @@ import queue
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import grpc
 import numpy as np
 import pytest
+from google.protobuf.message import DecodeError
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from pytest import approx
 
 from tests.support.pictures import flat
@@ -17,6 +20,8 @@ from tests.support.plugins.faulty import SLOW
 from tests.support.processes import ROOT, serving, tripod, until
 from tests.support.repository import versions
 from tests.support.triton import grpc_client
+from tripod.api.oip.grpc_messages import split
+from tripod.protos import message
 
 triton = grpc_client()
 
@@ -106,14 +111,35 @@ def test_mistakes_get_a_status_and_their_cause(pets):
     until(lambda: pets.metric("tripod_admitted_bytes") == 0)
 
 
-def test_garbage_and_silence_are_refused(pets):
+def test_garbage_and_silence_are_refused_and_stalled_calls_block_nobody(pets):
     with grpc.insecure_channel(f"127.0.0.1:{pets.grpc_port}") as channel:
         with pytest.raises(grpc.RpcError, match="not this method's"):
             channel.unary_unary(INFER)(b"\xff" * 9)
         silent = queue.SimpleQueue()
         with pytest.raises(grpc.RpcError, match="did not arrive within 1 s"):
             channel.stream_unary("/inference.GRPCInferenceService/ServerLive")(iter(silent.get, None))
-        silent.put(None)
+        stalled = [channel.stream_unary(INFER).future(iter(silent.get, None)) for _ in range(6)]
+        with pytest.raises(grpc.RpcError, match="not this method's"):
+            channel.unary_unary(INFER)(b"\xff" * 9, timeout=20)
+        assert not any(each.done() for each in stalled)
+        for _ in range(7):
+            silent.put(None)
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@given(st.text(), st.lists(st.binary(max_size=300), max_size=2), st.binary(max_size=6), st.integers(0, 9))
+def test_taking_the_raw_contents_off_a_message_agrees_with_protobuf(name, raw, trailing, cut):
+    kind = message("inference.InferRequest")
+    data = kind(model_name=name, raw_input_contents=raw).SerializeToString() + trailing
+    data = data[: len(data) - cut % 3 * (cut > 6)]
+
+    def read(head, last):
+        with suppress(DecodeError):
+            request = kind.FromString(head)
+            return request.model_name, [*request.raw_input_contents, *map(bytes, last)]
+
+    assert read(*split(data)) == read(data, [])
+    assert split(data)[1] or trailing or cut > 6 or not raw
 
 
 def test_a_stream_answers_in_order_and_outlives_a_bad_request(pets):

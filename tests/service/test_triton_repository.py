@@ -46,7 +46,7 @@ BARE = f"""
 max_batch_size: 0
 default_model_filename: "net.bin"
 input {{ name: "{INPUT}" data_type: TYPE_FP32 dims: [3, 16, 16] reshape {{ shape: [1, 3, 16, 16] }} }}
-output {{ name: "scores" data_type: TYPE_FP32 dims: [12] reshape {{ shape: [1, 12] }} }}
+output {{ name: "scores" data_type: TYPE_FP32 dims: [12] label_filename: "short.txt" reshape {{ shape: [1, 12] }} }}
 """
 WHOLE = f"""
 input {{ name: "{INPUT}" data_type: TYPE_FP32 dims: [-1, 3, 16, 16] }}
@@ -88,6 +88,7 @@ def repository(tmp_path_factory):
     onnx.save(three_outputs(), add(folder, "batched", BATCHED))
     (folder / "batched/étiquettes.txt").write_text("".join(f"class {index}\n" for index in range(12)))
     add(folder, "bare", BARE, "net.bin").write_bytes(graphs.quadrants(batch=1).SerializeToString())
+    (folder / "bare/short.txt").write_bytes("0, zero\r\n\r\ntwo\r\n".encode("utf-16"))
     onnx.save(graphs.quadrants(), add(folder, "whole", WHOLE))
     onnx.save(three_outputs(), add(folder, "unconfigured", None))
     outputs = [f'{{ name: "OUTPUT__{n}" data_type: TYPE_FP32 dims: [{size}] }}' for n, size in enumerate((12, 2))]
@@ -166,6 +167,17 @@ def test_the_label_file_names_the_classes_on_every_protocol(client, repository):
     assert {each["label"] for each in predictions} == {f"class {index}" for index in range(12)}
     assert sum(each["score"] for each in predictions) == approx(1), "the other outputs entered the softmax"
     assert repository.get("/v1/models/batched").json()["placements"][0]["max_batch"] == 4
+
+
+def test_a_label_file_is_read_line_for_line_as_triton_reads_it(repository):
+    predictions = repository.classify(encoded(), model="bare", top_k=12)["predictions"]
+    assert [each["label"] for each in sorted(predictions, key=lambda each: each["index"])[:4]] == [
+        "0, zero",
+        "1",
+        "two",
+        "3",
+    ]
+    assert "3 lines for 12 classes" in repository.log
 
 
 def test_without_a_config_the_float_outputs_are_kept(client):

@@ -145,7 +145,7 @@ async def _until_too_long_on_fallback(settings: Settings, supervisor: Supervisor
         await asyncio.Event().wait()
     while limit_seconds and time.monotonic() - last_good < limit_seconds:
         await asyncio.sleep(0.25)
-        if all(each.on_primary or each.state == "failed" for each in _defaults(supervisor)):
+        if all(each.on_primary or (each.state == "failed" and not each.key) for each in _defaults(supervisor)):
             last_good = time.monotonic()
     log.error("A model has had no primary device for %g s; exiting, as --exit-on-fallback asks", limit_seconds)
     return EXIT_ON_FALLBACK

@@ -17,13 +17,13 @@ def serve(
     ] = None,
     **flags: Any,
 ) -> None:
-    """Serve models over HTTP; microsoft/resnet-50 if none is named.
+    """Serve models over HTTP, and gRPC if asked; microsoft/resnet-50 if none is named.
 
     \b
     Examples:
       tripod serve
       tripod serve birds.onnx --labels birds.txt --device cuda --fallback cpu
-      tripod serve models/ --host 0.0.0.0 --api-key-file key.txt
+      tripod serve models/ --watch --grpc-port 8001 --host 0.0.0.0 --api-key-file key.txt
     """
     settings = settings_from(flags, model=models)
     from tripod.api import server

@@ -41,7 +41,7 @@ export function show(image, blob) {
 }
 
 function described(result, model) {
-  const shares = model.recipe.activation.value !== "none";
+  const shares = model.recipe?.activation.value !== "none";
   const top = shares ? 1 : Math.max(...result.predictions.map(({ score }) => Math.abs(score)));
   const rows = result.predictions.map(({ label, score }) => {
     const figure = element("span", "number", shares ? `${(100 * score).toFixed(1)}%` : score.toPrecision(4));

@@ -10,7 +10,7 @@ from typing import Any, Self
 from tripod.config import ModelTable, Settings
 from tripod.devices.plan import Selection
 from tripod.errors import UserError
-from tripod.models import pruning, repository
+from tripod.models import repository
 from tripod.models.prepare import Prepared, prepare
 from tripod.models.sources import DEFAULT_MODEL, Source, default_name, locate_version, split_name
 from tripod.models.triton import CONFIG, Signature
@@ -52,8 +52,14 @@ class Entry:
         if self.numbered:
             folder = Path(self.location).expanduser()
             source = await asyncio.to_thread(locate_version, folder, self.version, self.filename)
-        prepared = await prepare(self.name, source, self.overrides, self.signature, importers)
-        await asyncio.to_thread(pruning.keep_within, self.cache_limit_bytes)
+        prepared = await prepare(
+            self.name,
+            source,
+            self.overrides,
+            signature=self.signature,
+            importers=importers,
+            cache_limit_bytes=self.cache_limit_bytes,
+        )
         model = replace(prepared.model, engine=self.engine, memo=Memo(sizes_batch=self.max_batch is None))
         return replace(prepared, model=model)
 
@@ -183,7 +189,7 @@ def _listed(name: str, location: str, in_folder: bool, settings: Settings, skipp
     config, numbers = layout.config, layout.versions or ("1",)
     skipped |= {f"{name}/{number}": _encodable(reason) for number, reason in layout.skipped.items()}
     overrides = settings.for_every_model(), table.given()
-    label_files = [*config.signature.label_files.values(), *(each.get("labels") for each in overrides)]
+    label_files = [*(each.labels for each in config.signature.outputs), *(each.get("labels") for each in overrides)]
     is_tritons = bool(layout.versions) or (path / CONFIG).is_file()
     versions = {
         number: Entry(

@@ -192,7 +192,8 @@ class Routes:
         """One that is placed, or that a request may load."""
         route = self.model(name).version(asked)
         if route.state == "failed" and not route.key:
-            raise RequestError("model_unavailable", f"{route.name} is not served: {route.reason}")
+            again = "Once that is mended, send the server SIGHUP or load the model"
+            raise RequestError("model_unavailable", f"{route.name} is not served: {route.reason}. {again}")
         return route
 
 

@@ -28,7 +28,7 @@ class Unreadable:
 class Tensor:
     """One image as the model's own input, in float32."""
 
-    data: bytes
+    data: bytes | memoryview
 
 
 Upload = ImageFile | Unreadable

@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from tripod.errors import CacheFull, UserError
 from tripod.models.external import external_files
 from tripod.models.facts import Facts, Wishes
-from tripod.models.pruning import ABOUT, MANIFEST, Lease, is_full, prune
+from tripod.models.pruning import ABOUT, MANIFEST, Lease, is_full, keep_within, prune
 from tripod.models.sources import Source
 from tripod_backends.toolkit import cache_folder
 
@@ -41,7 +41,7 @@ def _key(source: Source, wishes: Wishes) -> str:
 
 
 async def imported(
-    source: Source, wishes: Wishes, build: Callable[[Path], Awaitable[Facts]]
+    source: Source, wishes: Wishes, build: Callable[[Path], Awaitable[Facts]], limit_bytes: int | None
 ) -> tuple[Facts, Path, Lease]:
     """The entry's facts and folder. `build` fills an empty folder, and is called only if there is no sound entry."""
     try:
@@ -54,7 +54,10 @@ async def imported(
         return facts, entry, lease
     while True:
         try:
-            return await _built(source, entry, lease, build), entry, lease
+            facts = await _built(source, entry, lease, build)
+            if limit_bytes is not None:
+                await asyncio.to_thread(keep_within, limit_bytes)
+            return facts, entry, lease
         except OSError as error:
             if not is_full(error):
                 raise UserError(

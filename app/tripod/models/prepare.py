@@ -3,7 +3,6 @@
 import asyncio
 import dataclasses
 import logging
-import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -19,7 +18,7 @@ from tripod.models.pruning import Lease
 from tripod.models.recipe import Recipe, settle
 from tripod.models.settings import read_settings
 from tripod.models.sources import Source, locate
-from tripod.models.triton import Signature
+from tripod.models.triton import CONFIG, Signature
 from tripod.processes.frames import Bug
 from tripod.processes.parent import ChildLost, call_once
 from tripod_backends import Model, TorchSource
@@ -52,8 +51,10 @@ async def prepare(
     name: str,
     location: str | Source,
     overrides: Sequence[Mapping[str, Any]] = (),
+    *,
     signature: Signature | None = None,
     importers: AbstractAsyncContextManager[object] | None = None,
+    cache_limit_bytes: int | None = None,
 ) -> Prepared:
     """`overrides` beat the model's own settings, weakest first, and `signature` is beaten by them."""
     source = await asyncio.to_thread(locate, location) if isinstance(location, str) else location
@@ -79,18 +80,15 @@ async def prepare(
                 raise UserError(f"importing {source.path} failed: {error}. Export the model again, as ONNX") from error
         return facts
 
-    facts, entry, lease = await cache.imported(source, wishes, build)
+    facts, entry, lease = await cache.imported(source, wishes, build, cache_limit_bytes)
     try:
+        labels, notes = signature.labels(facts, is_onnx=source.format == "onnx") if signature else ({}, [])
+        if own_labels := labels.pop(facts.output_name, None):
+            facts = dataclasses.replace(facts, hints=[*facts.hints, (CONFIG, {"labels": own_labels})])
         prepared = assemble(name, source, facts, entry / MODEL_FILE, settings)
-        files = signature.label_files if signature else {}
-        other_labels = {
-            other: load_labels(files[other], math.prod(shape))
-            for other, shape, _ in facts.other_outputs
-            if other in files
-        }
     except UserError as error:
         raise type(error)(f"{name}: {error}") from error
-    return dataclasses.replace(prepared, lease=lease, other_labels=other_labels)
+    return dataclasses.replace(prepared, lease=lease, other_labels=labels, notes=[*prepared.notes, *notes])
 
 
 def assemble(

@@ -135,7 +135,7 @@ def _weight_files(folder: Path) -> list[Path]:
 
 def numbered(folder: Path) -> list[Path]:
     """The folders that could be versions, highest first."""
-    found = (each for each in folder.glob("[0-9]*") if each.name.isdecimal() and each.is_dir())
+    found = (each for each in folder.glob("[0-9]*") if each.name.isascii() and each.name.isdecimal() and each.is_dir())
     return sorted(found, key=lambda each: (-int(each.name), each.name))
 
 

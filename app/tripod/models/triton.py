@@ -1,12 +1,14 @@
 """Triton's config.pbtxt, as far as it says something that the model's own file does not."""
 
+import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tripod.errors import UserError
+from tripod.models.facts import Facts
 from tripod.text import read_text
 from tripod_backends.toolkit import brief
 
@@ -42,9 +44,7 @@ class Signature:
             if min(size := dims[:2] if last else dims[1:]) > 0:
                 values |= {"size": size, "layout": "nhwc" if last else "nchw"}
         outputs = self.outputs if is_onnx else sorted(self.outputs, key=_position)
-        labelled = [each for each in (outputs if is_onnx else outputs[:1]) if each.labels]
-        if labelled:
-            values["labels"] = labelled[0].labels
+        labelled = [each for each in outputs if each.labels]
         if is_onnx and self.input:
             values["input"] = self.input.name
         if is_onnx and (labelled or len(outputs) == 1):
@@ -53,9 +53,18 @@ class Signature:
             values["keep_outputs"] = tuple(each.name for each in outputs) or ("*",)
         return values
 
-    @property
-    def label_files(self) -> Mapping[str, str]:
-        return {each.name: each.labels for each in self.outputs if each.labels}
+    def labels(self, facts: Facts, *, is_onnx: bool) -> tuple[dict[str, list[str]], list[str]]:
+        """By the model's own names for its outputs, with notes. As in Triton, line N is class N, and no more."""
+        sizes = {facts.output_name: facts.outputs} | {name: math.prod(dims) for name, dims, _ in facts.other_outputs}
+        found, notes = {}, []
+        for place, output in enumerate(sorted(self.outputs, key=_position)):
+            name = output.name if is_onnx or place else facts.output_name
+            if output.labels and (size := sizes.get(name)):
+                lines = [line.strip() for line in read_text(Path(output.labels)).rstrip().split("\n")]
+                found[name] = [*lines[:size], *map(str, range(len(lines), size))]
+                if len(lines) != size:
+                    notes.append(f"{output.labels} has {len(lines)} lines for {size} classes; check that they line up")
+        return found, notes
 
 
 def _position(output: Declared) -> int:

@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 
 from tripod.processes import door
@@ -46,11 +47,17 @@ class Worker:
 
     def load(self, key: str, order: Order) -> Loaded:
         lane = ThreadPoolExecutor(1, key)
-        before_bytes = self.adapter.memory().used_bytes
+        before_bytes = self._used_bytes()
         session, loaded = lane.submit(load_checked, self.adapter, order).result()
-        loaded = replace(loaded, size_bytes=self.adapter.memory().used_bytes - before_bytes)
+        loaded = replace(loaded, size_bytes=self._used_bytes() - before_bytes)
         self._batcher.add(key, Resident(order, session, loaded, lane, BatchSize(loaded.max_batch)))
         return loaded
+
+    def _used_bytes(self) -> int:
+        """It only sharpens an estimate, so an adapter that cannot tell still loads its models."""
+        with suppress(Exception):
+            return self.adapter.memory().used_bytes
+        return 0
 
     def unload(self, key: str) -> None:
         if resident := self._batcher.remove(key):

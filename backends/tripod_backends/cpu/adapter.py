@@ -81,7 +81,11 @@ class CpuAdapter(Adapter):
 
         def release() -> None:
             self._budget.release(size_bytes)
-            _settled_resident_bytes()
+            if (
+                session.engine != "onnxruntime"
+            ):  # Its sessions are in no cycle, and a model may be waiting for the room.
+                gc.collect()
+            host.return_freed_memory()
 
         return ManagedSession(session, on_close=release)
 

@@ -6,6 +6,7 @@ import tempfile
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 import onnxruntime
@@ -45,11 +46,18 @@ def optimised(source: Path, write: Callable[[Path], object]) -> Path | None:
 
 def _seal(source: Path, folder: Path) -> str:
     """Changes with the source, and with any damage to the entry."""
-    checksum = 0
-    for path in sorted(folder.iterdir()):
-        if path.name != _SEAL:
-            with path.open("rb") as file:
-                while piece := file.read(1 << 20):
-                    checksum = zlib.crc32(piece, checksum)
+    files = [(path, path.stat()) for path in sorted(folder.iterdir()) if path.name != _SEAL]
+    checksum = _checksum(tuple((path, s.st_ino, s.st_size, s.st_ctime_ns) for path, s in files))
     status = source.stat()
     return f"{status.st_size} {status.st_mtime_ns} {checksum}"
+
+
+@lru_cache(1024)
+def _checksum(files: tuple[tuple[Path, int, int, int], ...]) -> int:
+    """A worker reads them through once, however often the model comes and goes, unless they are touched."""
+    checksum = 0
+    for path, *_ in files:
+        with path.open("rb") as file:
+            while piece := file.read(1 << 20):
+                checksum = zlib.crc32(piece, checksum)
+    return checksum

@@ -52,6 +52,8 @@ resources:
 service:
   type: ClusterIP
   port: 8000
+  # Also serves the Open Inference Protocol over gRPC, on this port of the Service. Triton's is 8001.
+  grpcPort: null
 
 # Needs an adapter that offers tripod_queue_depth as a pod metric, such as prometheus-adapter.
 autoscaling:

@@ -35,11 +35,17 @@ def decoded(kind: str, data: bytes) -> Any:
         raise RequestError("bad_request", "the message is not this method's; use the protocol's own .proto") from None
 
 
-async def infer(call: Call, request: Any, size_bytes: int) -> Any:
+def infer_request(data: bytes) -> tuple[Any, list[memoryview]]:
+    head, last = grpc_messages.split(data)
+    return decoded("InferRequest", head), last
+
+
+async def infer(call: Call, request: Any, last: list[memoryview], size_bytes: int) -> Any:
     name, version, most = request.model_name, request.model_version or None, call.front.settings.max_images
     call.aim(name, version)
+    call.enter().hold(size_bytes)
     done = await service.infer(
-        call, name, version, lambda own: parsed(size_bytes, lambda: grpc_messages.parse(request, own, most))
+        call, name, version, lambda own: parsed(size_bytes, lambda: grpc_messages.parse(request, last, own, most))
     )
     return await grpc_messages.response(done)
 

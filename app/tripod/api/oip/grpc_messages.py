@@ -14,6 +14,8 @@ from tripod.errors import RequestError
 from tripod.inference.request import ImageFile
 from tripod.protos import message
 
+_RAW_CONTENTS = 7 << 3 | 2
+_MOST_FIELDS = 100
 _CONTENTS = {"FP32": "fp32_contents", "FP64": "fp64_contents", "UINT8": "uint_contents"}
 
 
@@ -26,8 +28,29 @@ def _value(parameters: Any, name: str) -> Any:
     return getattr(parameters[name], kind) if kind else None
 
 
-def parse(request: Any, interface: Interface, max_images: int) -> Asked:
-    if len(request.inputs) != 1 or len(request.raw_input_contents) > 1:
+def split(data: bytes) -> tuple[bytes, list[memoryview]]:
+    """A request without the raw contents that end it, and those, which protobuf would copy twice.
+
+    Each of its fields is a byte for its number, its length as a varint, and that many bytes.
+    """
+    end = 0
+    for _ in range(_MOST_FIELDS):
+        field, start, size = end, end + 1, 0
+        for shift, byte in enumerate(data[start : start + 5]):
+            size, start = size | (byte & 0x7F) << 7 * shift, start + 1
+            if byte < 0x80:
+                break
+        else:
+            break
+        if (end := start + size) > len(data) or data[field] & 0x87 != 2:
+            break
+        if end == len(data) and data[field] == _RAW_CONTENTS:
+            return data[:field], [memoryview(data)[start:]]
+    return data, []
+
+
+def parse(request: Any, last: list[memoryview], interface: Interface, max_images: int) -> Asked:
+    if len(request.inputs) != 1 or len(request.raw_input_contents) + len(last) > 1:
         raise _bad(f"the request has {len(request.inputs)} inputs; send one, {interface.input_names[0]!r}")
     if len(request.outputs) > tensors.MOST_OUTPUTS:
         raise _bad(f"the request names {len(request.outputs)} outputs; name at most {tensors.MOST_OUTPUTS}")
@@ -36,7 +59,7 @@ def parse(request: Any, interface: Interface, max_images: int) -> Asked:
         raise _bad("Tripod has no shared memory; send the data in the request")
     if len(given.shape) > 8 or min(given.shape, default=0) < 0:
         raise _bad(f"the input's shape is {given.shape[:9]}; send {list(interface.input_shape)}, with a number for -1")
-    raw = request.raw_input_contents[0] if request.raw_input_contents else None
+    raw = next(iter(last or request.raw_input_contents), None)
     tensor = tensors.Input.model_construct(name=given.name[:200], shape=list(given.shape), datatype=given.datatype)
     wanted = [_wanted(each, interface) for each in request.outputs] or tensors.every_output(interface, binary=True)
     device = _value(request.parameters, "device")

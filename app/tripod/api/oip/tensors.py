@@ -203,4 +203,7 @@ def _tensors(tensor: Input, raw: Data | None, interface: Interface, max_images: 
         raise _bad("the input holds NaN or infinite values; check its preprocessing")
     if tensor.datatype == "UINT8" and raw is None and not np.array_equal(rows, rows.clip(0, 255).round()):
         raise _bad("UINT8 values must be whole numbers from 0 to 255")
+    if raw is not None and tensor.datatype == "FP32":  # As it came, with no copy.
+        view, size_bytes = memoryview(raw), rows[0].nbytes
+        return [Tensor(view[start : start + size_bytes]) for start in range(0, len(view), size_bytes)]
     return [Tensor(row.tobytes()) for row in rows]

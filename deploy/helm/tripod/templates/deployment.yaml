@@ -59,6 +59,9 @@ spec:
             - --ready={{ .Values.ready }}
             - --request-timeout={{ .Values.requestTimeoutSeconds }}
             - --drain-delay={{ .Values.drainDelaySeconds }}
+            {{- if .Values.service.grpcPort }}
+            - --grpc-port=8001
+            {{- end }}
             {{- range .Values.extraArgs }}
             - {{ quote . }}
             {{- end }}
@@ -83,6 +86,10 @@ spec:
           ports:
             - name: http
               containerPort: 8000
+            {{- if .Values.service.grpcPort }}
+            - name: grpc
+              containerPort: 8001
+            {{- end }}
           startupProbe:
             httpGet: {path: /health/ready, port: http}
             periodSeconds: 2
