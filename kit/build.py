@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[1]
 MOST_BYTES = 30 << 20
 HOST = {name: name for name in ("torch", "torchvision", "timm", "numpy", "onnx", "onnxruntime")} | {"PIL": "pillow"}
 """The modules that the host must have, each with its package."""
-_LEFT_TO_THE_HOST = {*HOST.values(), "onnxruntime-gpu", "huggingface-hub", "safetensors"}
+_LEFT_TO_THE_HOST = {*HOST.values(), "onnxruntime-gpu", "huggingface-hub", "safetensors", "protobuf", "pyyaml"}
 # Without their dependencies, which are the host's or are listed here.
 _ALONE = ["onnxscript", "onnx-ir", "pyopencl", "pytools", "siphash24", "pi-heif"]
 _FOR_THE_KIT = ["pytest", "httpx"]

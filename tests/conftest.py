@@ -53,6 +53,8 @@ def shared_cache(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith("TRIPOD_")]:
             patch.delenv(name)
         patch.setenv("TRIPOD_CACHE_DIR", str(folder))
+        # Kernels take long to compile, so all tests share them.
+        patch.setenv("POCL_CACHE_DIR", os.environ.get("POCL_CACHE_DIR") or os.path.expanduser("~/.cache/pocl/kcache"))
         yield folder
 
 

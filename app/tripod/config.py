@@ -214,7 +214,7 @@ def _from_file(path: Path) -> dict[str, Any]:
         return str(folder / location) if isinstance(location, str) and (folder / location).exists() else location
 
     for key in ("labels", "api_key_file", "tls_cert", "tls_key", "model"):
-        if key in values:
+        if key in values and (key, values[key]) != ("labels", "imagenet"):
             values[key] = [*map(near, values[key])] if isinstance(values[key], list) else near(values[key])
     values["tables"] = {
         name: ModelTable.parse({**table, "source": near(table.get("source"))}, f"{path}, [models.{name}]", folder)

@@ -1,7 +1,8 @@
 """Text that comes from users: reading their files however they were saved, and showing their words safely."""
 
-import codecs
 import difflib
+import math
+import os
 import tomllib
 import unicodedata
 from collections.abc import Iterable
@@ -10,24 +11,36 @@ from typing import Any
 
 from tripod.errors import UserError
 
+# In order of trust. Nearly any bytes are Windows-1252, so that counts only where the result looks like writing.
+_ENCODINGS = ["utf_8", "utf_16", "cp1252", "utf_16_le", "utf_16_be"]
+_MOST_CHAOS = 0.45
 
-def decode_text(data: bytes) -> str:
+
+def decode_text(data: bytes, what: str) -> str:
     """UTF-8, UTF-16 as Notepad and PowerShell write it, or Windows-1252 as Excel does; with any line ending."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", errors="replace")
-    elif b"\0" in data[:2]:
-        text = data.decode("utf-16-be" if data[0] == 0 else "utf-16-le", errors="replace")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", errors="replace")
+    from charset_normalizer import from_bytes
+
+    is_wide = 4 * data.count(0) > len(data)  # As UTF-16 with no mark is, in Latin letters.
+    sound = [
+        each
+        for each in from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
+        if (each.bom or each.encoding.startswith("utf_16_") == is_wide)
+        and (each.encoding != "cp1252" or each.chaos < _MOST_CHAOS)
+    ]
+    text = str(min(sound, key=lambda each: each.chaos if is_wide else _ENCODINGS.index(each.encoding), default="\0"))
+    if "\0" in text:
+        raise UserError(f"{what} has zero bytes, or is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+
+
+def user_path(text: str) -> Path:
+    """`Path.expanduser` would raise for a user with no home, and for a file whose name begins with a tilde."""
+    return Path(os.path.expanduser(text))
 
 
 def read_text(path: Path) -> str:
     try:
-        return decode_text(path.read_bytes())
+        return decode_text(path.read_bytes(), str(path))
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}; check the path and its permissions") from error
 

@@ -99,3 +99,5 @@ class Model:
     engine: str = "auto"
     memo: Memo = field(default_factory=Memo)
     """Private to the built-in adapters."""
+    tflite_path: Path | None = None
+    """Private to the cpu adapter, which alone is given a model that has only this."""

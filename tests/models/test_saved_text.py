@@ -16,6 +16,8 @@ SAVED = {
     "notepad": lambda text: b"\xef\xbb\xbf" + (text + "\n\n \n").replace("\n", "\r\n").encode(),
     "powershell": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "excel": lambda text: text.replace("\n", "\r\n").encode("cp1252"),
+    "no mark": lambda text: text.encode("utf-16-le"),
+    "no mark, big end": lambda text: text.encode("utf-16-be"),
     "old mac": lambda text: text.replace("\n", "\r").encode(),
 }
 FORMS = [
@@ -29,6 +31,12 @@ FORMS = [
     ("a.txt", "\n".join(NAMES).replace(" ", "\u00a0")),
     ("a.json", json.dumps(NAMES, ensure_ascii=False, indent=1)),
     ("a.json", json.dumps({"id2label": dict(reversed(list(enumerate(NAMES))))})),
+    ("a.txt", "\n".join(f"{name} {i}" for i, name in enumerate(NAMES))),
+    ("a.yaml", "stride: 1\nnames:\n" + "\n".join(f"  {i}: {name}" for i, name in enumerate(NAMES))),
+    ("a.txt", f"nc: 3\nnames: {NAMES}"),
+    ("a.csv", "tag_id,name,count\n" + "\n".join(f'{900 - 7 * i},"{name}",5' for i, name in enumerate(NAMES))),
+    ("a.json", "// From the training run\n" + json.dumps(NAMES, indent=1)),
+    ("a.txt", f"# Labels\n```json\n{json.dumps(NAMES, indent=1)}\n```"),
     ("a.json", json.dumps({name: i for i, name in enumerate(NAMES)})),
     ("a.json", json.dumps({i: ["n00000000", name] for i, name in enumerate(NAMES)})),
 ]
@@ -46,6 +54,44 @@ def save(request, tmp_path):
 @pytest.mark.parametrize(("name", "text"), FORMS)
 def test_labels(save, name, text):
     assert load_labels(str(save(name, text)), 3) == NAMES
+
+
+@pytest.mark.parametrize(
+    "names", [["Class 0", "Class 1"], ["Boeing 747", "Airbus 380"], [*"a#[{\"':]"], ["5 €", "a \u2013 b", "red ↖"]]
+)
+def test_names_that_end_in_numbers_or_are_full_of_signs_stay_as_they_are(tmp_path, names):
+    (tmp_path / "a.txt").write_text("\n".join(names), encoding="utf-8")
+    assert load_labels(str(tmp_path / "a.txt"), len(names)) == names
+
+
+def test_yaml_names_stay_text(save):
+    assert load_labels(str(save("a.yaml", "names: [no, 1.10, ~]")), 3) == ["no", "1.10", "~"]
+
+
+@pytest.mark.parametrize(
+    ("data", "mention"),
+    [
+        ("\n".join(["кошка", "собака", "птица"]).encode("cp1251"), "save it as UTF-8"),
+        ("ねこ\nいぬ\n自動車".encode("shift_jis"), "save it as UTF-8"),
+        (b'Here they are:\n[\n"a",\n"b"\n]', "JSON among other text"),
+        (b'labels = ["a", "b", "c"]', "JSON among other text"),
+        (b"names:\n  0: a\n b: [", "not valid YAML"),
+        (b'0,"' + b"a" * 200_000, "cannot be read as labels"),
+        (b"[" * 100_000, "cannot be read as labels"),
+        (b"first\0\nsecond\nthird", "zero bytes"),
+    ],
+    ids=range(8),
+)
+def test_a_label_file_that_cannot_be_read_names_the_cause(tmp_path, data, mention):
+    (tmp_path / "a.txt").write_bytes(data)
+    with pytest.raises(UserError, match=mention):
+        load_labels(str(tmp_path / "a.txt"), 3)
+
+
+def test_imagenet_means_the_built_in_labels_beside_a_folder_of_that_name(tmp_path):
+    (tmp_path / "imagenet").mkdir()
+    (tmp_path / "a.toml").write_text('labels = "imagenet"')
+    assert load_settings({"config": tmp_path / "a.toml"}).labels == "imagenet"
 
 
 def test_a_name_that_looks_like_a_number_stays_as_it_is(save):

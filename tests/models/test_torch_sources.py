@@ -1,6 +1,10 @@
 import asyncio
 import io
+import shlex
+import subprocess
+import sys
 import warnings
+import zipfile
 from dataclasses import replace
 
 import numpy as np
@@ -102,6 +106,40 @@ def test_checkpoints_in_their_usual_wrappings(tmp_path, form, architecture):
     safetensors.torch.save_file(weights, path) if form == "safetensors" else torch.save(wrapped[form], path)
     found = module_from_checkpoint(path, architecture).state_dict()
     assert all(torch.equal(found[key], value) for key, value in weights.items())
+
+
+def test_a_training_scripts_checkpoint_gives_its_head_and_its_class_names(tmp_path):
+    import torch
+    import torchvision
+
+    torch.manual_seed(0)
+    module = torchvision.models.shufflenet_v2_x0_5()
+    module.fc = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(1024, 3))
+    module = architectures.seeded(module)
+    extras = {"accuracy": np.float64(0.9), "losses": np.zeros(2, "f4"), "class_to_idx": {"b": 1, "a": 0, "c": 2}}
+    torch.save({"model_state_dict": module.state_dict(), **extras}, tmp_path / "a.pth")
+    found = prepared(tmp_path / "a.pth", architecture="torchvision:shufflenet_v2_x0_5")
+    assert found.labels == ["a", "b", "c"]
+    assert_serves_as(module, found.model)
+
+
+def test_a_pickled_network_gets_an_export_line_that_works(tmp_path):
+    import torch
+
+    layers = torch.nn.Conv2d(3, 4, 3), torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten()
+    for zipped in (False, True):
+        torch.save(torch.nn.Sequential(*layers), tmp_path / "it's.pt", _use_new_zipfile_serialization=zipped)
+        with pytest.raises(UserError, match="export it to ONNX with: python -c") as caught:
+            prepared(tmp_path / "it's.pt")
+    subprocess.run([sys.executable, *shlex.split(str(caught.value).partition("with: ")[2])[1:]], check=True)
+    assert prepared(tmp_path / "it's.onnx").classes == 4
+
+
+def test_a_yolo_checkpoint_gets_yolos_export_line(tmp_path):
+    with zipfile.ZipFile(tmp_path / "best.pt", "w") as archive:
+        archive.writestr("best/data.pkl", b"\x80\x02cultralytics.nn.tasks\nClassificationModel\n.")
+    with pytest.raises(UserError, match=f"yolo export model={tmp_path}/best.pt format=onnx"):
+        prepared(tmp_path / "best.pt")
 
 
 def test_a_checkpoint_never_runs_code(tmp_path):

@@ -15,7 +15,7 @@ FOREIGN = {
     "script/1/model.py": ("import os", "Python code"),
     "engine/1/model.plan": ("ftrt", "TensorRT"),
     "intel/1/model.xml": ("<net/>", "OpenVINO"),
-    "small.tflite": ("", "TensorFlow Lite"),
+    "frozen.pb": ("", "TensorFlow model"),
     "hollow/1/notes.txt": ("", "holds no model file"),
     "good.pt": ("", "rename one"),
     "weights.bak": ("", "not named like a model"),

@@ -7,6 +7,7 @@ from typing import get_args
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image, ImageOps
 from pytest import approx
 
@@ -54,7 +55,38 @@ def interlaced():
 
 SIXTEEN_BITS = Image.fromarray(np.asarray(picture(GREYS[:, :1])).astype(np.uint16) * 257)
 LATER_FRAMES = {"save_all": True, "append_images": [picture(GREYS)]}
+
+
+def tiff(values, **options):
+    tifffile.imwrite(file := io.BytesIO(), values, **options)
+    return file.getvalue()
+
+
+def with_one_pixel(values, value):
+    values = values.copy()
+    values[0, 0] = value
+    return values
+
+
+SHARES, GREY_SHARES = np.asarray(picture()) / 255, np.asarray(picture(GREYS[:, :1]), np.float32) / 255
+JPEGS = {
+    "baseline": {},
+    "progressive": {"progressive": True},
+    "restarts": {"restart_marker_rows": 1},
+    "full colour": {"subsampling": 0},
+}
 CASES = {
+    **{f"{name} JPEG with no end": (encoded(kind="JPEG", **options)[:-2], COLOURS) for name, options in JPEGS.items()},
+    "JPEG with half an end": (encoded(kind="JPEG")[:-1], COLOURS),
+    "large JPEG with no end": (encoded(picture(width=2000, height=1500), "JPEG")[:-2], COLOURS),
+    **{f"{kind} RGB TIFF": (tiff(SHARES.astype(kind), photometric="rgb"), COLOURS) for kind in ("f2", "f4", "f8")},
+    "float64 grey TIFF": (tiff(GREY_SHARES.astype("f8") * 255, compression="zlib"), GREYS),
+    "float TIFF in planes": (tiff(SHARES.transpose(2, 0, 1), photometric="rgb", planarconfig="separate"), COLOURS),
+    "clear float TIFF": (tiff(np.asarray(picture(CLEAR)) / 255, photometric="rgb", extrasamples=[2]), ON_WHITE),
+    "turned float TIFF": (tiff(SHARES[::-1, ::-1], photometric="rgb", extratags=[(274, 3, 1, 3)]), COLOURS),
+    **{f"float TIFF with {odd}": (tiff(with_one_pixel(GREY_SHARES, odd)), GREYS) for odd in (1.02, 40, np.inf, -3)},
+    "float TIFF just over 255": (tiff(with_one_pixel(GREY_SHARES * 255, 258)), GREYS),
+    "dark float TIFF": (tiff(with_one_pixel(np.ones_like(GREY_SHARES), 200)), [[1] * 3] * 4),
     **{kind: (encoded(kind=kind), COLOURS) for kind in ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")},
     **{f"animated {kind}": (encoded(kind=kind, **LATER_FRAMES), COLOURS) for kind in ("GIF", "WEBP", "PNG", "MPO")},
     **{f"orientation {n}": (turned(n, "JPEG"), COLOURS) for n in range(2, 9)},
@@ -87,6 +119,54 @@ def test_the_model_sees_the_picture_as_a_person_would(server, case):
 @pytest.mark.parametrize("kind", ["ICO", "TGA", "PCX", "EPS", "JPEG2000"])
 def test_other_decoders_are_off(server, kind):
     assert server.post("/v1/classify", content=encoded(kind=kind)).status_code == 415
+
+
+@pytest.mark.parametrize("options", JPEGS.values(), ids=JPEGS)
+def test_a_jpeg_that_lacks_pixels_is_damaged_wherever_it_is_cut(options):
+    data = encoded(Image.fromarray(np.random.default_rng(0).integers(0, 256, (40, 48, 3), np.uint8)), "JPEG", **options)
+    for end in [*range(data.index(b"\xff\xda"), len(data) - 4), len(data) - 2]:
+        found = decode(data[:end], Framing(height=32, width=32, crop_fraction=0.8), DecodeLimits(), 32 << 20)
+        assert isinstance(found, bytes) == (end == len(data) - 2), end
+
+
+def test_a_tiff_that_is_no_picture_or_is_cut_short_or_huge_is_named(server):
+    whole = tiff(SHARES, photometric="rgb")
+    bands = tiff(np.zeros((8, 8, 9), "f4"), photometric="minisblack", planarconfig="contig")
+    for data, code in [(bands, "not_an_image"), (whole[:9000], "damaged_image"), (whole[:6], "damaged_image")]:
+        assert server.post("/v1/classify", content=data).json()["code"] == code
+    assert decode(whole, Framing(height=8, width=8), DecodeLimits(max_pixels=99), 1 << 20).code == "too_large"
+    assert isinstance(decode(whole, Framing(height=8, width=8), DecodeLimits(), 1 << 10), NeedsMemory)
+
+
+@pytest.mark.parametrize("size", [(90, 40), (41, 97), (64, 64), (9, 5), (3000, 1000), (60_000, 1)])
+@pytest.mark.parametrize("colour", [(255,), (0, 99, 200)])
+def test_padding_is_that_of_a_taggers_own_script(size, colour):
+    image, side = picture().resize(size), max(size)
+    framing = Framing(height=32, width=32, resize="pad", pad_colour=colour)
+    found = np.frombuffer(decode(encoded(image), framing, DecodeLimits(), 64 << 20), np.uint8).reshape(32, 32, 3)
+    if side > 10_000:
+        assert tuple(found[0, 0]) == (colour * 3)[:3]
+        return
+    ground = Image.new("RGB", (side, side), (colour * 3)[:3])
+    ground.paste(image, ((side - size[0]) // 2, (side - size[1]) // 2))
+    gaps = np.abs(found - np.asarray(ground.resize((32, 32), Image.Resampling.BICUBIC), int))
+    assert gaps.mean() < (0.05 if side < 190 else 2)
+
+
+def test_reduced_decoding_can_be_turned_off():
+    data = encoded(Image.fromarray(np.random.default_rng(0).integers(0, 256, (400, 400, 3), np.uint8)), "JPEG")
+    expected = np.asarray(Image.open(io.BytesIO(data)).resize((50, 50), Image.Resampling.BICUBIC), int).ravel()
+    for given in (data, data + b"not plain"):
+        gaps = [
+            np.abs(
+                np.frombuffer(
+                    decode(given, Framing(height=50, width=50, reduced_decode=on), DecodeLimits(), 1 << 25), np.uint8
+                )
+                - expected
+            ).mean()
+            for on in (True, False)
+        ]
+        assert gaps[1] < 0.05 < gaps[0]
 
 
 def test_a_header_that_claims_too_many_pixels_is_enough_to_refuse(server):

@@ -1,5 +1,6 @@
 """Version folders on every protocol, and moving between them under load."""
 
+import base64
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -48,6 +49,8 @@ def test_the_policy_chooses_the_default_and_what_is_loaded(pets, name, default, 
 )
 def test_every_protocol_names_the_version_whose_weights_answered(pets, name, asked, version, gain):
     assert ask(pets, name, **({"version": asked} if asked else {})) == (version, gain)
+    body = {"images": [base64.b64encode(flat(1)).decode()], "version": asked}
+    assert pets.post(f"/v1/classify?model={name}", json=body).json()["version"] == version
     answer = pets.post(f"/v2/models/{name}{f'/versions/{asked}' if asked else ''}/infer", json=TENSOR).json()
     assert (answer["model_version"], answer["outputs"][0]["data"]) == (version, [gain] * 12)
     answer = pets.post(f"/predictions/{name}{f'/{asked}.0' if asked else ''}", content=flat(1))

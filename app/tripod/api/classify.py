@@ -74,7 +74,7 @@ async def preview(request: Request) -> Response:
     front = front_of(request)
     model = await front.described(request.query_params.get("model"), request.query_params.get("version"))
     framing, ticket = model.prepared.framing, call_of(request).enter()
-    file = (await read_uploads(request, ticket))[0]
+    file = (await read_uploads(request, ticket)).uploads[0]
     if isinstance(file, Unreadable):
         raise file.error
     ticket.admit(framing.size_bytes)

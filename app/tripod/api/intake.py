@@ -8,12 +8,12 @@ from starlette.requests import Request
 from tripod.api import answers
 from tripod.api.body import parsed, read_body, while_client_waits
 from tripod.api.calls import Call
-from tripod.api.uploads import find_images
+from tripod.api.uploads import Body, find_images
 from tripod.devices.routes import ServedModel
 from tripod.errors import RequestError
 from tripod.inference.admission import Ticket
 from tripod.inference.front import Front
-from tripod.inference.request import Answer, Result, Upload, output_for
+from tripod.inference.request import Answer, Result, output_for
 from tripod.inference.request import Request as Inference
 
 
@@ -37,7 +37,7 @@ def call_of(request: Request) -> Call:
     return call
 
 
-async def read_uploads(request: Request, ticket: Ticket, fields: Collection[str] = ()) -> list[Upload]:
+async def read_uploads(request: Request, ticket: Ticket, fields: Collection[str] = ()) -> Body:
     front = front_of(request)
     body = await read_body(request, front, ticket)
     content_type = request.headers.get("content-type", "")
@@ -53,7 +53,8 @@ async def classify_upload(
     if loaded := call.aim(name, version):  # A mistake in the URL is refused before the upload.
         loaded.pin(device)
     ticket = call.enter()
-    uploads = await read_uploads(request, ticket, only_field)
+    uploads, version_in_body = await read_uploads(request, ticket, only_field)
+    version = version or version_in_body
     if only_field and len(uploads) > 1:
         raise RequestError("bad_request", "this route takes one image; send several to /v1/classify")
     async with while_client_waits(request), front.holding(name, version, ticket) as model:

@@ -33,7 +33,10 @@ IMAGE_BODY = {
             "schema": {
                 "type": "object",
                 "required": ["images"],
-                "properties": {"images": {"type": "array", "minItems": 1, "items": {"type": "string"}}},
+                "properties": {
+                    "images": {"type": "array", "minItems": 1, "items": {"type": "string"}},
+                    "version": {"description": "As in the URL, which wins."},
+                },
             }
         },
     },

@@ -5,7 +5,7 @@ import codecs
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote_to_bytes
 
 import orjson
@@ -14,7 +14,6 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 from tripod.errors import RequestError
 from tripod.images.signatures import format_of, is_file_name, is_url
 from tripod.inference.request import ImageFile, Unreadable, Upload
-from tripod.text import decode_text
 
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _DATA_URL = re.compile(rb"\s*data:[^,]{0,200},")
@@ -26,23 +25,31 @@ _JSON_SHAPE = 'send {"images": ["<base64>", ...]}'
 _SPARE_PARTS = 64
 
 
-def find_images(body: bytes, content_type: str, max_images: int, fields: Collection[str] = ()) -> list[Upload]:
+class Body(NamedTuple):
+    """The images, and the version if a JSON body names one."""
+
+    uploads: list[Upload]
+    version: str | None = None
+
+
+def find_images(body: bytes, content_type: str, max_images: int, fields: Collection[str] = ()) -> Body:
     """At least one. With `fields`, a form's other parts are passed over if one of these is there."""
     if format_of(body) or not body:
-        return [ImageFile(body)]
+        return Body([ImageFile(body)])
+    version = None
     kind, options = parse_options_header(content_type)
     opening = _BOUNDARY.match(body)
     if opening or (kind == b"multipart/form-data" and options.get(b"boundary")):
         uploads = _multipart(body, opening[1].rstrip() if opening else options[b"boundary"], max_images, fields)
     elif body[:64].removeprefix(codecs.BOM_UTF8).lstrip().startswith((b"{", b"[")):
-        uploads = _json(body.removeprefix(codecs.BOM_UTF8), max_images)
+        uploads, version = _json(body.removeprefix(codecs.BOM_UTF8), max_images)
     else:
         field = _FORM_FIELD.match(body)
         uploads = [ImageFile(_image_in_text(unquote_to_bytes(body[field.end() :]) if field else body) or body)]
     if not uploads:
         raise RequestError("empty_image", "the request holds no image; send one with curl -F image=@FILE")
     check_count(len(uploads), max_images)
-    return uploads
+    return Body(uploads, version)
 
 
 def check_count(images: int, max_images: int) -> None:
@@ -72,7 +79,7 @@ def _image_in_text(text: bytes) -> bytes | None:
     return file.data if isinstance(file, ImageFile) and format_of(file.data) else None
 
 
-def _json(body: bytes, max_images: int) -> list[Upload]:
+def _json(body: bytes, max_images: int) -> Body:
     # Parsed JSON can take many times the memory of its text, so what cannot be a list of images is not parsed.
     if body.count(b",") > 2 * max_images + _SPARE_PARTS:
         check_count(max_images + 1, max_images)
@@ -85,7 +92,8 @@ def _json(body: bytes, max_images: int) -> list[Upload]:
         raise RequestError("bad_request", f"the JSON has no list of base64 strings called images; {_JSON_SHAPE}")
     _refuse_parameters(value)
     check_count(len(images), max_images)
-    return [from_base64(image.encode()) for image in images]
+    version = value.get("version")
+    return Body([from_base64(image.encode()) for image in images], None if version is None else str(version))
 
 
 def _refuse_parameters(names: Collection[str]) -> None:
@@ -137,8 +145,8 @@ def _parts(body: bytes, boundary: bytes, max_images: int) -> list[_Part]:
     def end_header() -> None:
         if header[0].lower() == b"content-disposition":
             options = parse_options_header(header[1])[1]
-            parts[-1].field = decode_text(options.get(b"name", b""))
-            parts[-1].file_name = decode_text(options[b"filename"]) if b"filename" in options else None
+            parts[-1].field = options.get(b"name", b"").decode(errors="replace")
+            parts[-1].file_name = options[b"filename"].decode(errors="replace") if b"filename" in options else None
         header[:] = b"", b""
 
     def end() -> None:

@@ -21,7 +21,7 @@ from tripod.inference.service import Service
 from tripod.inference.stream import classify_all
 from tripod.models.labels import OffsetMissing
 from tripod.progress import progress_bar
-from tripod.text import shown
+from tripod.text import shown, user_path
 
 log = logging.getLogger(__name__)
 
@@ -136,7 +136,7 @@ async def _find(settings: Settings, images: Path, output: Path | None) -> dict[s
 def _save(model: ServedModel, values: dict[str, Any], output: Path | None) -> Path:
     from tripod.models.settings_file import write_settings
 
-    source, location = model.prepared.source, Path(model.entry.location).expanduser()
+    source, location = model.prepared.source, user_path(model.entry.location)
     if location.exists():
         own = location / "tripod.toml" if location.is_dir() else location.with_suffix(".toml")
         path = output or source.settings_path or own

@@ -93,6 +93,7 @@ async def _quantise(settings: Settings, folder: Path, output: Path, portable: bo
     values = {
         key: prepared.recipe.values[key] for key in ("layout", "size", *PREPROCESSING, "activation", "label_offset")
     }
+    values |= {key: value for key, value in prepared.recipe.values.items() if key in ("pad_colour", "reduced_decode")}
     labels = {"labels": prepared.labels} if "labels" in prepared.recipe.values else {}
     write_settings(output.with_suffix(".toml"), values | labels, keep=False)
     agreement, speedup = await _compare(prepared, await prepare(output.stem, str(output)), pixels[split:])

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Self
 
 from tripod.config import ModelTable, Settings
@@ -12,8 +11,9 @@ from tripod.devices.plan import Selection
 from tripod.errors import UserError
 from tripod.models import repository
 from tripod.models.prepare import Prepared, prepare
-from tripod.models.sources import DEFAULT_MODEL, Source, default_name, locate_version, split_name
+from tripod.models.sources import DEFAULT_MODEL, TENSORFLOW, Source, default_name, locate_version, split_name
 from tripod.models.triton import CONFIG, Signature
+from tripod.text import user_path
 from tripod_backends.toolkit import Memo
 
 
@@ -50,7 +50,7 @@ class Entry:
             raise UserError(self.problem)
         source: str | Source = self.location
         if self.numbered:
-            folder = Path(self.location).expanduser()
+            folder = user_path(self.location)
             source = await asyncio.to_thread(locate_version, folder, self.version, self.filename)
         prepared = await prepare(
             self.name,
@@ -162,11 +162,11 @@ def _expand(argument: str, skipped: dict[str, str]) -> dict[str, tuple[str, bool
     name, location = split_name(argument)
     if not repository.is_collection(location):
         return {default_name(location) if name is None else name: (location, False)}
-    paths, others = repository.contents(Path(location).expanduser())
+    paths, others = repository.contents(user_path(location))
     if name is not None and len(paths) > 1:
         raise UserError(f"{location} holds {len(paths)} models, so it cannot be called {name}; leave the name out")
     found: dict[str, tuple[str, bool]] = {}
-    for path in paths:
+    for path in sorted(paths, key=lambda path: path.suffix.lower() in TENSORFLOW):  # Its conversion gets the name.
         own = name or default_name(str(path))
         if own in found:
             others[path.name] = f"{path} would be called {own}, as {found[own][0]} is; rename one"
@@ -184,7 +184,7 @@ def _encodable(text: str) -> str:
 
 
 def _listed(name: str, location: str, in_folder: bool, settings: Settings, skipped: dict[str, str]) -> Listed:
-    table, path = settings.tables.get(name, ModelTable()), Path(location).expanduser()
+    table, path = settings.tables.get(name, ModelTable()), user_path(location)
     layout = repository.layout(path)
     config, numbers = layout.config, layout.versions or ("1",)
     skipped |= {f"{name}/{number}": _encodable(reason) for number, reason in layout.skipped.items()}

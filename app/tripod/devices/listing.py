@@ -1,11 +1,13 @@
 """Asks a backend for its devices. For one with a driver, this runs in a process of its own."""
 
 from tripod_backends import Device
-from tripod_backends.toolkit import adapter_class
+from tripod_backends.toolkit import adapter_class, move_driver_caches
 
 
 class Lister:
     """What `inventory` calls."""
 
     def devices(self, backend: str) -> list[Device]:
+        if backend != "cpu":
+            move_driver_caches()
         return list(adapter_class(backend).devices())

@@ -14,6 +14,7 @@ from tripod.devices.loader import Loader
 from tripod.devices.placer import Placer
 from tripod.devices.registry import Registry, Version
 from tripod.errors import RequestError, UserError
+from tripod.text import user_path
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +46,7 @@ class Follower:
 
     def __init__(self, settings: Settings, registry: Registry, loader: Loader, placer: Placer) -> None:
         self._settings, self._registry, self._loader, self._placer = settings, registry, loader, placer
-        self._folders = [path for each in settings.model if (path := Path(each).expanduser()).is_dir()]
+        self._folders = [path for each in settings.model if (path := user_path(each)).is_dir()]
         self._last = Catalogue(models={}, skipped={})
         self._problem: str | None = None
 

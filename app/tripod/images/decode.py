@@ -1,10 +1,12 @@
 """Decodes one image within limits. Runs in the decoder processes."""
 
 import io
+import logging
 import os
 import struct
 import time
 import warnings
+import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -12,11 +14,11 @@ from typing import Any
 from PIL import ExifTags, Image, ImageFile
 
 from tripod.errors import RequestError
-from tripod.images.formats import open_image
+from tripod.images.formats import UnknownTiff, open_image
 from tripod.images.geometry import Framing
-from tripod.images.jpeg import components_in_first_scan, plain_frame, top_rows
+from tripod.images.jpeg import components_in_first_scan, endings, plain_frame, top_rows
 from tripod.images.limits import DecodeLimits, NeedsMemory
-from tripod.images.resize import resize, rows_read
+from tripod.images.resize import cropped, padded, resize, rows_read
 from tripod.processes.frames import Bulk
 from tripod.processes.system import wait_your_turn
 
@@ -44,6 +46,7 @@ class Decoder:
 
     def __init__(self) -> None:
         warnings.simplefilter("ignore")  # Pillow warns about odd metadata, which is the sender's business.
+        logging.disable(logging.ERROR)  # So does tifffile.
         ImageFile.MAXBLOCK = _BLOCK_BYTES
         wait_your_turn()
 
@@ -93,12 +96,14 @@ def decode(
 
 def _decode_plain(data: bytes, framing: Framing, limits: DecodeLimits, granted_bytes: int) -> bytes | None:
     """The same pixels as `_decode` for the commonest kind of JPEG, without Pillow's file handling or unseen rows."""
-    if framing.channels != 3 or not (frame := plain_frame(data)):
+    if framing.channels != 3 or framing.pads or not (frame := plain_frame(data)):
         return None
     width, height = frame.width, frame.height
     least_width, least_height = _least_size(framing.scaled_size(width, height))
     most_pixels = min(limits.max_pixels, min(granted_bytes, limits.memory_bytes) // _USUAL_BYTES_PER_PIXEL)
-    if width * height > most_pixels or (width >= 2 * least_width and height >= 2 * least_height):
+    if width * height > most_pixels or (
+        framing.reduced_decode and width >= 2 * least_width and height >= 2 * least_height
+    ):
         return None
     left, top, right, bottom = framing.box(width, height)
     box = left * width, top * height, right * width, bottom * height
@@ -116,46 +121,86 @@ def _least_size(wanted: tuple[int, int]) -> tuple[int, int]:
 
 
 def _decode(data: bytes, framing: Framing, limits: DecodeLimits, granted_bytes: int) -> bytes | NeedsMemory:
-    image = open_image(data)
+    try:
+        image = open_image(data)
+    except UnknownTiff:
+        return _decode_deep(data, framing, limits, granted_bytes)
     width, height = image.size
-    if width * height > limits.max_pixels:
-        raise RequestError(
-            "too_large",
-            f"the image is {width} x {height} pixels and the limit is {limits.max_pixels}; "
-            "send a smaller one, or raise --max-pixels",
-        )
+    _check_size(image.size, limits)
     is_jpeg = image.format in ("JPEG", "MPO")
-    held_bytes, extent = 0, None
+    held_bytes, extent, least = 0, None, None
     if is_jpeg:
         sideways = orientation_of(image) >= 5
         wanted = framing.scaled_size(height, width)[::-1] if sideways else framing.scaled_size(width, height)
         held_bytes = _coefficient_bytes(image, data)
         # Nearest-neighbour sampling picks single source pixels, which reduced-scale decoding would average.
-        drafted = image.draft(None, _least_size(wanted)) if framing.interpolation != "nearest" else None
-        extent = drafted[1][2:] if drafted else None
-    needed_bytes = held_bytes + image.width * image.height * _BYTES_PER_PIXEL.get(
-        image.format or "", _USUAL_BYTES_PER_PIXEL
-    )
+        least = _least_size(wanted) if framing.reduced_decode and framing.interpolation != "nearest" else None
+        extent = drafted[1][2:] if (drafted := image.draft(None, least)) else None
+    held_bytes += image.width * image.height * _BYTES_PER_PIXEL.get(image.format or "", _USUAL_BYTES_PER_PIXEL)
+    if _waits(held_bytes, f"{width} x {height} {image.format}", limits, granted_bytes):
+        return NeedsMemory(held_bytes)
+    try:
+        image.load()
+    except OSError:
+        if not is_jpeg or not (whole := _ended(data, len(image.getbands()), least)):
+            raise
+        image = whole
+    # The TIFF decoder turns the image itself as it loads.
+    return _framed(image, (width, height) if is_jpeg else image.size, extent, framing)
+
+
+def _decode_deep(data: bytes, framing: Framing, limits: DecodeLimits, granted_bytes: int) -> bytes | NeedsMemory:
+    from tripod.images.depth import DeepTiff
+
+    tiff = DeepTiff(data)
+    _check_size(tiff.size, limits)
+    if _waits(tiff.held_bytes, "{} x {} TIFF".format(*tiff.size), limits, granted_bytes):
+        return NeedsMemory(tiff.held_bytes)
+    return _framed(tiff.image(), tiff.size, None, framing)
+
+
+def _check_size(size: tuple[int, int], limits: DecodeLimits) -> None:
+    if size[0] * size[1] > limits.max_pixels:
+        raise RequestError(
+            "too_large",
+            f"the image is {size[0]} x {size[1]} pixels and the limit is {limits.max_pixels}; "
+            "send a smaller one, or raise --max-pixels",
+        )
+
+
+def _waits(needed_bytes: int, what: str, limits: DecodeLimits, granted_bytes: int) -> bool:
+    """Whether it needs more memory than it has been granted. Raises if it could never have it."""
     if needed_bytes > limits.memory_bytes:
         raise RequestError(
             "too_large",
-            f"decoding this {width} x {height} {image.format} would take {needed_bytes >> 20} MiB and the limit is "
+            f"decoding this {what} would take {needed_bytes >> 20} MiB and the limit is "
             f"{limits.memory_bytes >> 20} MiB; send a smaller one or a baseline JPEG, or raise --decode-memory",
         )
-    if needed_bytes > granted_bytes:
-        return NeedsMemory(needed_bytes)
-    image.load()
-    if not is_jpeg:
-        width, height = image.size  # The TIFF decoder turns the image itself as it loads.
-    across, down = extent or (width, height)
+    return needed_bytes > granted_bytes
+
+
+def _ended(data: bytes, components: int, least: tuple[int, int] | None) -> Image.Image | None:
+    """A JPEG that lacks only its end marker. libjpeg would as gladly make up pixels that are missing."""
+    image, checksums = None, set()
+    for ending in endings(data, components):
+        image = open_image(ending)
+        image.draft(None, least)
+        checksums.add(zlib.crc32(image.tobytes()))
+    return image if len(checksums) == 1 else None
+
+
+def _framed(image: Image.Image, size: tuple[int, int], extent: Sequence[float] | None, framing: Framing) -> bytes:
+    """`size` is the file's. `extent` is what that has become, if it was decoded at reduced scale."""
+    (width, height), (across, down) = size, extent or size
     orientation = orientation_of(image)
     image = _plain(image, "L" if framing.channels == 1 else "RGB")
     if orientation in _TURNS:
         image = image.transpose(_TURNS[orientation])
         if orientation >= 5:
             width, height, across, down = height, width, down, across
-    left, top, right, bottom = framing.box(width, height)
-    return resize(image, (left * across, top * down, right * across, bottom * down), framing)
+    if framing.resize == "pad" and not framing.pad_last:
+        return padded(image, (across, down), framing)
+    return cropped(image, (width, height), (across, down), framing)
 
 
 def orientation_of(image: Image.Image) -> int:
@@ -187,18 +232,11 @@ def _plain(image: Image.Image, mode: str) -> Image.Image:
 
 
 def _eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255, which turns a 16-bit photo white."""
     import numpy as np
 
-    values = np.asarray(image)
-    top = float(np.nanmax(values))
-    if image.mode == "F":
-        white = 1.0 if top <= 1 else 255.0 if top <= 255 else max(top, 65535.0)
-    else:
-        white = max(top, 65535.0)
-    scaled = np.nan_to_num(values.astype(np.float32), copy=False)
-    scaled *= 255 / white
-    scaled += 0.5
+    from tripod.images.depth import eight_bits
+
+    pixels = eight_bits(values := np.asarray(image))
     if isinstance(key := image.info.get("transparency"), int):
-        scaled[values == key] = 255
-    return Image.fromarray(scaled.clip(0, 255, out=scaled).astype(np.uint8))
+        pixels[values == key] = 255
+    return Image.fromarray(pixels)

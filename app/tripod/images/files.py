@@ -42,7 +42,7 @@ def expand(argument: str) -> list[str]:
 
 def listed(list_file: str) -> list[str]:
     """One path on each line, as it is from here or else from the list's own folder."""
-    text = decode_text(sys.stdin.buffer.read()) if list_file == "-" else read_text(Path(list_file))
+    text = decode_text(sys.stdin.buffer.read(), "the list") if list_file == "-" else read_text(Path(list_file))
     lines = [line for line in text.split("\n") if line.strip()]
     return [near(line, [Path(), Path(list_file).parent]) for line in lines]
 

@@ -14,6 +14,10 @@ _SUPPORTED = "JPEG, PNG, WebP, AVIF, HEIC, GIF, BMP, TIFF or PPM"
 _USE_BINARY = "send the file's bytes, with curl --data-binary @FILE or -F image=@FILE"
 
 
+class UnknownTiff(Exception):
+    """Pillow has no mode for its pixels, or it is damaged."""
+
+
 def open_image(data: bytes) -> Image.Image:
     """Reads the header only."""
     if not data:
@@ -30,6 +34,8 @@ def open_image(data: bytes) -> Image.Image:
     try:
         return Image.open(io.BytesIO(data), formats=[name])
     except UnidentifiedImageError as error:
+        if name == "TIFF":
+            raise UnknownTiff from error
         raise RequestError(
             "damaged_image", f"this {name} file's header is damaged or cut short; send it again"
         ) from error

@@ -16,16 +16,27 @@ class Framing:
     crop_fraction: float = 1.0
     interpolation: str = "bicubic"
     round_offset: bool = True
+    pad_colour: tuple[int, ...] = (255,)
+    pad_last: bool = False
+    """timm resizes and then pads, and taggers do it the other way round."""
+    reduced_decode: bool = True
 
     @property
     def size_bytes(self) -> int:
         return self.height * self.width * self.channels
+
+    @property
+    def pads(self) -> bool:
+        return self.resize == "pad" or self.crop_fraction > 1
 
     def scaled_size(self, width: int, height: int) -> tuple[int, int]:
         """What the training libraries resize the whole image to before they crop, in their own integer arithmetic."""
         least_width, least_height = (math.floor(side / self.crop_fraction + 1e-6) for side in (self.width, self.height))
         if self.resize == "squash":
             return least_width, least_height
+        if self.resize == "pad":
+            ratio = max(width / least_width, height / least_height)
+            return max(1, round(width / ratio)), max(1, round(height / ratio))
         if width * least_height <= height * least_width:
             return least_width, least_width * height // width
         return least_height * width // height, least_height

@@ -1,6 +1,7 @@
 """What a JPEG's markers say, read without Pillow."""
 
 import struct
+from collections.abc import Iterator
 from typing import NamedTuple
 
 _BASELINE_FRAME, _START_OF_SCAN = 0xC0, 0xDA
@@ -12,6 +13,7 @@ _PLAIN = frozenset({0xC4, 0xDB, 0xDD, 0xFE, 0xE0, *range(0xE2, 0xF0)})
 _APP1, _ADOBE = 0xE1, 0xEE
 # Adobe's segment can say that the colours are not YCbCr, which a device's decoder need not heed.
 _FOR_DEVICES = (_PLAIN | {_APP1}) - {_ADOBE}
+_FILLINGS = bytes(range(0x21, 0xFF, 7)), bytes(range(0xEB, 0, -7))
 _MOST_DEVICE_PIXELS = 1 << 24
 # A device scales the whole image before it crops.
 _MOST_DEVICE_ASPECT = 4
@@ -25,15 +27,35 @@ class Frame(NamedTuple):
     height_offset: int
 
 
-def components_in_first_scan(data: bytes) -> int | None:
+def _first_scan(data: bytes) -> int | None:
     """None if the header ends first. Like libjpeg, it passes over stray bytes between segments."""
     at = 2
     while 0 <= (at := data.find(b"\xff", at)) < len(data) - 4:
         marker = data[at + 1]
         if marker == _START_OF_SCAN:
-            return data[at + 4]
+            return at
         at += 1 if marker in _BARE else 2 + int.from_bytes(data[at + 2 : at + 4])
     return None
+
+
+def components_in_first_scan(data: bytes) -> int | None:
+    return None if (at := _first_scan(data)) is None else data[at + 4]
+
+
+def endings(data: bytes, components: int) -> Iterator[bytes]:
+    """A file that has no end marker, with one behind each of two fillings. If no pixel is missing, they decode alike.
+
+    There are none if a whole scan is missing, which no filling would show.
+    """
+    at, finished = _first_scan(data) or len(data), 0
+    while 0 <= at < len(data) - 4 and len(tail := data[(end := at + 5 + 2 * data[at + 4]) : end + 3]) == 3:
+        first, last, bits = tail
+        finished += data[at + 4] * (last - first + 1) * (bits & 15 == 0)
+        at = data.find(b"\xff\xda", at + 2)
+    if finished >= 64 * components and not data.endswith(_END_OF_IMAGE):
+        for filling in _FILLINGS:
+            restarts = b"".join(bytes([0xFF, 0xD0 + number]) + filling for number in range(8))
+            yield data.removesuffix(b"\xff") + filling + restarts + _END_OF_IMAGE
 
 
 def plain_frame(data: bytes, allowed: frozenset[int] = _PLAIN) -> Frame | None:

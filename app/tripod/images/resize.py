@@ -1,5 +1,6 @@
 """Resizes the kept region of an image, with SIMD where there is a wheel for it. The filters are the same either way."""
 
+from dataclasses import replace
 from importlib.util import find_spec
 
 import PIL
@@ -28,6 +29,7 @@ if int(PIL.__version__.partition(".")[0]) <= _NEWEST_PILLOW and find_spec("cykoo
 _REACH = {"nearest": 0, "box": 0.5, "bilinear": 1, "hamming": 1, "bicubic": 2, "lanczos": 3}
 # Its tables of weights grow with the image's sides.
 _MOST_SIMD_SIDE = 8192
+_PAD_HEADROOM = 3
 
 
 def rows_read(box: Box, framing: Framing, height: int) -> tuple[int, int]:
@@ -35,6 +37,39 @@ def rows_read(box: Box, framing: Framing, height: int) -> tuple[int, int]:
     _, top, _, bottom = box
     reach = _REACH[framing.interpolation] * max(1, (bottom - top) / framing.height) + 1
     return max(0, int(top - reach)), min(height, int(bottom + reach) + 1)
+
+
+def padded(image: Image.Image, extent: tuple[float, float], framing: Framing) -> bytes:
+    """Centres the image on a ground of the model's shape, and resizes that. `extent` is the part that is picture."""
+    across, down = extent
+    # A ground for all of a long strip would be huge.
+    if (factor := int(max(across / framing.width, down / framing.height) / _PAD_HEADROOM)) > 1:
+        image, across, down = image.reduce(factor), across / factor, down / factor
+    scale = max(across / framing.width, down / framing.height)
+    size = max(image.width, round(scale * framing.width)), max(image.height, round(scale * framing.height))
+    return cropped(_on_ground(image, size, framing), size, size, replace(framing, resize="squash"))
+
+
+def cropped(image: Image.Image, size: tuple[int, int], extent: tuple[float, float], framing: Framing) -> bytes:
+    """`size` is the file's. A crop that is larger than the resized image has a border."""
+    own, (across, down) = framing, extent
+    left, top, right, bottom = framing.box(*size)
+    if framing.pads:
+        width, height = framing.scaled_size(*size)
+        own = replace(framing, width=min(width, framing.width), height=min(height, framing.height))
+        left, top, right, bottom = max(left, 0), max(top, 0), min(right, 1), min(bottom, 1)
+    pixels = resize(image, (left * across, top * down, right * across, bottom * down), own)
+    if own is framing:
+        return pixels
+    part = Image.frombytes(image.mode, (own.width, own.height), pixels)
+    return _on_ground(part, (framing.width, framing.height), framing).tobytes()
+
+
+def _on_ground(image: Image.Image, size: tuple[int, int], framing: Framing) -> Image.Image:
+    colour = Image.new("RGB", (1, 1), (framing.pad_colour * 3)[:3]).convert(image.mode).getpixel((0, 0))
+    ground = Image.new(image.mode, size, colour)
+    ground.paste(image, ((size[0] - image.width) // 2, (size[1] - image.height) // 2))
+    return ground
 
 
 def resize(image: Image.Image, box: Box, framing: Framing) -> bytes:

@@ -6,7 +6,7 @@ from typing import Any
 
 from tripod_backends.toolkit import Layout
 
-MODEL_FILE = "model.onnx"
+MODEL_FILE, TFLITE_FILE = "model.onnx", "model.tflite"
 
 OtherOutput = tuple[str, list[int], str]
 """A name, the shape for one image, and a numpy type."""
@@ -22,6 +22,7 @@ class Wishes:
     size: tuple[int, int] | None = None
     architecture: str | None = None
     keep_outputs: tuple[str, ...] | None = None
+    label_count: int | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -51,6 +52,12 @@ class Facts:
     hints: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
     other_outputs: list[OtherOutput] = field(default_factory=list)
     """Their values follow the scores in the ONNX file's one output."""
+    own_shape: list[int] | None = None
+    """Of one image, where the source's input is flat or has no axis for channels."""
+    unmatched: str | None = None
+    """Why no recipe does what the model's own library does to an image."""
+    tflite: bool = False
+    """With `no_onnx`: the cache holds a copy of the TensorFlow Lite file."""
 
     @property
     def all_outputs(self) -> int:

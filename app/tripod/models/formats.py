@@ -1,19 +1,35 @@
 """Recognises a model file by its content, and says what a file is when it is no model."""
 
+import json
+import shlex
 import zipfile
 from pathlib import Path
 from typing import Literal
 
 from tripod.errors import UserError
 
-FileFormat = Literal["onnx", "torchscript", "export", "state_dict"]
-SUFFIXES = (".onnx", ".pt", ".pt2", ".pth", ".ts", ".torchscript", ".jit", ".ckpt", ".safetensors")
+FileFormat = Literal["onnx", "torchscript", "export", "state_dict", "tflite", "keras"]
+SUFFIXES = (
+    ".onnx",
+    ".pt",
+    ".pt2",
+    ".pth",
+    ".ts",
+    ".torchscript",
+    ".jit",
+    ".ckpt",
+    ".safetensors",
+    ".tflite",
+    ".keras",
+    ".h5",
+    ".hdf5",
+)
 
+_PICKLE_BYTES = 4 << 20
 _CONVERT = "convert it to ONNX"
 _OTHERS = {
     b"version https://git-lfs": "is a Git LFS pointer and not the file itself; run `git lfs pull` in its repository",
     b"<": "is a saved web page and not a model; download it again from the raw-file link",
-    b"\x89HDF": f"is a Keras HDF5 file; {_CONVERT} with tf2onnx",
     b"\x1f\x8b": "is a compressed archive; unpack it and name the model inside",
     b"{": "is a JSON file; name the folder that it is in, or the model file",
 }
@@ -34,13 +50,14 @@ def sniff(path: Path) -> FileFormat:
     if head.startswith(b"\x08"):  # The first field of an ONNX model is its IR version.
         return "onnx"
     if head[4:8] == b"TFL3":
-        raise UserError(f"{path} is a TensorFlow Lite file; {_CONVERT} with tf2onnx")
+        return "tflite"
+    if head.startswith(b"\x89HDF"):
+        return "keras"
     for start, what in _OTHERS.items():
         if head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(start):
             raise UserError(f"{path} {what}")
     raise UserError(
-        f"{path} is damaged, or is not an ONNX, TorchScript, torch.export or checkpoint file; "
-        f"copy it again, or {_CONVERT}"
+        f"{path} is damaged, or is not an ONNX, torch, TensorFlow Lite or Keras file; copy it again, or {_CONVERT}"
     )
 
 
@@ -57,5 +74,37 @@ def _zip_format(path: Path) -> FileFormat:
     if "data.pkl" in names:
         return "state_dict"
     if "model.weights.h5" in names:
-        raise UserError(f"{path} is a Keras file; {_CONVERT} with model.export(..., format='onnx')")
+        return "keras"
     raise UserError(f"{path} is a zip archive and not a model; unpack it and name the model inside")
+
+
+def refuse_pickled_network(path: Path) -> None:
+    """Such a file names its classes and holds no code for them, so no flag can open it. Nothing is unpickled here."""
+    try:
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                name = next((each for each in archive.namelist() if each.endswith("data.pkl")), "")
+                head = archive.open(name).read(_PICKLE_BYTES) if name else b""
+        else:
+            with path.open("rb") as file:
+                head = file.read(_PICKLE_BYTES if file.read(1) == b"\x80" else 0)
+    except (OSError, zipfile.BadZipFile) as error:
+        raise UserError(f"{path} is truncated or damaged; download or copy it again") from error
+    if b"cultralytics.nn" in head:
+        line = f"yolo export model={shlex.quote(str(path))} format=onnx"
+    elif b"cmodels.yolo\n" in head:
+        line = f"python export.py --weights {shlex.quote(str(path))} --include onnx"
+    elif b"ctorch.nn.modules." in head and b"\0\0\0state_dict" not in head and b"_state_dictq" not in head:
+        given, made = json.dumps(str(path)), json.dumps(str(path.with_suffix(".onnx")))
+        code = (
+            f'import torch; m = torch.load({given}, map_location="cpu", weights_only=False); '
+            'm = m["model"] if isinstance(m, dict) else m; '
+            f"torch.onnx.export(m.float().eval(), (torch.zeros(1, 3, 224, 224),), {made})"
+        )
+        line = f"python -c {shlex.quote(code)}"
+    else:
+        return
+    raise UserError(
+        f"{path} holds a whole network as Python objects, which need its own code to open. "
+        f"Where that code is, export it to ONNX with: {line}"
+    )

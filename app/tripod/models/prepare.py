@@ -7,17 +7,18 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from tripod.errors import UserError
 from tripod.images.geometry import Framing
 from tripod.models import cache
-from tripod.models.facts import MODEL_FILE, Facts, Wishes
+from tripod.models.facts import MODEL_FILE, TFLITE_FILE, Facts, Wishes
+from tripod.models.formats import refuse_pickled_network
 from tripod.models.labels import OffsetMissing, load_labels
 from tripod.models.pruning import Lease
 from tripod.models.recipe import Recipe, settle
 from tripod.models.settings import read_settings
-from tripod.models.sources import Source, locate
+from tripod.models.sources import GRAPHS, Source, locate
 from tripod.models.triton import CONFIG, Signature
 from tripod.processes.frames import Bug
 from tripod.processes.parent import ChildLost, call_once
@@ -63,9 +64,13 @@ async def prepare(
     settings = [declared, *own, *overrides]
     merged = {key: value for given in settings for key, value in given.items()}
     wishes = Wishes(**{each.name: merged.get(each.name) for each in dataclasses.fields(Wishes)})
+    if source.format == "onnx" and not wishes.output and merged.get("labels"):
+        wishes = dataclasses.replace(wishes, label_count=len(load_labels(merged["labels"], 0)))
     if source.format != "state_dict":
         wishes = dataclasses.replace(wishes, architecture=None)  # One flag serves a folder of mixed models.
-    elif not wishes.architecture:
+    else:
+        await asyncio.to_thread(refuse_pickled_network, source.path)
+    if source.format == "state_dict" and not wishes.architecture:
         raise UserError(
             f"{source.path} holds weights but no network; add --architecture torchvision:resnet50 or timm:NAME "
             "(whichever it was trained as), or export the model to ONNX"
@@ -94,16 +99,21 @@ async def prepare(
 def assemble(
     name: str, source: Source, facts: Facts, onnx_path: Path | None, settings: Sequence[Mapping[str, Any]]
 ) -> Prepared:
+    if facts.unmatched and not any(key in given for given in settings for key in ("recipe", "resize")):
+        raise UserError(f"{facts.unmatched}; to serve it with a recipe that comes close, set `resize` or `recipe`")
     recipe = settle(facts, settings)
     torch = None
-    if source.format != "onnx" and not facts.other_outputs:
-        torch = TorchSource(format=source.format, path=source.path, architecture=recipe.values.get("architecture"))
+    if source.format not in GRAPHS and not facts.other_outputs:
+        torch = TorchSource(
+            format=cast(Any, source.format), path=source.path, architecture=recipe.values.get("architecture")
+        )
     model = Model(
         name=name,
         input=recipe.image_input(facts),
         outputs=facts.all_outputs,
         onnx_path=None if facts.no_onnx else onnx_path,
         torch=torch,
+        tflite_path=onnx_path.with_name(TFLITE_FILE) if onnx_path and facts.tflite else None,
         fixed_batch=facts.fixed_batch,
         torch_fixed_batch=facts.torch_fixed_batch,
         weight_bytes=facts.weight_bytes,
@@ -152,7 +162,15 @@ def _notes(recipe: Recipe, facts: Facts) -> list[str]:
         )
     if "labels" not in recipe.values and facts.outputs in (1000, 1001):
         notes.append(f"it has {facts.outputs} outputs and no labels; if they are ImageNet's, add --labels imagenet")
-    if facts.no_onnx:
+    own = next((values for origin, values in facts.hints if origin == "graph" and "range" in values), {})
+    if own and "mean" not in own and recipe.origins["mean"] == "settings" and not recipe.gives(own["range"]):
+        notes.append(
+            f"the graph seems to want plain pixels of {list(own['range'])}, but the settings scale them otherwise; "
+            "if it normalises them itself, remove range, mean, std and recipe"
+        )
+    if facts.tflite:
+        notes.append(f"it could not be converted to ONNX, so it runs on the cpu alone, through LiteRT: {facts.no_onnx}")
+    elif facts.no_onnx:
         notes.append(f"it could not be exported to ONNX, so it runs through torch and not on OpenCL: {facts.no_onnx}")
     return notes
 

@@ -56,6 +56,11 @@ class Recipe:
         keys = ("input", "output", "layout", "size", *PREPROCESSING, "activation", "label_offset")
         return {key: {"value": self.values[key], "origin": self.origins[key]} for key in keys}
 
+    def gives(self, span: Sequence[float]) -> bool:
+        """Whether black and white reach the model as these values, with nothing else done to them."""
+        values = self.values
+        return tuple(values["range"]) == tuple(span) and set(values["mean"]) == {0} and set(values["std"]) == {1}
+
     def framing(self, facts: Facts) -> Framing:
         return Framing(
             height=facts.height,
@@ -65,6 +70,9 @@ class Recipe:
             crop_fraction=self.values["crop_fraction"],
             interpolation=self.values["interpolation"],
             round_offset=self.values.get("round_offset", True),
+            pad_colour=tuple(self.values.get("pad_colour", (255,))),
+            pad_last=self.values.get("pad_last", False),
+            reduced_decode=self.values.get("reduced_decode", True),
         )
 
     def image_input(self, facts: Facts) -> ImageInput:
@@ -100,7 +108,7 @@ def settle(facts: Facts, settings: Sequence[Mapping[str, Any]]) -> Recipe:
     for origin, layer in layers:
         implied: dict[str, Any] = {"mean": (0,), "std": (1,)} if "range" in layer else {}
         if layer.get("resize", values.get("resize")) != values.get("resize"):
-            implied["crop_fraction"] = 1.0 if layer["resize"] == "squash" else _GUESSES["crop_fraction"]
+            implied["crop_fraction"] = _GUESSES["crop_fraction"] if layer["resize"] == "crop" else 1.0
         for key, value in {**implied, **layer}.items():
             values[key], origins[key] = value, origin
     values |= {"input": facts.input_name, "output": facts.output_name, "layout": facts.layout}

@@ -8,7 +8,7 @@ from pathlib import Path
 from tripod.errors import UserError
 from tripod.models import sources
 from tripod.models.triton import CONFIG, Config, read_config
-from tripod.text import read_toml
+from tripod.text import read_toml, user_path
 
 Stamp = tuple[tuple[Path, int, int], ...]
 """Files, each with its size and the time of its last change."""
@@ -24,9 +24,6 @@ _FOREIGN = {
     ".savedmodel": f"is a TensorFlow model; {_TO_ONNX} with tf2onnx",
     ".graphdef": f"is a TensorFlow model; {_TO_ONNX} with tf2onnx",
     ".pb": f"is a TensorFlow model; {_TO_ONNX} with tf2onnx",
-    ".tflite": f"is a TensorFlow Lite model; {_TO_ONNX} with tf2onnx",
-    ".h5": f"is a Keras model; {_TO_ONNX}",
-    ".keras": f"is a Keras model; {_TO_ONNX}",
     ".mar": "is a TorchServe archive; unzip it into a folder",
 }
 # What lies beside models as a matter of course: settings, labels, notes and weights.
@@ -45,7 +42,7 @@ class Layout:
 
 def is_collection(location: str) -> bool:
     """Whether this is a folder of models, and not the folder of one."""
-    path = Path(location).expanduser()
+    path = user_path(location)
     return path.is_dir() and not sources.is_model_folder(path) and not _is_tritons(path)
 
 
@@ -112,7 +109,9 @@ def stamp(path: Path, version: str | None, label_files: Iterable[object]) -> Sta
     """Changes when any file does that this version of the model is made from."""
     if path.is_dir():
         own = path / version if version else path
-        shared = [path / name for name in ("tripod.toml", "config.json", "preprocessor_config.json")]
+        shared = [
+            path / name for name in ("tripod.toml", "config.json", "preprocessor_config.json", "processor_config.json")
+        ]
         files = [*shared, *own.glob("*"), *own.glob("*onnx/*")]
     else:
         files = [path, *(path.with_name(path.stem + end) for end in (".toml", ".data", ".onnx.data", ".onnx_data"))]

@@ -6,10 +6,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveInt, ValidationError, field_validator
 
-from tripod.text import read_toml
+from tripod.text import read_toml, user_path
 from tripod.validation import explain, keyword
 
 Channels = Annotated[tuple[FiniteFloat, ...], Field(min_length=1, max_length=3)]
+Level = Annotated[int, Field(ge=0, le=255)]
+Colour = tuple[Level] | tuple[Level, Level, Level]
 Preset = Literal["torchvision", "caffe", "inception"]
 
 
@@ -27,8 +29,10 @@ class ModelSettings(BaseModel):
     layout: Literal["nchw", "nhwc"] | None = None
     size: tuple[PositiveInt, PositiveInt] | None = None
     recipe: Preset | None = None
-    resize: Literal["crop", "squash"] | None = None
-    crop_fraction: Annotated[float, Field(ge=0.1, le=1)] | None = None
+    resize: Literal["crop", "squash", "pad"] | None = None
+    pad_colour: Colour | None = None
+    reduced_decode: bool | None = None
+    crop_fraction: Annotated[float, Field(ge=0.1, le=2)] | None = None
     interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"] | None = None
     channel_order: Literal["rgb", "bgr"] | None = None
     range: tuple[FiniteFloat, FiniteFloat] | None = None
@@ -46,7 +50,7 @@ class ModelSettings(BaseModel):
     def _square(cls, value: Any) -> Any:
         return (value, value) if isinstance(value, int) else value
 
-    @field_validator("mean", "std", mode="before")
+    @field_validator("mean", "std", "pad_colour", mode="before")
     @classmethod
     def _one_for_all(cls, value: Any) -> Any:
         return (value,) if isinstance(value, int | float) else value
@@ -70,7 +74,7 @@ class ModelSettings(BaseModel):
         """A label file is looked for from `folder`."""
         values = {key.replace("-", "_"): value for key, value in values.items()}
         if isinstance(labels := values.get("labels"), str) and labels != "imagenet":
-            values["labels"] = str(folder / Path(labels).expanduser())
+            values["labels"] = str(folder / user_path(labels))
         try:
             return cls.model_validate(values)
         except ValidationError as error:

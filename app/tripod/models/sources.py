@@ -8,10 +8,13 @@ from typing import Any, Literal
 from tripod.errors import UserError
 from tripod.models import hub
 from tripod.models.formats import SUFFIXES, FileFormat, sniff
-from tripod.text import read_text
+from tripod.text import read_text, user_path
 
 DEFAULT_MODEL = "microsoft/resnet-50"
-_HUB_FILES = ("config.json", "preprocessor_config.json")
+GRAPHS = ("onnx", "tflite", "keras")
+"""The formats that torch does not run."""
+TENSORFLOW = (".tflite", ".keras", ".h5", ".hdf5")
+_HUB_FILES = ("config.json", "preprocessor_config.json", "processor_config.json")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -29,7 +32,18 @@ class Source:
         """All that decides what the model computes, except ONNX external data."""
         found = [self.path] if self.path.is_file() else _weight_files(self.path)
         described = [self.folder / name for name in _HUB_FILES if self.folder]
-        return found + [path for path in described if path.is_file()]
+        return found + [path for path in (*described, self.label_file) if path and path.is_file()]
+
+    @property
+    def label_file(self) -> Path | None:
+        """The one that Teachable Machine puts beside each of its exports."""
+        is_export = self.path.name in ("keras_model.h5", "keras_Model.h5", "model_unquant.tflite", "model.tflite")
+        return _existing(self.path.with_name("labels.txt")) if is_export else None
+
+    def processor_config(self) -> dict[str, Any]:
+        """transformers 5 keeps it inside another file, and prefers that."""
+        nested = self.hub_file("processor_config.json").get("image_processor")
+        return nested if isinstance(nested, dict) else self.hub_file("preprocessor_config.json")
 
     def hub_file(self, name: str) -> dict[str, Any]:
         return read_json(self.folder / name) if self.folder and (self.folder / name).is_file() else {}
@@ -48,13 +62,13 @@ def read_json(path: Path) -> dict[str, Any]:
 def split_name(argument: str) -> tuple[str | None, str]:
     """`NAME=SOURCE` as its two parts. An existing path is never split."""
     name, equals, location = argument.partition("=")
-    if not equals or Path(argument).expanduser().exists() or "/" in name:
+    if not equals or user_path(argument).exists() or "/" in name:
         return None, argument
     return name, location
 
 
 def default_name(location: str) -> str:
-    path = Path(location).expanduser()
+    path = user_path(location)
     if path.exists():
         return path.resolve().name if path.is_dir() else path.stem
     return path.stem if path.suffix in SUFFIXES else location.partition("@")[0].rstrip("/").rpartition("/")[2]
@@ -62,7 +76,7 @@ def default_name(location: str) -> str:
 
 def locate(location: str) -> Source:
     """May download."""
-    path = Path(location).expanduser()
+    path = user_path(location)
     if not path.exists():
         if not hub.HUB_ID.fullmatch(location) or path.suffix in SUFFIXES:
             raise UserError(
@@ -97,6 +111,9 @@ def locate_version(folder: Path, version: str, filename: str | None) -> Source:
 
 def _in_folder(folder: Path) -> Source:
     settings_path = _existing(folder / "tripod.toml")
+    onnx = [path for path in _files_in(folder / "onnx") + _files_in(folder) if path.name == "model.onnx"]
+    if onnx and _weight_files(folder) and not hub.has_torch():
+        return Source(format=sniff(onnx[0]), path=onnx[0], folder=folder, settings_path=settings_path)
     if (folder / "config.json").is_file() and (weights := _weight_files(folder)):
         config = read_json(folder / "config.json")
         for path in weights:
@@ -104,7 +121,8 @@ def _in_folder(folder: Path) -> Source:
         if "auto_map" in config:
             raise UserError(f"{folder} needs code of its own to load, which Tripod never runs; export it to ONNX")
         if "architecture" in config or "model_type" in config:
-            kind: Literal["timm", "transformers"] = "timm" if "architecture" in config else "transformers"
+            is_timm = "architecture" in config and config.get("model_type") != "timm_wrapper"
+            kind: Literal["timm", "transformers"] = "timm" if is_timm else "transformers"
             return Source(format=kind, path=folder, folder=folder, settings_path=settings_path)
     files = model_files(folder)
     if len(files) != 1:
@@ -142,7 +160,9 @@ def numbered(folder: Path) -> list[Path]:
 def _files_in(*places: Path) -> list[Path]:
     for place in places:
         if found := [path for path in sorted(place.glob("*")) if is_model_file(path)]:
-            return [path for path in found if path.name == "model.onnx"] or found
+            # A model may have been converted from the TensorFlow file that lies beside it.
+            usual = [path for path in found if path.suffix.lower() not in TENSORFLOW]
+            return [path for path in found if path.name == "model.onnx"] or usual or found
     return []
 
 
@@ -173,7 +193,13 @@ def _is_servable(path: Path) -> bool:
         return False
 
 
+def _usual_files(folder: Path) -> int:
+    """TensorFlow's files count only where there are no others."""
+    found = [path for path in folder.glob("*") if is_model_file(path)]
+    return len([path for path in found if path.suffix.lower() not in TENSORFLOW] or found)
+
+
 def is_model_folder(folder: Path) -> bool:
     if any((folder / name).is_file() for name in ("tripod.toml", "config.json", "config.pbtxt")):
         return bool(_weight_files(folder) or model_files(folder))
-    return [path.stem for path in model_files(folder)] == ["model"] and sum(map(is_model_file, folder.glob("*"))) <= 1
+    return [path.stem for path in model_files(folder)] == ["model"] and _usual_files(folder) <= 1

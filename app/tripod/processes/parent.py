@@ -20,7 +20,9 @@ from tripod.processes.door import Door, Parcel
 from tripod.processes.frames import Unpacker, pack
 
 # numpy's BLAS would start a spinning thread for each of the host's processors, in children that hardly use it.
-_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1"}
+# torch asks for the user's name as it loads, and a container's user may have none.
+_USER = {"USER": f"tripod-{os.getuid()}"} if hasattr(os, "getuid") else {}
+_ENVIRONMENT = {**_USER, "OPENBLAS_NUM_THREADS": "1"}
 # A process stuck inside a driver can outlive SIGKILL, and must not hold up its replacement.
 _EXIT_SECONDS = 5
 _LOWEST_PRIORITY = 19

@@ -16,6 +16,8 @@ _CPU_BATCHES = (2, 4)
 
 
 def load_checked(adapter: Adapter, order: Order) -> tuple[Session, Loaded]:
+    if order.model.tflite_path and adapter.device.backend != "cpu":
+        raise UnsupportedModel(f"{order.model.name} could not be converted to ONNX, and so runs only on cpu; use that")
     session, loaded = _load_at_precision(adapter, order)
     if order.device_framing is None:
         return session, loaded

@@ -58,6 +58,8 @@ def _verdict(session: Session, framing: Framing) -> tuple[bool, str]:
         return False, "only cuda, and the cpu with --engine torch, can decode"
     if framing.channels != 3 or framing.interpolation not in _INTERPOLATIONS:
         return False, f"it is for colour models that resize with {' or '.join(_INTERPOLATIONS)} interpolation"
+    if framing.pads:
+        return False, "it does not pad"
     files = [_sample(int(x * framing.width), int(y * framing.height), *rest) for x, y, *rest in _SAMPLES]
     try:
         places, batch = decoder.decode([jpeg for data in files if (jpeg := described(data, framing))])

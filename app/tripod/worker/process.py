@@ -12,7 +12,7 @@ from tripod.worker.link import FrontLink
 from tripod.worker.messages import Broken, Loaded, Notice, Order, Status
 from tripod.worker.queue import BatchSize
 from tripod_backends import Adapter, Device, Limits, Unavailable
-from tripod_backends.toolkit import adapter_class
+from tripod_backends.toolkit import adapter_class, move_driver_caches
 
 
 def _identity(device: Device) -> tuple[str, str | None]:
@@ -33,6 +33,7 @@ class Worker:
 
     def open(self, device: Device, limits: Limits) -> None:
         """Ids are positions in a list, and so move to other hardware when a device goes."""
+        move_driver_caches()
         kind = adapter_class(device.backend)
         found = [each for each in kind.devices() if _identity(each) == _identity(device)]
         if not found:

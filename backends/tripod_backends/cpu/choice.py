@@ -21,6 +21,8 @@ _WORTH_THREADS_SECONDS = 0.001
 
 
 def engine_for(model: Model) -> Create:
+    if model.tflite_path:
+        return _lite(model)
     if model.engine == "torch" or (model.engine == "auto" and not model.onnx_path):
         return _torch(model)
     if not model.onnx_path:
@@ -68,6 +70,16 @@ def _quantised(model: Model) -> Create:
         return _noting(plain, f"runs on ONNX Runtime, because {reason}", max_batch)
 
     return create
+
+
+def _lite(model: Model) -> Create:
+    if model.engine != "auto" or model.precision != "fp32":
+        raise UnsupportedModel(f"{model.name} runs only on LiteRT, as it is; leave --engine and --precision out")
+    try:
+        from tripod_backends.engines.litert import LiteSession
+    except ImportError as error:
+        raise UnsupportedModel("LiteRT is not installed; run: pip install 'tripod-server[tflite]'") from error
+    return lambda max_batch: LiteSession(model, threads=host.compute_threads(), max_batch=max_batch)
 
 
 def _open_vino(model: Model) -> Create:

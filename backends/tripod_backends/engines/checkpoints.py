@@ -1,17 +1,21 @@
 """Rebuilds a fine-tuned model from its state_dict and the name of its architecture."""
 
+import argparse
 import difflib
 import pickle
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path, PosixPath
 from typing import Any
 
+import numpy as np
 import torch
 
 from tripod_backends.errors import UnsupportedModel, brief
 
 State = Mapping[str, torch.Tensor]
 
+_SETTINGS = ("hyper_parameters", "hparams", "meta", "metadata", "config", "args")
+_CLASS_KEYS = ("class_to_idx", "idx_to_class", "id2label", "classes", "class_names", "CLASSES", "labels", "names")
 _NESTS = ("state_dict", "model_state_dict", "model", "model_state", "net", "network", "weights")
 
 
@@ -22,8 +26,9 @@ def module_from_checkpoint(path: Path, architecture: str) -> torch.nn.Module:
         raise UnsupportedModel(f"{path.name} holds no state_dict; save one with torch.save(model.state_dict(), ...)")
     # Two class counts show which tensors belong to the head, whatever it is called.
     seven, eleven = build(7).state_dict(), build(11).state_dict()
-    state = _without_prefix(state, seven)
-    heads = [key for key in seven if seven[key].shape != eleven[key].shape and key in state]
+    sized = [key for key in seven if seven[key].shape != eleven[key].shape]
+    state = _with_plain_head(_without_prefix(state, seven), seven, sized)
+    heads = [key for key in sized if key in state]
     if not heads:
         raise _mismatch(path, architecture, [key for key in seven if key not in state])
     module = build(state[heads[-1]].shape[0])
@@ -37,6 +42,38 @@ def module_from_checkpoint(path: Path, architecture: str) -> torch.nn.Module:
         raise _mismatch(path, architecture, wrong)
     module.load_state_dict(fitting, strict=False)
     return module
+
+
+def _with_plain_head(state: State, expected: State, head_keys: list[str]) -> State:
+    """Fine-tuning often puts the last layer in a `Sequential` behind a dropout, which changes only its name."""
+    renamed = dict(state)
+    for key in [key for key in head_keys if key.endswith(".weight") and key not in state]:
+        owner = key.partition(".")[0] + "."
+        others = {name.rpartition(".")[0] for name in state if name.startswith(owner) and name not in expected}
+        if len(others) == 1:
+            (layer,) = others
+            for name in [name for name in state if name.rpartition(".")[0] == layer]:
+                renamed[key.removesuffix("weight") + name.rpartition(".")[2]] = renamed.pop(name)
+    return renamed
+
+
+def saved_classes(path: Path) -> Iterator[Any]:
+    """The lists and mappings in a checkpoint whose keys say that they name the classes."""
+    saved = _read(path)
+    places = [saved, *(saved.get(key) for key in _SETTINGS)] if isinstance(saved, Mapping) else []
+    for place in places:
+        values = vars(place) if isinstance(place, argparse.Namespace) else place
+        for value in map(values.get, _CLASS_KEYS) if isinstance(values, Mapping) else ():
+            if isinstance(value, np.ndarray | list | tuple | Mapping):
+                yield value if isinstance(value, Mapping) else [*value]
+
+
+def _harmless() -> list[Any]:
+    """What training scripts store beside the weights, and can be built without running anything."""
+    numpy_makers: tuple[Any, Any] = np.float64(0).__reduce__()[0], np.empty(0).__reduce__()[0]
+    named = [(each, f"numpy.{core}.multiarray.{each.__name__}") for each in numpy_makers for core in ("core", "_core")]
+    types = {type(np.dtype(code)) for code in np.typecodes["All"] if code not in "OV"}
+    return [argparse.Namespace, PosixPath, np.ndarray, np.dtype, *types, *named]
 
 
 def _auxiliary(key: str) -> bool:
@@ -79,10 +116,7 @@ def _read(path: Path) -> Any:
             return load_file(path)
         file.seek(0)
         try:
-            import argparse
-
-            # Training scripts commonly store their parsed flags beside the weights.
-            with torch.serialization.safe_globals([argparse.Namespace]):
+            with torch.serialization.safe_globals(_harmless()):
                 return torch.load(file, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError as error:
             raise UnsupportedModel(

@@ -58,6 +58,9 @@ def keep_only(model: onnx.ModelProto, image: str, scores: str) -> list[str]:
     for index in reversed(range(len(graph.initializer))):
         if graph.initializer[index].name not in needed:
             del graph.initializer[index]
+    if not any(node.domain == "ai.onnx.ml" for node in graph.node):
+        for entry in [entry for entry in model.opset_import if entry.domain == "ai.onnx.ml"]:
+            model.opset_import.remove(entry)
     _replace(graph.input, [value for value in graph.input if value.name == image])
     _replace(graph.output, [value for value in graph.output if value.name == scores])
     return [f"kept the output {scores} and dropped {', '.join(dropped)}"] if dropped else []

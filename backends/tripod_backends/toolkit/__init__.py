@@ -1,13 +1,13 @@
 """What Tripod's own service uses besides the adapter interface. It imports no other submodule.
 
 The two ship in one wheel and change together, so these names are not promised to anyone else. Importing this module
-loads no runtime; `onnx_files`, `torch_files` and `kernels` each load theirs.
+loads no runtime; `onnx_files`, `torch_files`, `tflite_files` and `kernels` each load theirs.
 """
 
 from tripod_backends import host
 from tripod_backends.budget import size_text
 from tripod_backends.errors import brief
-from tripod_backends.folders import cache_folder
+from tripod_backends.folders import cache_folder, move_driver_caches
 from tripod_backends.jpegs import Geometry, Jpeg
 from tripod_backends.memo import LoadAgain, Memo
 from tripod_backends.model import Layout
@@ -29,6 +29,7 @@ __all__ = [
     "differs",
     "host",
     "matching",
+    "move_driver_caches",
     "relative_difference",
     "size_text",
     "tolerance",

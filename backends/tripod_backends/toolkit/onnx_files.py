@@ -2,7 +2,8 @@
 
 from tripod_backends.engines.batches import in_fixed_batches, padded
 from tripod_backends.engines.ort import OrtSession, Provider, create_session, translated
-from tripod_backends.graph import repair, signature
+from tripod_backends.graph import ends, repair, signature
+from tripod_backends.graph.choice import score_output
 from tripod_backends.graph.signature import DeclaredInput, layouts_for
 from tripod_backends.graph.static import specialise
 
@@ -11,10 +12,12 @@ __all__ = [
     "OrtSession",
     "Provider",
     "create_session",
+    "ends",
     "in_fixed_batches",
     "layouts_for",
     "padded",
     "repair",
+    "score_output",
     "signature",
     "specialise",
     "translated",

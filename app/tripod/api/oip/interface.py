@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from tripod.devices.routes import ServedModel
 from tripod.errors import RequestError
+from tripod.models.sources import GRAPHS
 from tripod.models.triton import Declared, Signature
 from tripod_backends import ImageInput
 
@@ -62,7 +63,7 @@ class Interface:
 def interface(model: ServedModel) -> Interface:
     prepared, signature = model.prepared, model.entry.signature or Signature()
     facts, image, is_batched = prepared.facts, prepared.model.input, signature.max_batch_size != 0
-    is_torch, one = prepared.source.format != "onnx", image.shape(1)[1:]
+    is_torch, one = prepared.source.format not in GRAPHS, facts.own_shape or image.shape(1)[1:]
     own = [(facts.output_name, [prepared.classes], "float32"), *facts.other_outputs]
     declared = {each.name: each for each in signature.outputs}
     first = (

@@ -1,5 +1,6 @@
 """The importer process's one entry point."""
 
+import dataclasses
 import importlib.util
 import logging
 import warnings
@@ -8,15 +9,26 @@ from pathlib import Path
 from tripod.errors import CacheFull, UserError
 from tripod.models.external import read_onnx
 from tripod.models.facts import Facts, Wishes
-from tripod.models.importers import resnet
+from tripod.models.importers import processors, resnet
 from tripod.models.importers.hints import Hints, hub_hints
 from tripod.models.importers.onnx_graph import import_graph
 from tripod.models.pruning import is_full
 from tripod.models.sources import Source
-from tripod_backends import BackendError
+from tripod_backends import BackendError, UnsupportedModel
 from tripod_backends.toolkit import brief
 
-_NEEDS = {"transformers": ["transformers"], "timm": ["timm"], "state_dict": ["torchvision", "timm"]}
+_TORCH = ["torch", "onnxscript"]
+_NEEDS: dict[str, tuple[str, list[str]]] = {
+    "onnx": ("", []),
+    "torchscript": ("torch", _TORCH),
+    "export": ("torch", _TORCH),
+    "transformers": ("torch", [*_TORCH, "transformers"]),
+    "timm": ("torch", [*_TORCH, "timm"]),
+    "state_dict": ("torch", [*_TORCH, "torchvision", "timm"]),
+    "tflite": ("tflite", ["ai_edge_litert"]),
+    "keras": ("keras", ["tensorflow", "tf_keras", "tf2onnx"]),
+}
+"""For each format, the extra that it needs and the packages that show it is there."""
 
 
 class Importer:
@@ -41,17 +53,34 @@ class Importer:
 
 def _import(source: Source, wishes: Wishes, folder: Path) -> Facts:
     config = source.hub_file("config.json")
-    hints: Hints = hub_hints(config, source.hub_file("preprocessor_config.json"))
-    if source.format == "onnx":
-        return import_graph(read_onnx(source.path), wishes, hints, folder)
-    if source.format == "transformers" and resnet.can_import(source.path, config):
-        return import_graph(resnet.import_resnet(source.path, config), wishes, hints, folder)
-    for package in ["torch", "onnxscript", *_NEEDS.get(source.format, [])]:
-        if importlib.util.find_spec(package) is None:
-            raise UserError(
-                f"{source.path} is a {source.format} model, which needs {package}; "
-                "run: pip install 'tripod-server[torch]'"
-            )
-    from tripod.models.importers.torch_export import import_torch
+    is_resnet = source.format == "transformers" and resnet.can_import(source.path, config)
+    extra, packages = ("", []) if is_resnet else _NEEDS[source.format]
+    if missing := [package for package in packages if importlib.util.find_spec(package) is None]:
+        raise UserError(
+            f"{source.path} is a {source.format} model, which needs {missing[0]}; "
+            f"run: pip install 'tripod-server[{extra}]'"
+        )
+    if source.format in ("keras", "tflite"):
+        from tripod.models.importers import tensorflow_files
 
-    return import_torch(source, wishes, hints, folder)
+        convert = tensorflow_files.import_keras if source.format == "keras" else tensorflow_files.import_tflite
+        return convert(source, wishes, folder)
+    hints: Hints = hub_hints(config, source.processor_config())
+    unmatched = None
+    if preprocess := processors.transformers_processor(source):
+        hints, unmatched = processors.proven(hints, preprocess, config.get("model_type"))
+    if source.format == "onnx":
+        facts = import_graph(read_onnx(source.path), wishes, hints, folder)
+    elif is_resnet:
+        facts = import_graph(resnet.import_resnet(source.path, config), wishes, hints, folder, proven=True)
+    else:
+        from tripod.models.importers.torch_export import import_torch
+
+        try:
+            facts = import_torch(source, wishes, hints, folder)
+        except UnsupportedModel as error:
+            if is_full(error) or source.format != "transformers":
+                raise
+            cause = f"{unmatched}; choose a model that takes plain pixels" if unmatched else error
+            raise UnsupportedModel(f"it is a {config.get('model_type')} model, and {cause}") from error
+    return dataclasses.replace(facts, unmatched=facts.unmatched or unmatched)

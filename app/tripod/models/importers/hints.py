@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from tripod.models.importers.processor_defaults import DEFAULTS, completed, kind_of
 from tripod.models.labels import from_structure, parse_labels
 
 Hints = list[tuple[str, dict[str, Any]]]
@@ -14,7 +15,7 @@ _ONNX_RANGES = {"nominalrange_0_255": (0, 255), "normalized_0_1": (0, 1), "norma
 
 
 def hub_hints(config: Mapping[str, Any], preprocessor: Mapping[str, Any]) -> Hints:
-    values = transformers_recipe(preprocessor) if preprocessor else {}
+    values = transformers_recipe(completed(preprocessor)) if preprocessor else {}
     if "pretrained_cfg" in config or "architecture" in config:
         described = {**config, **config.get("pretrained_cfg", {})}
         values = timm_recipe(described)
@@ -32,21 +33,26 @@ def hub_hints(config: Mapping[str, Any], preprocessor: Mapping[str, Any]) -> Hin
         config.get("problem_type", "")
     ):
         values["activation"] = activation
-    return [("hub file", values)] if values else []
+    # What is read from the config of a processor that is not known may be wrong.
+    is_known = not preprocessor or kind_of(preprocessor) in ("", *DEFAULTS)
+    facts = {key: value for key, value in values.items() if is_known or key in ("labels", "activation")}
+    return [(origin, each) for origin, each in (("guess", {} if is_known else values), ("hub file", facts)) if each]
 
 
 def timm_recipe(config: Mapping[str, Any]) -> dict[str, Any]:
     if "input_size" not in config:
         return {}
+    mean, mode = tuple(config.get("mean", (0.485, 0.456, 0.406))), config.get("crop_mode")
     return {
+        **({"pad_colour": tuple(round(255 * each) for each in mean), "pad_last": True} if mode == "border" else {}),
         "channels": config["input_size"][0],
         "size": tuple(config["input_size"][1:]),
-        "resize": "squash" if config.get("crop_mode") == "squash" else "crop",
+        "resize": {"squash": "squash", "border": "pad"}.get(mode or "", "crop"),
         "crop_fraction": min(1.0, config.get("crop_pct") or 0.875),
         "interpolation": config["interpolation"] if config.get("interpolation") in _PILLOW_FILTERS else "bicubic",
         "channel_order": "rgb",
         "range": (0, 1),
-        "mean": tuple(config.get("mean", (0.485, 0.456, 0.406))),
+        "mean": mean,
         "std": tuple(config.get("std", (0.229, 0.224, 0.225))),
     }
 
@@ -89,7 +95,8 @@ def _transformers_geometry(config: Mapping[str, Any]) -> dict[str, Any]:
     if edge and (crop or isinstance(size, Mapping)):
         scaled = int(edge * 256 / 224) if kind.startswith("Levit") else edge
         crop = crop or (edge, edge)
-        return {"size": crop, "resize": "crop", "crop_fraction": min(1.0, min(crop) / scaled)}
+        border = {"pad_colour": (0,)} if min(crop) > scaled else {}
+        return {"size": crop, "resize": "crop", "crop_fraction": min(2.0, min(crop) / scaled), **border}
     whole_size = _height_and_width(size)
     crop = crop or whole_size
     return {"size": crop, "resize": "squash", "crop_fraction": min(1.0, crop[0] / whole_size[0])}

@@ -12,13 +12,16 @@ import onnx
 
 from tripod.models.facts import MODEL_FILE, Facts, Wishes
 from tripod.models.importers import outputs as other
-from tripod.models.importers.hints import Hints, metadata_hints
-from tripod.models.importers.shapes import Candidate, candidates, check_vector, looks_like_probabilities
-from tripod_backends import ImageInput, UnsupportedModel
+from tripod.models.importers.edges import adapt
+from tripod.models.importers.hints import Hints, hinted, metadata_hints
+from tripod.models.importers.shapes import Candidate, candidates, check_vector, looks_like_probabilities, sample_input
+from tripod_backends import ImageInput, Model, UnsupportedModel
 from tripod_backends.toolkit import brief, differs, host, tolerance
 from tripod_backends.toolkit.onnx_files import (
+    OrtSession,
     Provider,
     create_session,
+    ends,
     in_fixed_batches,
     repair,
     signature,
@@ -32,12 +35,22 @@ _PROTOBUF_LIMIT_BYTES = 1900 << 20
 _QUANTISED = frozenset({"QuantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul"})
 
 
-def import_graph(model: onnx.ModelProto, wishes: Wishes, hints: Hints, folder: Path) -> Facts:
-    hints = [*metadata_hints({entry.key: entry.value for entry in model.metadata_props}), *hints]
+def import_graph(model: onnx.ModelProto, wishes: Wishes, hints: Hints, folder: Path, *, proven: bool = False) -> Facts:
+    """`proven` hints come from running the model's own library, so nothing in the graph can correct them."""
     model, repairs = repair.modernise(model)
+    edges = adapt(model, wishes)
+    metadata = metadata_hints({entry.key: entry.value for entry in model.metadata_props})
+    hints = [*([("graph", edges.hints)] if edges.hints else []), *metadata, *hints]
+    facts = _with_outputs(model, wishes, hints, folder, repairs + edges.repairs)
+    return replace(facts, own_shape=edges.own_shape, hints=hints if proven else facts.hints)
+
+
+def _with_outputs(model: onnx.ModelProto, wishes: Wishes, hints: Hints, folder: Path, repairs: list[str]) -> Facts:
+    own_labels = hinted(hints, "labels")[0]
+    labels = wishes.label_count or (len(own_labels) if isinstance(own_labels, list) else None)
     kept = wishes.keep_outputs or ()
     image_name = signature.image_input(model, wishes.input).name
-    scores = other.score_output(model, wishes.output, kept)
+    scores = other.scores_among(model, wishes.output, kept, labels)
     if not (names := other.wanted_names(model, scores, kept)):
         return _import(model, image_name, scores, wishes, hints, folder, repairs)
     facts = _import(copy.deepcopy(model), image_name, scores, wishes, hints, folder, repairs)
@@ -57,14 +70,7 @@ def _with_others(
     model: onnx.ModelProto, facts: Facts, names: list[str], named: bool, folder: Path, repairs: list[str]
 ) -> Facts | None:
     """`facts` are those of the scores alone. None if no other output is worth keeping."""
-    image = ImageInput(
-        name=facts.input_name,
-        height=facts.height,
-        width=facts.width,
-        channels=facts.channels,
-        layout=facts.layout,
-        dtype=facts.dtype,
-    )
+    image = sample_input(facts)
     dims = signature.image_input(model, image.name).dims
     if len(dims) == 3:
         raise UnsupportedModel("its input has no batch axis, so it can give only the scores; name only that output")
@@ -142,9 +148,10 @@ def _import(
     repair.declare_input(model, [fixed_batch or "images", *image.shape(1)[1:]])
     _save(model, folder)
 
-    if image.dtype == "uint8" or signature.rescales_input(graph):
-        hints = [("graph", {"range": (0, 255)}), *hints]
-        hints = hints[:1] + [(origin, _without_scaling(values)) for origin, values in hints[1:]]
+    white = 255 if image.dtype == "uint8" else ends.expected_white(graph)
+    # A range that the graph's own metadata gives is better than one that is worked out.
+    if white and (image.dtype == "uint8" or hinted(hints, "range")[1] != "graph"):
+        hints = [("graph", {"range": (0, white)}), *((origin, _without_scaling(values)) for origin, values in hints)]
     origins = {key: "settings" if getattr(wishes, key) else "graph" for key in ("input", "output")}
     return Facts(
         input_name=image.name,
@@ -158,13 +165,24 @@ def _import(
         weight_bytes=sum(value.nbytes for value in graph.constants.values()),
         activation_bytes_per_image=graph.peak_activation_bytes() // (wired or 1),
         origins={**origins, **chosen.origins},
-        final_activation=signature.final_activation(graph)
-        or ("softmax" if looks_like_probabilities(expected) else None),
+        final_activation=ends.final_activation(graph) or ("softmax" if looks_like_probabilities(expected) else None),
         quantised=quantised,
         fixed_batch=fixed_batch,
         repairs=repairs,
         hints=hints,
     )
+
+
+def scores_of(facts: Facts, folder: Path, image: ImageInput, pixels: np.ndarray) -> np.ndarray:
+    """What the imported graph answers."""
+    model = Model(
+        name="its ONNX form",
+        input=replace(image, name=facts.input_name),
+        outputs=facts.all_outputs,
+        onnx_path=folder / MODEL_FILE,
+        fixed_batch=facts.fixed_batch,
+    )
+    return OrtSession(model, threads=host.compute_threads(), max_batch=len(pixels)).run(pixels)[:, : facts.outputs]
 
 
 def _without_scaling(values: dict[str, object]) -> dict[str, object]:

@@ -9,7 +9,7 @@ from onnx import TensorProto, helper
 
 from tripod.models.facts import OtherOutput
 from tripod_backends import UnsupportedModel
-from tripod_backends.toolkit.onnx_files import signature
+from tripod_backends.toolkit.onnx_files import score_output
 
 JOINED = "tripod::outputs"
 ALL = ("*",)
@@ -18,14 +18,14 @@ _MOST_VALUES = 1 << 20
 _MOST_UNNAMED_VALUES = 1 << 15
 
 
-def score_output(model: onnx.ModelProto, wanted: str | None, kept: Sequence[str]) -> str:
+def scores_among(model: onnx.ModelProto, wanted: str | None, kept: Sequence[str], labels: int | None) -> str:
     """Where it is a toss-up between outputs that were listed, the first holds the scores."""
     try:
-        return signature.score_output(model, wanted)
+        return score_output(model, wanted, labels)
     except UnsupportedModel:
         if wanted or not kept or kept == ALL:
             raise
-        return signature.score_output(model, kept[0])
+        return score_output(model, kept[0])
 
 
 def wanted_names(model: onnx.ModelProto, scores: str, kept: Sequence[str]) -> list[str]:

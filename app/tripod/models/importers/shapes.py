@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tripod.models.facts import Wishes
+from tripod.models.facts import Facts, Wishes
 from tripod.models.importers.hints import Hints, hinted
 from tripod_backends import ImageInput, UnsupportedModel
 from tripod_backends.toolkit.onnx_files import DeclaredInput, layouts_for
@@ -50,6 +50,22 @@ def candidates(declared: DeclaredInput, wishes: Wishes, hints: Hints) -> Iterato
                     bias=(0.0,) if declared.dtype == "uint8" else (-2.0,),
                 )
                 yield Candidate(image, {"layout": layout_origin, "size": "graph" if height and width else size_origin})
+
+
+def sample_input(facts: Facts) -> ImageInput:
+    """For checks. It feeds the range that the graph is known to want, or else values around zero."""
+    span = (0, 255) if facts.dtype == "uint8" else hinted(facts.hints, "range")[0] or (-2, 2)
+    mean, std = (float(np.mean(hinted(facts.hints, key)[0] or usual)) for key, usual in (("mean", 0), ("std", 1)))
+    return ImageInput(
+        name=facts.input_name,
+        height=facts.height,
+        width=facts.width,
+        channels=facts.channels,
+        layout=facts.layout,
+        dtype=facts.dtype,
+        scale=((span[1] - span[0]) / 255 / std,),
+        bias=((span[0] - mean) / std,),
+    )
 
 
 def check_vector(output: np.ndarray, images: int) -> int:

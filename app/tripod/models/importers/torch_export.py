@@ -7,7 +7,7 @@ import zipfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx
@@ -15,29 +15,34 @@ import torch
 
 from tripod.models.external import read_onnx
 from tripod.models.facts import MODEL_FILE, Facts, Wishes
-from tripod.models.importers.hints import Hints, hub_hints, metadata_hints, timm_recipe
-from tripod.models.importers.onnx_graph import import_graph
+from tripod.models.importers import processors
+from tripod.models.importers.hints import Hints, metadata_hints, timm_recipe
+from tripod.models.importers.onnx_graph import import_graph, scores_of
 from tripod.models.importers.shapes import Candidate, candidates, check_vector, looks_like_probabilities
+from tripod.models.labels import from_structure
 from tripod.models.pruning import is_full
 from tripod.models.sources import Source
-from tripod_backends import ImageInput, Model, TorchSource, UnsupportedModel
+from tripod_backends import ImageInput, TorchSource, UnsupportedModel
 from tripod_backends.toolkit import brief, differs, host, relative_difference, tolerance
-from tripod_backends.toolkit.onnx_files import DeclaredInput, OrtSession, in_fixed_batches
-from tripod_backends.toolkit.torch_files import Classifier, open_module, translated
+from tripod_backends.toolkit.onnx_files import DeclaredInput, in_fixed_batches
+from tripod_backends.toolkit.torch_files import Classifier, open_module, saved_classes, translated
 
 _INPUT = "images"
 _TRAINING = "it was probably saved in training mode; call model.eval() before tracing or exporting it"
 
 
 def import_torch(source: Source, wishes: Wishes, hints: Hints, folder: Path) -> Facts:
-    assert source.format != "onnx"
     if wishes.input or wishes.output:
         raise UnsupportedModel("the `input` and `output` settings are for ONNX files; remove them")
     torch.set_num_threads(host.compute_threads())
     with translated("opening it (if another version of torch saved it, export it to ONNX there)", UnsupportedModel):
-        own = TorchSource(format=source.format, path=source.path, architecture=wishes.architecture)
+        own = TorchSource(format=cast(Any, source.format), path=source.path, architecture=wishes.architecture)
         module = open_module(own, torch.device("cpu"))
-    hints = _library_hints(source, module, wishes) or hints
+    hints, unmatched = _file_hints(source, module, wishes) or hints, None
+    if source.format == "timm":
+        hints, unmatched = processors.proven(
+            hints, processors.timm_transform(module), source.hub_file("config.json")["architecture"]
+        )
     declared = _declared(module)
     classifier = Classifier(module)
 
@@ -47,7 +52,7 @@ def import_torch(source: Source, wishes: Wishes, hints: Hints, folder: Path) -> 
         return np.array((output.float() if output.is_floating_point() else output).numpy())
 
     chosen, images, outputs = _accepted(run, list(candidates(declared, wishes, hints)), declared.dims[0])
-    image = chosen.image
+    image, hints = chosen.image, [*hints, *_saved_labels(source, outputs)]
     pixels = image.sample(3)
 
     def scores(size: int | None) -> np.ndarray:
@@ -71,7 +76,7 @@ def import_torch(source: Source, wishes: Wishes, hints: Hints, folder: Path) -> 
     example = torch.from_numpy(image.tensor(image.sample(fixed_batch or 2)))
     try:
         graph = _export(module if others else classifier, example, others, free=fixed_batch is None)
-        facts = import_graph(graph, settled, hints, folder)
+        facts = import_graph(graph, settled, hints, folder, proven=source.format in ("timm", "transformers"))
         _compare(facts, folder, image, pixels, expected)
     except Exception as error:  # Exporters fail in every possible way, and torch can still run the model.
         if is_full(error):
@@ -99,7 +104,7 @@ def import_torch(source: Source, wishes: Wishes, hints: Hints, folder: Path) -> 
             hints=hints,
         )
     origins = {"input": "graph", "output": "graph", **chosen.origins}
-    return dataclasses.replace(facts, origins=origins, torch_fixed_batch=fixed_batch)
+    return dataclasses.replace(facts, origins=origins, unmatched=unmatched, torch_fixed_batch=fixed_batch)
 
 
 def _accepted(
@@ -153,26 +158,11 @@ def _export(
 
 
 def _compare(facts: Facts, folder: Path, image: ImageInput, pixels: np.ndarray, expected: np.ndarray) -> None:
-    model = Model(
-        name="the export",
-        input=dataclasses.replace(image, name=facts.input_name),
-        outputs=facts.all_outputs,
-        onnx_path=folder / MODEL_FILE,
-        fixed_batch=facts.fixed_batch,
-    )
-    found = OrtSession(model, threads=host.compute_threads(), max_batch=len(pixels)).run(pixels)[:, : facts.outputs]
-    if (difference := relative_difference(found, expected)) > tolerance(image.dtype):
+    if (difference := relative_difference(scores_of(facts, folder, image, pixels), expected)) > tolerance(image.dtype):
         raise UnsupportedModel(f"the exported graph's scores differ from torch's by {difference:.2g}")
 
 
-def _library_hints(source: Source, module: Any, wishes: Wishes) -> Hints:
-    """What the model's library knows and its files leave out, such as a processor's defaults."""
-    if source.format == "transformers" and source.hub_file("preprocessor_config.json"):
-        from transformers import AutoImageProcessor
-
-        with suppress(Exception):  # The file alone then has to do.
-            processor = AutoImageProcessor.from_pretrained(source.path, trust_remote_code=False, local_files_only=True)
-            return hub_hints(source.hub_file("config.json"), json.loads(processor.to_json_string()))
+def _file_hints(source: Source, module: Any, wishes: Wishes) -> Hints:
     if source.format == "torchscript":
         with zipfile.ZipFile(source.path) as archive, suppress(ValueError, AttributeError):
             for name in archive.namelist():
@@ -183,6 +173,14 @@ def _library_hints(source: Source, module: Any, wishes: Wishes) -> Hints:
         # Fine-tuning usually keeps the architecture's preprocessing, but the checkpoint does not say.
         library, _, name = (wishes.architecture or "").partition(":")
         return [("guess", timm_recipe(module.pretrained_cfg) if library == "timm" else _torchvision_recipe(name))]
+    return []
+
+
+def _saved_labels(source: Source, outputs: int) -> Hints:
+    for saved in saved_classes(source.path) if source.format == "state_dict" else ():
+        with suppress(ValueError):
+            if len(labels := from_structure(saved)) == outputs and len(set(labels)) > 1:
+                return [("checkpoint", {"labels": labels})]
     return []
 
 

@@ -1,0 +1,146 @@
+"""Imports TensorFlow Lite and Keras files as ONNX, and proves the result against their own runtimes."""
+
+import dataclasses
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tripod.models.facts import MODEL_FILE, TFLITE_FILE, Facts, Wishes
+from tripod.models.importers import tflite_metadata
+from tripod.models.importers.edges import usual_range
+from tripod.models.importers.hints import Hints
+from tripod.models.importers.onnx_graph import import_graph, scores_of
+from tripod.models.importers.shapes import candidates, check_vector, looks_like_probabilities, sample_input
+from tripod.models.labels import load_labels
+from tripod.models.pruning import is_full
+from tripod.models.sources import Source
+from tripod_backends import UnsupportedModel
+from tripod_backends.toolkit import brief, host, relative_difference, tolerance
+from tripod_backends.toolkit.onnx_files import DeclaredInput
+
+_OPSET = 17
+_SAMPLES = 3
+# Runtimes round 8-bit sums differently, by a step here and there.
+_QUANTISED_TOLERANCE = 0.05
+_TEACHABLE_MACHINE = {
+    "resize": "crop",
+    "crop_fraction": 1.0,
+    "interpolation": "lanczos",
+    "channel_order": "rgb",
+    "range": (-1, 1),
+}
+_TO_TFLITE = "convert it with tf.lite.TFLiteConverter, and serve that"
+_QUIET = {"TF_CPP_MIN_LOG_LEVEL": "3", "CUDA_VISIBLE_DEVICES": "-1", "TF_ENABLE_ONEDNN_OPTS": "0"}
+
+
+def import_keras(source: Source, wishes: Wishes, folder: Path) -> Facts:
+    from tripod.models.importers.keras_files import open_network
+
+    os.environ.update(_QUIET, KERAS_BACKEND="tensorflow")
+    network = open_network(source.path)
+    import tensorflow as tf
+    import tf2onnx
+
+    if len(network.inputs) != 1:
+        raise UnsupportedModel(f"it has {len(network.inputs)} inputs; save it with the image as its only one")
+    (image,) = network.inputs
+    names = getattr(network, "output_names", None) or ["scores"]
+    spec = tf.TensorSpec([None, *image.shape[1:]], image.dtype, "images")
+
+    def forward(images: Any) -> dict[str, Any]:
+        outputs = network(images, training=False)
+        return outputs if isinstance(outputs, dict) else dict(zip(names, tf.nest.flatten(outputs), strict=True))
+
+    try:
+        graph = tf2onnx.convert.from_function(tf.function(forward), [spec], opset=_OPSET)[0]
+    except Exception as error:  # Converters fail in every possible way.
+        raise UnsupportedModel(f"it cannot be converted to ONNX ({brief(error, 300)}); {_TO_TFLITE}") from error
+    facts = import_graph(graph, wishes, _beside(source), folder)
+    _compare(
+        facts, folder, lambda tensor: forward(tf.constant(tensor))[facts.output_name].numpy(), tolerance(facts.dtype)
+    )
+    return facts
+
+
+def import_tflite(source: Source, wishes: Wishes, folder: Path) -> Facts:
+    os.environ.update(_QUIET)
+    from tripod_backends.toolkit.tflite_files import LiteModel
+
+    lite = LiteModel(source.path, host.compute_threads())
+    given = lite.inputs[0]
+    own = tflite_metadata.settings(source.path, takes_pixels=given["dtype"] == np.uint8)
+    hints = [("graph", own)] if own else _beside(source)
+    is_quantised = any(each["dtype"] in (np.int8, np.uint8) for each in (*lite.inputs, *lite.outputs))
+    try:
+        import tf2onnx
+
+        facts = import_graph(tf2onnx.convert.from_tflite(str(source.path), opset=_OPSET)[0], wishes, hints, folder)
+        place = [each["name"] for each in lite.outputs].index(facts.output_name)
+        allowed = _QUANTISED_TOLERANCE if is_quantised or facts.quantised else tolerance(facts.dtype)
+        _compare(facts, folder, lambda tensor: lite.run(tensor, place), allowed)
+    except Exception as error:  # Converters fail in every possible way, and LiteRT can still run the model.
+        if is_full(error):
+            raise
+        (folder / MODEL_FILE).unlink(missing_ok=True)
+        shutil.copyfile(source.path, folder / TFLITE_FILE)
+        facts = _as_it_is(lite, wishes, hints, brief(error, 300))
+        return dataclasses.replace(facts, quantised=is_quantised, weight_bytes=source.path.stat().st_size)
+    return facts
+
+
+def _as_it_is(lite: Any, wishes: Wishes, hints: Hints, reason: str) -> Facts:
+    given, wanted = lite.inputs[0], lite.outputs[0]
+    if (len(lite.inputs), len(lite.outputs), len(given["shape"])) != (1, 1, 4):
+        raise UnsupportedModel(f"{reason}. Without converting it, it needs one batch of images in and one output")
+    dtype = "uint8" if given["dtype"] == np.uint8 else "float32"
+    declared = DeclaredInput(name=given["name"], dims=tuple(map(int, given["shape"])), dtype=dtype)
+    chosen, images = next(candidates(declared, wishes, hints)), int(given["shape"][0])
+    image, (scale, zero) = chosen.image, given["quantization"]
+    scores = lite.run(image.tensor(image.sample(images)))
+    outputs = check_vector(scores, images)
+    if dtype == "uint8":
+        hints = [*hints, ("graph", {"range": (0, 255)})]
+    elif given["dtype"] == np.int8 and (span := usual_range((scale or 1) * (-128 - zero), (scale or 1) * (127 - zero))):
+        hints = [("graph", {"range": span}), *hints]
+    # Quantised probabilities do not add up to 1, so the last operator says more.
+    ending = {"SOFTMAX": "softmax", "LOGISTIC": "sigmoid"}.get(lite.last_operator())
+    return Facts(
+        input_name=image.name,
+        output_name=wanted["name"],
+        layout=image.layout,
+        dtype=dtype,
+        channels=image.channels,
+        height=image.height,
+        width=image.width,
+        outputs=outputs,
+        weight_bytes=0,
+        activation_bytes_per_image=0,  # It takes one batch of its own size at a time.
+        origins={"input": "graph", "output": "graph", **chosen.origins},
+        final_activation=ending or ("softmax" if looks_like_probabilities(scores.reshape(images, -1)) else None),
+        fixed_batch=images,
+        no_onnx=reason,
+        tflite=True,
+        hints=hints,
+    )
+
+
+def _beside(source: Source) -> Hints:
+    """Teachable Machine numbers the lines of its label file, and all its image models are fed alike."""
+    if not (path := source.label_file):
+        return []
+    is_teachable = path.read_bytes().lstrip(b"\xef\xbb\xbf").startswith(b"0 ")
+    recipe = [("Teachable Machine", _TEACHABLE_MACHINE)] if is_teachable else []
+    return [*recipe, (path.name, {"labels": load_labels(str(path), 0)})]
+
+
+def _compare(facts: Facts, folder: Path, run: Callable[[np.ndarray], np.ndarray], allowed: float) -> None:
+    image = sample_input(facts)
+    pixels = image.sample(_SAMPLES)
+    shape = [-1, *(facts.own_shape or image.shape(1)[1:])]
+    expected = np.concatenate([run(image.tensor(each[None]).reshape(shape)).reshape(1, -1) for each in pixels])
+    if (difference := relative_difference(scores_of(facts, folder, image, pixels), expected)) > allowed:
+        raise UnsupportedModel(f"its conversion to ONNX gives scores that differ from its own by {difference:.2g}")
