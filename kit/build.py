@@ -18,7 +18,7 @@ HOST = {name: name for name in ("torch", "torchvision", "timm", "numpy", "onnx",
 """The modules that the host must have, each with its package."""
 _LEFT_TO_THE_HOST = {*HOST.values(), "onnxruntime-gpu", "huggingface-hub", "safetensors", "protobuf", "pyyaml"}
 # Without their dependencies, which are the host's or are listed here.
-_ALONE = ["onnxscript", "onnx-ir", "pyopencl", "pytools", "siphash24", "pi-heif"]
+_ALONE = ["onnxscript", "onnx-ir", "pyopencl", "pytools", "siphash24", "pi-heif", "tifffile"]
 _FOR_THE_KIT = ["pytest", "httpx"]
 _SOURCES = [
     *("kit", "pyproject.toml", "benchmarks/__init__.py", "benchmarks/peers.py", "benchmarks/timing.py"),

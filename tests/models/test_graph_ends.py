@@ -96,6 +96,12 @@ def row_of(shape):
     return graph(nodes, {"x": ["n", *shape]}, {"y": ["n", 2]}, {"w": weights}, 13)
 
 
+GREY_OF_ANY_SIZE = graph(
+    [node("ReduceMean", "x", "a", axes=[1, 2]), node("Flatten", "a", "y")],
+    {"x": ["n", "h", "w"]},
+    {"y": ["n", 1]},
+    opset=13,
+)
 NORMALISE = [node("Sub", "a mean", "b"), node("Div", "b std", "planes")]
 TWO_HEADS = network(
     after=[node("MatMul", "f two_of", "a"), node("MatMul", "f eye", "b")], outputs={"a": ["n", 2], "b": ["n", 3]}
@@ -110,6 +116,7 @@ CASES = {
     "quantised uint8": (quantised(TensorProto.UINT8, "uint8_zero"), "", softmax(SHARES)),
     "quantised int8": (quantised(TensorProto.INT8, "int8_zero"), "", softmax(SHARES)),
     "grey with no channel": (row_of([28, 28]), PLAIN, softmax([GREY, 0])),
+    "grey of any size": (GREY_OF_ANY_SIZE, PLAIN + "size = 20", sigmoid(np.array([GREY]))),
     "flat grey": (row_of([784]), PLAIN, softmax([GREY, 0])),
     "flat planes": (row_of([3072]), PLAIN + 'layout = "nchw"', softmax([SHARES[0], 0])),
     "flat pixels": (row_of([3072]), PLAIN + 'layout = "nhwc"', softmax([SHARES.mean(), 0])),

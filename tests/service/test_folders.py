@@ -91,6 +91,13 @@ def test_a_named_source_must_be_sound_and_a_folder_must_hold_something_that_is(t
         assert (done.returncode, "cut.onnx" in done.stderr.splitlines()[-1]) == (1, True)
 
 
+def test_a_file_that_cannot_be_imported_does_not_make_the_only_model_need_its_name(tmp_path):
+    put(tmp_path / "good.onnx")
+    truncated(tmp_path / "cut.onnx")
+    with serving(tmp_path, "--device", "cpu") as server:
+        assert server.post("/v1/classify", content=flat(1)).json()["model"] == "good"
+
+
 def test_a_failed_first_load_speaks_of_no_old_model(tmp_path):
     put(tmp_path / "good.onnx")
     put(tmp_path / "endless.onnx", float("inf"))

@@ -163,6 +163,8 @@ def _expand(argument: str, skipped: dict[str, str]) -> dict[str, tuple[str, bool
     if not repository.is_collection(location):
         return {default_name(location) if name is None else name: (location, False)}
     paths, others = repository.contents(user_path(location))
+    if name is not None:  # A model may have been converted from the TensorFlow file that lies beside it.
+        paths = [path for path in paths if path.suffix.lower() not in TENSORFLOW] or paths
     if name is not None and len(paths) > 1:
         raise UserError(f"{location} holds {len(paths)} models, so it cannot be called {name}; leave the name out")
     found: dict[str, tuple[str, bool]] = {}

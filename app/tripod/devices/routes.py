@@ -179,8 +179,10 @@ class Routes:
             raise RequestError("no_device", "the server is still loading; wait until /health/ready answers 200")
         if name is not None and name in self.models:
             return self.models[name]
-        if not name and len(self.models) == 1:
-            return next(iter(self.models.values()))
+        if not name:  # A file that could not even be imported does not count beside one that is served.
+            sound = [each for each in self.models.values() if each.default.key or each.default.state != "failed"]
+            if len(found := sound or [*self.models.values()]) == 1:
+                return found[0]
         if name and name in self.skipped:
             raise RequestError("model_not_found", f"{name} is not served: {self.skipped[name]}")
         names = listing([name for name, model in self.models.items() if model.default.answers])

@@ -210,8 +210,8 @@ def _reshape_input(editor: _Editor, image: onnx.ValueInfoProto, edges: Edges, wi
     if not dims or kind not in (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.UINT8, TensorProto.INT8):
         return
     shape: Sequence[int | None]
-    if len(dims) == 3 and dims[0] not in (1, 3) and dims[2] not in (1, 3) and dims[1] and dims[2]:
-        shape, own = (1, dims[1], dims[2]), [dims[1], dims[2]]
+    if len(dims) == 3 and (sides := _grey_sides(editor, image, wishes)):
+        shape, own = (1, *sides), [*sides]
     elif (
         len(dims) == 2
         and dims[1]
@@ -229,6 +229,20 @@ def _reshape_input(editor: _Editor, image: onnx.ValueInfoProto, edges: Edges, wi
     image.CopyFrom(helper.make_tensor_value_info(image.name, kind, [dims[0] or "images", *shape]))
     edges.own_shape = own
     edges.repairs.append(f"the input {image.name} takes images of {list(shape)}, which the graph makes {own}")
+
+
+def _grey_sides(editor: _Editor, image: onnx.ValueInfoProto, wishes: Wishes) -> tuple[int, int] | None:
+    """The height and width, if an input of three axes is a batch of grey images and not one image with channels."""
+    first, height, width = signature.dims_of(image) or (None, None, None)
+    if first in (1, 3) or width in (1, 3):
+        return None
+    if height and width:
+        return height, width
+    batch = image.type.tensor_type.shape.dim[0].dim_param
+    axes = [axis.dim_param for value in editor.graph.output for axis in value.type.tensor_type.shape.dim[:1]]
+    if batch and batch in axes and not wishes.size:
+        raise UnsupportedModel(f"its input {signature.describe(image)} takes grey images of any size; set `size`")
+    return wishes.size if batch and batch in axes else None
 
 
 def _unflat(editor: _Editor, image: onnx.ValueInfoProto, size: int, wishes: Wishes) -> tuple[int, ...] | None:
