@@ -84,7 +84,8 @@ def write_described(path, data, mean, std):
 
 def main(folder):
     scores, centred = {}, np.float32(PIXELS / 127.5 - 1)
-    new = network(keras, keras.layers.Cropping2D(2), keras.layers.Rescaling(1 / 255))
+    normalise = keras.layers.Normalization(mean=[0.5, 0.4, 0.3], variance=[0.3, 0.2, 0.4])
+    new = network(keras, keras.layers.Cropping2D(2), keras.layers.Rescaling(1 / 255), normalise)
     for name in ("new.keras", "new-hdf5.h5"):
         new.save(folder / name)
         scores[name] = new(np.float32(PIXELS[None]))[0]

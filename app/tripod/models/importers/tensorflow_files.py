@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from onnx import numpy_helper
 
 from tripod.models.facts import MODEL_FILE, TFLITE_FILE, Facts, Wishes
 from tripod.models.importers import tflite_metadata
@@ -56,9 +57,14 @@ def import_keras(source: Source, wishes: Wishes, folder: Path) -> Facts:
         return outputs if isinstance(outputs, dict) else dict(zip(names, tf.nest.flatten(outputs), strict=True))
 
     try:
-        graph = tf2onnx.convert.from_function(tf.function(forward), [spec], opset=_OPSET)[0]
+        graph = tf2onnx.convert.from_function(traced := tf.function(forward), [spec], opset=_OPSET)[0]
     except Exception as error:  # Converters fail in every possible way.
         raise UnsupportedModel(f"it cannot be converted to ONNX ({brief(error, 300)}); {_TO_TFLITE}") from error
+    # A layer's own tensors, such as Normalization's mean, come out as further inputs.
+    inputs = {value.name for value in graph.graph.input}
+    for value, placeholder in traced.get_concrete_function(spec).graph.captures:
+        if placeholder.name in inputs:
+            graph.graph.initializer.append(numpy_helper.from_array(value.numpy(), placeholder.name))
     facts = import_graph(graph, wishes, _beside(source), folder)
     _compare(
         facts, folder, lambda tensor: forward(tf.constant(tensor))[facts.output_name].numpy(), tolerance(facts.dtype)
