@@ -1,23 +1,46 @@
 """Classifying from Python, with no server."""
 
 import asyncio
+import logging
 import os
 import threading
 from collections.abc import Coroutine, Iterable
 from concurrent.futures import CancelledError, Future
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
+
+import numpy as np
+from PIL.Image import Image as Picture
 
 from tripod.api import reports
 from tripod.config import load_settings
 from tripod.devices.catalogue import only_entry
-from tripod.errors import UserError
+from tripod.errors import RequestError, UserError
+from tripod.images.frames import as_file
+from tripod.inference.heads import caveats
+from tripod.inference.question import Question, classes_from, regions_from, score_from
+from tripod.inference.request import Unreadable
 from tripod.inference.service import Service
-from tripod.inference.stream import classify_all
+from tripod.inference.stream import classify_all, head_for
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Image = str | os.PathLike[str] | bytes
+Image = str | os.PathLike[str] | bytes | Picture | np.ndarray
+"""A path, the bytes of a file, one of Pillow's images, or uint8 pixels in RGB order."""
+Regions = str | Iterable[float] | Iterable[str | Iterable[float]]
+"""X, Y, W and H, or several of those."""
 _CLOSED = "this Classifier is closed; make a new one"
+
+
+def _source(image: Image) -> bytes | Path | Unreadable:
+    if not isinstance(image, Picture | np.ndarray):
+        return image if isinstance(image, bytes) else Path(image)
+    try:
+        return as_file(image)
+    except RequestError as error:
+        return Unreadable(error)
 
 
 class Classifier:
@@ -38,22 +61,47 @@ class Classifier:
             raise
 
     def classify(
-        self, images: Image | Iterable[Image], top_k: int = 5, device: str | None = None
+        self,
+        images: Image | Iterable[Image],
+        top_k: int = 5,
+        device: str | None = None,
+        *,
+        classes: str | Iterable[str] | None = None,
+        min_score: float | None = None,
+        region: Regions | None = None,
     ) -> list[dict[str, Any]]:
-        """Takes paths or the bytes of image files. Returns one result for each, as `POST /v1/classify` gives them."""
+        """One result for each image and region, as `POST /v1/classify` gives them."""
         if top_k < 0:
             raise UserError("top_k is negative; give a whole number, or 0 for every score")
-        given = [images] if isinstance(images, str | bytes | os.PathLike) else list(images)
-        sources = [image if isinstance(image, bytes) else Path(image) for image in given]
+        question = Question(top_k=top_k, classes=classes_from(classes), min_score=score_from(min_score))
+        return self._ask(images, question, device, region)
+
+    def embed(
+        self, images: Image | Iterable[Image], device: str | None = None, *, region: Regions | None = None
+    ) -> list[dict[str, Any]]:
+        """One result for each image and region, as `POST /v1/embed` gives them."""
+        return self._ask(images, Question(embed=True), device, region)
+
+    def _ask(
+        self, images: Image | Iterable[Image], question: Question, device: str | None, region: Regions | None
+    ) -> list[dict[str, Any]]:
+        front = self._service.front
+        question = replace(question, regions=regions_from(region, front.settings.max_images))
+        is_one = isinstance(images, str | bytes | os.PathLike | Picture) or getattr(images, "ndim", 4) < 4
+        sources = [*map(_source, cast(Iterable[Image], [images] if is_one else images))]
 
         async def work() -> list[dict[str, Any]]:
-            front = self._service.front
             model = front.pinned()
-            results = [each async for each in classify_all(front, model, sources, top_k, model.pin(device))]
-            labels = model.prepared.labels
+            head, pin = await head_for(front, model, question), model.pin(device)
+            found = [each async for each in classify_all(front, model, sources, head, pin, question.regions)]
+            for warning in caveats(model, question):
+                log.warning("%s", warning)
             return [
-                dict(reports.result(None if isinstance(source, bytes) else str(source), result, labels))
-                for source, result in zip(sources, results, strict=True)
+                result
+                for source, results in zip(sources, found, strict=True)
+                for result in reports.parts(
+                    str(source) if isinstance(source, Path) else None, results, head.labels, question
+                )
             ]
 
         return self._wait(work())

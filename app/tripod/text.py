@@ -62,7 +62,9 @@ def printable(text: str) -> str:
     """Escapes what would start a new log line or steer a terminal."""
     if text.isprintable():
         return text
-    return "".join(ascii(c)[1:-1] if unicodedata.category(c)[0] == "C" or c in "\u2028\u2029" else c for c in text)
+    escaped = (ascii(c)[1:-1] if unicodedata.category(c)[0] == "C" or c in "\u2028\u2029" else c for c in text)
+    # Python holds each byte of a file name that is not UTF-8 as a surrogate.
+    return "".join(each.replace("\\udc", "\\x") for each in escaped)
 
 
 def shown(value: object) -> str:

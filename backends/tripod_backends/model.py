@@ -74,6 +74,8 @@ class TorchSource:
     format: TorchFormat
     path: Path
     architecture: str | None = None
+    features: str | None = None
+    """Private to the built-in adapters: the layer whose input follows the scores in the model's output."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -86,6 +86,8 @@ class Adapter(ABC):
     """
 
     api_version: ClassVar[int]
+    taps_modules: ClassVar[bool] = False
+    """Private to the built-in adapters: whether it follows `TorchSource.features`."""
     device: Device
 
     @classmethod

@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
+from tripod.worker.messages import Order
 from tripod.worker.scores import outcomes
+from tripod_backends import ImageInput, Model
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -10,7 +12,9 @@ def test_each_image_gets_its_own_top_k_whatever_its_neighbours_ask(seed):
     output = rng.integers(-40, 40, (5, rng.choice([2, 7, 300]))).astype(np.float32)  # Whole numbers, for ties.
     output[0, 1] = rng.choice([np.nan, np.inf, -np.inf])
     top_ks = [5, "raw", "scores", *rng.choice([1, 5, 100, 101, 1000], 2).tolist()]
-    broken, raw, every, *ranked = outcomes(output.copy(), "none", 1, top_ks)
+    model = Model(name="m", input=ImageInput(name="x", height=1, width=1), outputs=output.shape[1])
+    order = Order(model=model, activation="none", label_offset=1, longest_seconds=1, fp32_if_lacking=False)
+    broken, raw, every, *ranked = outcomes(output.copy(), order, top_ks)
     assert (broken, raw, every) == (None, output[1, 1:].tobytes(), output[2, 1:].tolist())
     for found, row, top_k in zip(ranked, output[3:, 1:].tolist(), top_ks[3:], strict=True):
         indices = sorted(range(len(row)), key=lambda index: (-row[index], index))[:top_k]

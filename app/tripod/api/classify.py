@@ -1,83 +1,108 @@
 """Tripod's own routes for images."""
 
-import difflib
-from collections.abc import Mapping
+import itertools
 
 import orjson
 from fastapi import APIRouter, Request, Response
 
-from tripod.api import answers, reports, schemas
+from tripod.api import answers, parameters, reports, schemas
 from tripod.api.body import while_client_waits
-from tripod.api.intake import call_of, classify_upload, front_of, read_uploads
-from tripod.api.openapi import (
-    BINARY,
-    DEVICE_IN_QUERY,
-    IMAGE_BODY,
-    IMAGE_ERRORS,
-    MODEL_IN_QUERY,
-    VERSION_IN_QUERY,
-    documented,
-    parameter,
-)
+from tripod.api.intake import Classified, call_of, classify_upload, device_headers, front_of, read_uploads, received
+from tripod.api.openapi import BINARY, IMAGE_ERRORS, documented, for_images
+from tripod.api.parameters import Parameters
 from tripod.api.problems import json_response
 from tripod.errors import RequestError
+from tripod.inference import explain as masking
 from tripod.inference.request import Unreadable
 
 router = APIRouter(tags=["Images"])
 
-_PARAMETERS = ("model", "version", "top_k", "device")
-_TOP_K = parameter("top_k", "How many classes to give; 0 gives every score.", type="integer", minimum=0, default=5)
+_PNG = {"image/png": {"schema": BINARY}}
+
+
+@router.post("/v1/classify", **documented(schemas.Classification, IMAGE_ERRORS, **for_images(parameters.CLASSIFY)))
+async def classify(request: Request) -> Response:
+    """Classify one or more images. The status is 200 if any succeeds; if none does, the first decides."""
+    return await _rendered(request, await classify_upload(request, Parameters.of(request, parameters.CLASSIFY)))
+
+
+@router.post("/v1/embed", **documented(schemas.Embeddings, IMAGE_ERRORS, **for_images(parameters.EMBED)))
+async def embed(request: Request) -> Response:
+    """A vector of unit length for each image: the features before a classifier's head, or a backbone's own."""
+    done = await classify_upload(request, Parameters.of(request, parameters.EMBED), embed=True)
+    return await _rendered(request, done)
+
+
+async def _rendered(request: Request, done: Classified) -> Response:
+    parts = zip(itertools.product(done.names, done.question.parts), done.results, strict=True)
+    results = (reports.result(name, result, done.labels, region) for (name, region), result in parts)
+    body: dict[str, object] = {"model": done.model.name, "version": done.model.version}
+    if done.warnings:
+        body["warnings"] = done.warnings
+    body["results"] = [answers.ITEMS] if done.is_large else list(results)
+    if not done.is_large:
+        return json_response(body)
+    pieces = await answers.built(answers.around(body, map(orjson.dumps, results)))
+    return answers.PacedResponse(pieces, "application/json", front_of(request).settings.request_timeout)
 
 
 @router.post(
-    "/v1/classify",
-    **documented(
-        schemas.Classification,
-        IMAGE_ERRORS,
-        parameters=[MODEL_IN_QUERY, VERSION_IN_QUERY, _TOP_K, DEVICE_IN_QUERY],
-        requestBody=IMAGE_BODY,
-    ),
+    "/v1/explain", **documented(schemas.Explanation, IMAGE_ERRORS, content=_PNG, **for_images(parameters.EXPLAIN))
 )
-async def classify(request: Request) -> Response:
-    """Classify one or more images. The status is 200 if any succeeds; if none does, the first decides."""
-    query: Mapping[str, str] = request.query_params if request.scope["query_string"] else {}
-    for key in query:
-        if key not in _PARAMETERS and (close := difflib.get_close_matches(key.lower(), _PARAMETERS, 1, 0.8)):
-            raise RequestError("bad_request", f"there is no parameter {key!r}; did you mean {close[0]}?")
-    top_k = query.get("top_k", "5")
-    if not (top_k.isascii() and top_k.isdecimal() and len(top_k) < 1000):
-        raise RequestError("bad_request", f"top_k is {top_k[:40]!r}; give a whole number, or 0 for every score")
-    done = await classify_upload(request, query.get("model"), query.get("version"), int(top_k))
-    labels = done.model.prepared.labels
-    results = (reports.result(name, result, labels) for name, result in zip(done.names, done.results, strict=True))
-    name, version = done.model.name, done.model.version
-    if not done.is_large:
-        return json_response(schemas.Classification(model=name, version=version, results=list(results)))
-    parts = answers.around({"model": name, "version": version, "results": [answers.ITEMS]}, map(orjson.dumps, results))
-    seconds = front_of(request).settings.request_timeout
-    return answers.PacedResponse(await answers.built(parts), "application/json", seconds)
+async def explain(request: Request) -> Response:
+    """Where in one image the model finds a class. It costs 65 images' work. Accept image/png for a picture."""
+    front = front_of(request)
+    ticket, (file, *more), given = await received(request, Parameters.of(request, parameters.EXPLAIN))
+    question = given.question(front.settings.max_images)
+    if more or len(question.regions) > 1:
+        raise RequestError("bad_request", "this route takes one image and at most one region; send each by itself")
+    if isinstance(file, Unreadable):
+        raise file.error
+    async with while_client_waits(request), front.holding(given.text("model"), given.text("version"), ticket) as model:
+        call_of(request).model = model.name, model.version
+        pin = model.pin(given.text("device"))
+        found = await masking.explain(front, model, file, question, given.text("class"), pin, ticket)
+        headers = device_headers(model, found.answers)
+        accepted = request.headers.get("accept", "")
+        if "image/png" in accepted and "json" not in accepted.partition("image/png")[0]:
+            async with front.deadline():
+                png = await front.decoders.to_png(found.pixels, model.prepared.framing, found.heat)
+            return Response(png, media_type="image/png", headers=headers)
+    best = found.prediction
+    body = schemas.Explanation(
+        model=model.name,
+        version=model.version,
+        name=file.name,
+        device=headers["Tripod-Device"],
+        fallback=any(each.fallback for each in found.answers),
+        prediction={"index": best[0], "label": best[1], "score": best[2]} if best else None,
+        heat=found.heat,
+    )
+    if question.regions:
+        body["region"] = list(question.regions[0])
+    if warnings := [*given.warnings, *[f"{model.name} has no classes"] * ("class" in given.given and not best)]:
+        body["warnings"] = warnings
+    return json_response(body)
 
 
 @router.post(
     "/v1/preview",
     response_class=Response,
-    **documented(
-        None,
-        IMAGE_ERRORS,
-        content={"image/png": {"schema": BINARY}},
-        parameters=[MODEL_IN_QUERY, VERSION_IN_QUERY],
-        requestBody=IMAGE_BODY,
-    ),
+    **documented(None, IMAGE_ERRORS, content=_PNG, **for_images(parameters.PREVIEW)),
 )
 async def preview(request: Request) -> Response:
-    """The first image as the model sees it: upright, cropped and resized."""
-    front = front_of(request)
-    model = await front.described(request.query_params.get("model"), request.query_params.get("version"))
+    """The first image, or its first region, as the model sees it: upright, cropped and resized."""
+    front, query = front_of(request), request.query_params
+    model = await front.described(query.get("model"), query.get("version"))
     framing, ticket = model.prepared.framing, call_of(request).enter()
-    file = (await read_uploads(request, ticket)).uploads[0]
+    (file, *_), in_body = await read_uploads(request, ticket)
     if isinstance(file, Unreadable):
         raise file.error
+    given = Parameters(["region"], {}).with_body(
+        {**in_body, "region": query.getlist("region") or in_body.get("region")}
+    )
+    regions = given.question(front.settings.max_images).regions
     ticket.admit(framing.size_bytes)
     async with while_client_waits(request), front.deadline():
-        png = await front.decoders.to_png(await front.decoders.decode(file.data, framing), framing)
-    return Response(png, media_type="image/png")
+        pixels = await front.decoders.part(file.data, framing, regions[0] if regions else None)
+        return Response(await front.decoders.to_png(pixels, framing), media_type="image/png")

@@ -2,6 +2,7 @@
 
 import gc
 import socket
+from collections.abc import Sequence
 
 from tripod import logs, loop
 from tripod.api.endpoints import Endpoints
@@ -9,6 +10,7 @@ from tripod.config import Settings
 from tripod.devices.fronts import Census
 from tripod.devices.routes import ServedModel
 from tripod.inference.front import Front, Seat
+from tripod.models.words import Words
 from tripod.processes import door
 from tripod.processes.board import Board
 from tripod.processes.peer import Peer
@@ -23,6 +25,10 @@ class SupervisorClient:
     async def census(self) -> Census:
         census: Census = await self._peer.call("census")
         return census
+
+    async def encode(self, words: Words, phrases: Sequence[str]) -> list[bytes]:
+        vectors: list[bytes] = await self._peer.call("encode", words, phrases)
+        return vectors
 
     async def available(self) -> dict[str, list[str]]:
         versions: dict[str, list[str]] = await self._peer.call("available")

@@ -8,12 +8,15 @@ from starlette.requests import Request
 from tripod.api import answers
 from tripod.api.body import parsed, read_body, while_client_waits
 from tripod.api.calls import Call
+from tripod.api.parameters import Parameters
 from tripod.api.uploads import Body, find_images
 from tripod.devices.routes import ServedModel
 from tripod.errors import RequestError
 from tripod.inference.admission import Ticket
 from tripod.inference.front import Front
-from tripod.inference.request import Answer, Result, output_for
+from tripod.inference.heads import caveats
+from tripod.inference.question import Question, check_parts
+from tripod.inference.request import Answer, Result, Upload
 from tripod.inference.request import Request as Inference
 
 
@@ -22,8 +25,11 @@ class Classified:
     """The results of one request, for its protocol to render."""
 
     model: ServedModel
+    question: Question
+    labels: Sequence[str]
     names: Sequence[str | None]
     results: Sequence[Result]
+    warnings: Sequence[str]
     is_large: bool
 
 
@@ -44,24 +50,44 @@ async def read_uploads(request: Request, ticket: Ticket, fields: Collection[str]
     return await parsed(len(body), lambda: find_images(body, content_type, front.settings.max_images, fields))
 
 
+async def received(
+    request: Request, parameters: Parameters, only_field: Collection[str] = ()
+) -> tuple[Ticket, list[Upload], Parameters]:
+    """Mistakes in the URL are refused before the upload."""
+    call = call_of(request)
+    if loaded := call.aim(parameters.text("model"), parameters.text("version")):
+        loaded.pin(parameters.text("device"))
+    parameters.question(front_of(request).settings.max_images)
+    ticket = call.enter()
+    uploads, in_body = await read_uploads(request, ticket, only_field)
+    return ticket, uploads, parameters.with_body(in_body)
+
+
 async def classify_upload(
-    request: Request, name: str | None, version: str | None, top_k: int, *, only_field: Collection[str] = ()
+    request: Request, parameters: Parameters, *, embed: bool = False, only_field: Collection[str] = ()
 ) -> Classified:
     """With `only_field`, the request must hold one image. Raises the first image's error if none succeeds."""
     front, call = front_of(request), call_of(request)
-    device = request.query_params.get("device") if request.scope["query_string"] else None
-    if loaded := call.aim(name, version):  # A mistake in the URL is refused before the upload.
-        loaded.pin(device)
-    ticket = call.enter()
-    uploads, version_in_body = await read_uploads(request, ticket, only_field)
-    version = version or version_in_body
+    ticket, uploads, parameters = await received(request, parameters, only_field)
     if only_field and len(uploads) > 1:
         raise RequestError("bad_request", "this route takes one image; send several to /v1/classify")
+    question = parameters.question(front.settings.max_images, embed=embed)
+    check_parts(parts := len(uploads) * len(question.parts), front.settings.max_images)
+    name, version = parameters.text("model"), parameters.text("version")
     async with while_client_waits(request), front.holding(name, version, ticket) as model:
         call.model = model.name, model.version
-        answer_bytes = answers.held_bytes(len(uploads), model.prepared.classes, top_k)
+        head = await front.head(model, question, ticket)
+        start, end = model.prepared.embedding or (0, 0)
+        values, top_k = (end - start, 0) if embed else (len(head.labels), question.top_k)
+        answer_bytes = answers.held_bytes(parts, values, top_k)
         asked = Inference(
-            model=model, images=uploads, output=output_for(top_k), pin=model.pin(device), answer_bytes=answer_bytes
+            model=model,
+            images=uploads,
+            output=head.output,
+            finish=head.finish,
+            regions=question.regions,
+            pin=model.pin(parameters.text("device")),
+            answer_bytes=answer_bytes,
         )
         results = await front.classify(asked, ticket)
     errors = [result for result in results if isinstance(result, RequestError)]
@@ -70,7 +96,8 @@ async def classify_upload(
         front.metrics.error(error.code, call.model)
     if everything_failed:
         raise RequestError(errors[0].code, errors[0].detail)
-    return Classified(model, [upload.name for upload in uploads], results, answer_bytes > answers.SMALL_BYTES)
+    names, warnings = [upload.name for upload in uploads], [*parameters.warnings, *caveats(model, question)]
+    return Classified(model, question, head.labels, names, results, warnings, answer_bytes > answers.SMALL_BYTES)
 
 
 def device_headers(model: ServedModel, found: Sequence[Answer]) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """Describes routes that read their own bodies and parameters, which FastAPI therefore cannot see."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from fastapi import FastAPI
@@ -10,6 +10,7 @@ from pydantic import TypeAdapter
 
 from tripod.api import schemas
 from tripod.api.problems import Protocol, status_of
+from tripod.api.uploads import QUERY_ONLY
 from tripod.errors import Code
 
 IMAGE_ERRORS: tuple[Code, ...] = (
@@ -21,26 +22,8 @@ MODEL_ERRORS: tuple[Code, ...] = ("model_not_found", "no_device", "model_unavail
 CONTROL_ERRORS: tuple[Code, ...] = ("model_not_found", "no_device", "forbidden", "load_failed")
 
 BINARY = {"type": "string", "format": "binary"}
-IMAGE_BODY = {
-    "required": True,
-    "description": "One image as the body, files under any field names, or base64. The bytes decide, not the type.",
-    "content": {
-        "application/octet-stream": {"schema": BINARY},
-        "multipart/form-data": {
-            "schema": {"type": "object", "properties": {"image": {"type": "array", "items": BINARY}}}
-        },
-        "application/json": {
-            "schema": {
-                "type": "object",
-                "required": ["images"],
-                "properties": {
-                    "images": {"type": "array", "minItems": 1, "items": {"type": "string"}},
-                    "version": {"description": "As in the URL, which wins."},
-                },
-            }
-        },
-    },
-}
+# One grey pixel, as a PNG.
+_EXAMPLE_IMAGE = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNoAAAAggCBd81ytgAAAABJRU5ErkJggg=="
 _ERROR_BODIES: dict[Protocol, tuple[str, type]] = {
     "tripod": ("application/problem+json", schemas.Problem),
     "oip": ("application/json", schemas.OipError),
@@ -53,9 +36,39 @@ def parameter(name: str, description: str, where: str = "query", **schema: Any) 
     return {"name": name, "in": where, "required": where == "path", "description": description, "schema": schema}
 
 
-MODEL_IN_QUERY = parameter("model", "May be left out when one model is served.")
 VERSION_IN_QUERY = parameter("version", "A version folder's name. Without it, the default version.")
-DEVICE_IN_QUERY = parameter("device", "Pins the request to one of the model's devices, such as opencl or cuda:1.")
+_TEXTS: dict[str, Any] = {"type": "array", "items": {"type": "string"}}
+_PARAMETERS = [
+    parameter("model", "May be left out when one model is served."),
+    VERSION_IN_QUERY,
+    parameter("top_k", "How many classes to give; 0 gives every score.", type="integer", minimum=0, default=5),
+    parameter("device", "Pins the request to one of the model's devices, such as opencl or cuda:1."),
+    parameter("class", "The class to explain, by its label or number. Without it, the best."),
+    parameter("classes", "For CLIP and SigLIP, words to choose among; otherwise, the labels to keep.", **_TEXTS),
+    parameter("min_score", "Drops predictions below it, such as 0.5. Without it, the model's own.", type="number"),
+    parameter("region", "X,Y,W,H in pixels of the upright image, such as 40,0,320,240. Each has a result.", **_TEXTS),
+]
+
+
+def for_images(names: Collection[str]) -> dict[str, Any]:
+    """The parameters and the body of a route that takes image files."""
+    own = [each for each in _PARAMETERS if each["name"] in names]
+    in_body = {
+        each["name"]: {"description": "As in the URL, which wins."} for each in own if each["name"] not in QUERY_ONLY
+    }
+    as_json = {"type": "object", "required": ["images"], "properties": {"images": {**_TEXTS, "minItems": 1}, **in_body}}
+    body = {
+        "required": True,
+        "description": "Files under any field names, one image as the body, or base64. The bytes decide, not the type.",
+        "content": {
+            "multipart/form-data": {
+                "schema": {"type": "object", "properties": {"image": {"type": "array", "items": BINARY}}}
+            },
+            "application/octet-stream": {"schema": BINARY},
+            "application/json": {"schema": as_json, "example": {"images": [_EXAMPLE_IMAGE]}},
+        },
+    }
+    return {"parameters": own, "requestBody": body}
 
 
 def documented(

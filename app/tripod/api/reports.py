@@ -1,14 +1,18 @@
 """The server's state and answers, in the shapes that the HTTP contract gives them."""
 
 from collections.abc import Sequence
-from typing import cast
+from typing import Any, cast
+
+import numpy as np
 
 from tripod.api import schemas
 from tripod.devices.fronts import Census, DeviceSummary
 from tripod.devices.routes import ModelRoute, Routes, ServedModel
 from tripod.errors import RequestError
+from tripod.images.regions import Region
 from tripod.inference.front import Front
 from tripod.inference.metrics import images_on
+from tripod.inference.question import Question
 from tripod.inference.request import Result
 from tripod.models.prepare import Prepared
 from tripod_backends import Device
@@ -84,10 +88,15 @@ def _wanted(summary: DeviceSummary, census: Census, routes: Routes) -> schemas.D
 
 
 def details(prepared: Prepared) -> schemas.ModelDetails:
-    image = prepared.model.input
+    image, span = prepared.model.input, prepared.embedding
+    tensor = None if prepared.is_backbone else prepared.facts.features
     return {
         "input": {"name": image.name, "shape": [-1, *image.shape(1)[1:]], "layout": image.layout, "dtype": image.dtype},
         "classes": prepared.classes,
+        "labelled": "labels" in prepared.recipe.values,
+        "takes_words": prepared.words is not None,
+        "min_score": prepared.min_score,
+        "embedding": {"tensor": tensor or prepared.facts.output_name, "size": span[1] - span[0]} if span else None,
         "recipe": {
             key: {"value": each["value"], "origin": each["origin"]} for key, each in prepared.recipe.described().items()
         },
@@ -137,11 +146,30 @@ def model(route: ModelRoute, version: str | None, served: ServedModel | None) ->
     return cast(schemas.Model, {**report, **details(served.prepared)}) if served else report
 
 
-def result(name: str | None, answer: Result, labels: Sequence[str]) -> schemas.ImageResult:
+def result(
+    name: str | None, answer: Result, labels: Sequence[str], region: Region | None = None
+) -> schemas.ImageResult:
+    found = _result(name, answer, labels)
+    if region:
+        found["region"] = list(region)
+    return found
+
+
+def parts(
+    name: str | None, answers: Sequence[Result], labels: Sequence[str], question: Question
+) -> list[dict[str, Any]]:
+    """One image's results."""
+    return [dict(result(name, each, labels, region)) for each, region in zip(answers, question.parts, strict=True)]
+
+
+def _result(name: str | None, answer: Result, labels: Sequence[str]) -> schemas.ImageResult:
     if isinstance(answer, RequestError):
         return schemas.FailedImage(name=name, error={"code": answer.code, "detail": answer.detail})
     if isinstance(answer.outcome, list):
         return schemas.AllScores(name=name, device=answer.device, fallback=answer.fallback, scores=answer.outcome)
+    if isinstance(answer.outcome, bytes):
+        vector = np.frombuffer(answer.outcome, "<f4").tolist()
+        return schemas.Embedding(name=name, device=answer.device, fallback=answer.fallback, embedding=vector)
     assert isinstance(answer.outcome, tuple)
     best = zip(*answer.outcome, strict=True)
     return schemas.Predictions(

@@ -34,14 +34,18 @@ class Prediction(_Exact):
     score: float
 
 
-class _Answered(_Exact):
+class _Part(_Exact):
     name: str | None
+    region: NotRequired[Annotated[list[int], Field(description="X, Y, W and H, if the request gave regions")]]
+
+
+class _Answered(_Part):
     device: str
     fallback: bool
 
 
 class Predictions(_Answered):
-    predictions: list[Prediction]
+    predictions: Annotated[list[Prediction], Field(description="Empty if none reaches min_score: none of these")]
 
 
 class AllScores(_Answered):
@@ -55,18 +59,34 @@ class ImageError(_Exact):
     detail: str
 
 
-class FailedImage(_Exact):
-    name: str | None
+class FailedImage(_Part):
     error: ImageError
 
 
-ImageResult = Predictions | AllScores | FailedImage
+class Embedding(_Answered):
+    embedding: Annotated[list[float], Field(description="Of unit length")]
 
 
-class Classification(_Exact):
+ImageResult = Predictions | AllScores | Embedding | FailedImage
+
+
+class _OfModel(_Exact):
     model: str
     version: str
-    results: list[ImageResult]
+    warnings: NotRequired[list[str]]
+
+
+class Classification(_OfModel):
+    results: list[Predictions | AllScores | FailedImage]
+
+
+class Embeddings(_OfModel):
+    results: list[Embedding | FailedImage]
+
+
+class Explanation(_OfModel, _Answered):
+    prediction: Annotated[Prediction | None, Field(description="The class; null for a backbone, which has none")]
+    heat: Annotated[list[list[float]], Field(description="Rows from 0 to 1, over the crop that the model saw")]
 
 
 class DeviceMemory(_Exact):
@@ -138,11 +158,20 @@ class Refusal(_Exact):
     reason: str
 
 
+class EmbeddingSource(_Exact):
+    tensor: str
+    size: int
+
+
 class ModelDetails(_Exact, total=False):
     """Absent from a model that is broken, or that no request has needed yet."""
 
     input: ModelInput
     classes: int
+    labelled: Annotated[bool, Field(description="Whether its classes have names")]
+    takes_words: Annotated[bool, Field(description="Whether any words may be its classes")]
+    min_score: float | None
+    embedding: EmbeddingSource | None
     recipe: dict[str, RecipeValue]
     repairs: list[str]
     notes: list[str]

@@ -4,7 +4,8 @@ from fastapi import APIRouter, Request, Response
 
 from tripod.api import schemas
 from tripod.api.intake import classify_upload, device_headers, front_of
-from tripod.api.openapi import DEVICE_IN_QUERY, IMAGE_BODY, IMAGE_ERRORS, documented, parameter
+from tripod.api.openapi import IMAGE_ERRORS, documented, for_images, parameter
+from tripod.api.parameters import Parameters
 from tripod.api.problems import json_response
 from tripod.errors import RequestError
 from tripod.inference.request import Answer
@@ -51,16 +52,19 @@ async def predict(request: Request, model: str) -> Response:
     """The five best labels of one image, with their scores. Headers name the device and the version."""
     # An archive's version, such as 2.0, is in no folder's name unless someone has put it there.
     version = request.path_params.get("version") if front_of(request).routes.model(model).numbered else None
-    done = await classify_upload(request, model, version and version.removesuffix(".0"), 5, only_field=("data", "body"))
+    given = {"version": version and version.removesuffix(".0"), "device": request.query_params.get("device")}
+    parameters = Parameters(("model", *given), {"model": model}).with_body(given)
+    done = await classify_upload(request, parameters, only_field=("data", "body"))
     (answer,) = done.results
     assert isinstance(answer, Answer) and isinstance(answer.outcome, tuple)
     scores: dict[str, float] = {}
     for index, score in zip(*answer.outcome, strict=True):
-        label = done.model.prepared.labels[index]
+        label = done.labels[index]
         scores[f"{label} ({index})" if label in scores else label] = score  # ImageNet has two cranes.
     return json_response(scores, headers=device_headers(done.model, [answer]))
 
 
+_IMAGE = for_images(["device"])
 _VERSION = parameter("version", "A version folder's name, with or without .0. Ignored if the model has none.", "path")
 for _path, _parameters in (("/predictions/{model}", []), ("/predictions/{model}/{version}", [_VERSION])):
     for _method in ("POST", "PUT"):
@@ -72,7 +76,7 @@ for _path, _parameters in (("/predictions/{model}", []), ("/predictions/{model}/
                 dict[str, float],
                 IMAGE_ERRORS,
                 "torchserve",
-                parameters=[*_parameters, DEVICE_IN_QUERY],
-                requestBody=IMAGE_BODY,
+                parameters=[*_parameters, *_IMAGE["parameters"]],
+                requestBody=_IMAGE["requestBody"],
             ),
         )

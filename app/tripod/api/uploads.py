@@ -3,7 +3,7 @@
 import binascii
 import codecs
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 from urllib.parse import unquote_to_bytes
@@ -14,42 +14,45 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 from tripod.errors import RequestError
 from tripod.images.signatures import format_of, is_file_name, is_url
 from tripod.inference.request import ImageFile, Unreadable, Upload
+from tripod.models.words import MOST_CLASSES
 
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _DATA_URL = re.compile(rb"\s*data:[^,]{0,200},")
 _BOUNDARY = re.compile(rb"(?:\r\n)?--([ -~]{1,200})\r\n")
 _FORM_FIELD = re.compile(rb"(?:data|body|image)=")
-_QUERY_ONLY = ("model", "top_k", "device")
+QUERY_ONLY = ("model", "top_k", "device")
 _JSON_SHAPE = 'send {"images": ["<base64>", ...]}'
-# Text fields beside the files, and commas that are no image's.
+_TEXT_FIELDS = ("class", "classes", "region", "min_score", "version")
+# Text fields beside the files.
 _SPARE_PARTS = 64
 
 
 class Body(NamedTuple):
-    """The images, and the version if a JSON body names one."""
+    """The images, and the other keys of a JSON body or the parameters among a form's fields."""
 
     uploads: list[Upload]
-    version: str | None = None
+    parameters: Mapping[str, Any] = {}
 
 
 def find_images(body: bytes, content_type: str, max_images: int, fields: Collection[str] = ()) -> Body:
     """At least one. With `fields`, a form's other parts are passed over if one of these is there."""
     if format_of(body) or not body:
         return Body([ImageFile(body)])
-    version = None
+    parameters: dict[str, Any] = {}
     kind, options = parse_options_header(content_type)
     opening = _BOUNDARY.match(body)
     if opening or (kind == b"multipart/form-data" and options.get(b"boundary")):
-        uploads = _multipart(body, opening[1].rstrip() if opening else options[b"boundary"], max_images, fields)
+        boundary = opening[1].rstrip() if opening else options[b"boundary"]
+        uploads, parameters = _multipart(body, boundary, max_images, fields)
     elif body[:64].removeprefix(codecs.BOM_UTF8).lstrip().startswith((b"{", b"[")):
-        uploads, version = _json(body.removeprefix(codecs.BOM_UTF8), max_images)
+        uploads, parameters = _json(body.removeprefix(codecs.BOM_UTF8), max_images)
     else:
         field = _FORM_FIELD.match(body)
         uploads = [ImageFile(_image_in_text(unquote_to_bytes(body[field.end() :]) if field else body) or body)]
     if not uploads:
         raise RequestError("empty_image", "the request holds no image; send one with curl -F image=@FILE")
     check_count(len(uploads), max_images)
-    return Body(uploads, version)
+    return Body(uploads, parameters)
 
 
 def check_count(images: int, max_images: int) -> None:
@@ -79,9 +82,9 @@ def _image_in_text(text: bytes) -> bytes | None:
     return file.data if isinstance(file, ImageFile) and format_of(file.data) else None
 
 
-def _json(body: bytes, max_images: int) -> Body:
+def _json(body: bytes, max_images: int) -> tuple[list[Upload], dict[str, Any]]:
     # Parsed JSON can take many times the memory of its text, so what cannot be a list of images is not parsed.
-    if body.count(b",") > 2 * max_images + _SPARE_PARTS:
+    if body.count(b",") > 6 * max_images + 8 * MOST_CLASSES:
         check_count(max_images + 1, max_images)
     try:
         value = orjson.loads(body)
@@ -92,12 +95,12 @@ def _json(body: bytes, max_images: int) -> Body:
         raise RequestError("bad_request", f"the JSON has no list of base64 strings called images; {_JSON_SHAPE}")
     _refuse_parameters(value)
     check_count(len(images), max_images)
-    version = value.get("version")
-    return Body([from_base64(image.encode()) for image in images], None if version is None else str(version))
+    del value["images"]
+    return [from_base64(image.encode()) for image in images], value
 
 
 def _refuse_parameters(names: Collection[str]) -> None:
-    for name in _QUERY_ONLY:
+    for name in QUERY_ONLY:
         if name in names:
             raise RequestError("bad_request", f"{name} belongs in the URL and not in the body; write ?{name}=...")
 
@@ -111,9 +114,12 @@ class _Part:
     pieces: list[bytes]
 
 
-def _multipart(body: bytes, boundary: bytes, max_images: int, fields: Collection[str]) -> list[Upload]:
+def _multipart(
+    body: bytes, boundary: bytes, max_images: int, fields: Collection[str]
+) -> tuple[list[Upload], dict[str, Any]]:
     parts = _parts(body, boundary, max_images)
     parts = [part for part in parts if part.field in fields] or parts
+    parameters: dict[str, Any] = {}
     _refuse_parameters([part.field for part in parts if part.file_name is None])
     uploads: list[Upload] = []
     texts: list[Upload] = []
@@ -121,10 +127,17 @@ def _multipart(body: bytes, boundary: bytes, max_images: int, fields: Collection
         data = b"".join(part.pieces)
         if part.file_name == "" and not data:  # A browser's file input that was left empty.
             continue
+        if part.file_name is None and part.field in _TEXT_FIELDS:
+            if text := data.decode(errors="replace"):
+                is_repeated = part.field in ("classes", "region")
+                parameters[part.field] = [*parameters.get(part.field, ()), text] if is_repeated else text
+            continue
         data = data if format_of(data) else _image_in_text(data) or data
         meant = part.file_name is not None or format_of(data) or is_file_name(data) or is_url(data) or b"\0" in data
         (uploads if meant else texts).append(ImageFile(data, part.file_name or None))
-    return uploads or texts[:1]
+        if not meant and data:
+            parameters[part.field] = None  # To be named as unknown.
+    return uploads or texts[:1], parameters
 
 
 def _parts(body: bytes, boundary: bytes, max_images: int) -> list[_Part]:
@@ -133,7 +146,7 @@ def _parts(body: bytes, boundary: bytes, max_images: int) -> list[_Part]:
     ended = False
 
     def begin() -> None:
-        check_count(len(parts) + 1 - _SPARE_PARTS, max_images)
+        check_count((len(parts) - _SPARE_PARTS - MOST_CLASSES) // 2, max_images)
         parts.append(_Part("", None, []))
 
     def add_to_header(index: int) -> Any:

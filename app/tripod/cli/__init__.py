@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from tripod.cli import bench, cache, classify, devices, doctor, evaluate, inspect, quantize, serve, tune
-from tripod.errors import UserError
+from tripod.cli import bench, cache, classify, devices, doctor, embed, evaluate, inspect, quantize, serve, teach, tune
+from tripod.errors import RequestError, UserError
 from tripod.processes import system
 from tripod.text import printable
 
@@ -32,6 +32,8 @@ def _tripod(
 
 app.command()(serve.serve)
 app.command()(classify.classify)
+app.command()(embed.embed)
+app.command()(teach.teach)
 app.command()(inspect.inspect)
 app.command()(devices.devices)
 app.command()(doctor.doctor)
@@ -50,6 +52,6 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
-    except UserError as error:
+    except (UserError, RequestError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(1)

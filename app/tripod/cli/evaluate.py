@@ -1,7 +1,8 @@
 """`tripod eval`."""
 
 import logging
-from dataclasses import replace
+import math
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,16 +10,19 @@ import typer
 
 from tripod import loop
 from tripod.cli.options import DEVICE_FLAGS, MODEL_FLAGS, JsonFlag, ModelArgument, settings_from, with_settings
-from tripod.cli.output import print_json, print_table
+from tripod.cli.output import print_confusion, print_json, print_table
 from tripod.config import Settings
 from tripod.devices.catalogue import only_entry
 from tripod.devices.routes import Placement, ServedModel
 from tripod.errors import RequestError, UserError
 from tripod.evaluation import recipe_search
+from tripod.evaluation.confusion import Judged, confusion, threshold
 from tripod.evaluation.labelled import Example, read_examples
 from tripod.inference.front import Front
+from tripod.inference.heads import Head
+from tripod.inference.question import Question
 from tripod.inference.service import Service
-from tripod.inference.stream import classify_all
+from tripod.inference.stream import classify_all, head_for
 from tripod.models.labels import OffsetMissing
 from tripod.progress import progress_bar
 from tripod.text import shown, user_path
@@ -39,7 +43,7 @@ def evaluate(
     as_json: JsonFlag = False,
     **flags: Any,
 ) -> None:
-    """Measure top-1 and top-5 accuracy on labelled images, on each device.
+    """Measure top-1 and top-5 accuracy on labelled images and each device, show the mistakes, and suggest a min_score.
 
     \b
     Examples:
@@ -65,16 +69,31 @@ def evaluate(
         print_json(report)
     else:
         print_table(headings, rows)
+        if not find_recipe:
+            print()
+            print_confusion(report["confusion"])
+            print(f"\n{_advice(report['threshold'])}")
     raise typer.Exit(int(any(each["failed"] for each in report.get("devices", ()))))
+
+
+def _advice(found: dict[str, float] | None) -> str:
+    if found is None:
+        return "No min_score would help: its wrong answers score as high as its right ones."
+    return (
+        f"With min_score = {found['min_score']:g}, it would answer for {found['answered']:.1%} of these images, and "
+        f"{found['right']:.1%} of those answers would be right. Try that on images of none of its classes too."
+    )
 
 
 async def _measure(settings: Settings, images: Path) -> dict[str, Any]:
     entry = only_entry(settings)
     async with Service(settings, [entry]) as front:
         model = front.pinned()
-        examples = read_examples(images, model.prepared.labels)
+        head = await head_for(front, model, Question(min_score=-math.inf))
+        examples = read_examples(images, head.labels)
         placements = model.answering
-        answers = [await _best_five(front, model, placement, examples) for placement in placements]
+        ranked = [await _best_five(front, model, head, placement, examples) for placement in placements]
+    answers = [[indices for indices, _ in each] for each in ranked]
     rows = []
     for placement, found in zip(placements, answers, strict=True):
         judged = [
@@ -94,21 +113,29 @@ async def _measure(settings: Settings, images: Path) -> dict[str, Any]:
                 "agreement": sum(best[:1] == first[:1] for best, _, first in judged) / len(judged),
             }
         )
-    return {"model": entry.name, "devices": rows}
+    first = [
+        Judged(best[0] if best[0] in example.classes else min(example.classes), best[0], scores[0])
+        for (best, scores), example in zip(ranked[0], examples, strict=True)
+        if best
+    ]
+    advice = asdict(suggested) if (suggested := threshold(first)) else None
+    return {"model": entry.name, "devices": rows, "confusion": confusion(first, head.labels), "threshold": advice}
 
 
 async def _best_five(
-    front: Front, model: ServedModel, placement: Placement, examples: list[Example]
-) -> list[list[int]]:
+    front: Front, model: ServedModel, head: Head, placement: Placement, examples: list[Example]
+) -> list[tuple[list[int], list[float]]]:
     device_id = placement.device.id
-    found: list[list[int]] = []
+    found: list[tuple[list[int], list[float]]] = []
     with progress_bar(device_id, len(examples)) as advance:
-        async for result in classify_all(front, model, (each.path for each in examples), 5, frozenset({device_id})):
+        async for (result,) in classify_all(
+            front, model, (each.path for each in examples), head, frozenset({device_id})
+        ):
             if isinstance(result, RequestError):
                 log.warning("%s: %s", examples[len(found)].path, result)
-                found.append([])
+                found.append(([], []))
             elif isinstance(result.outcome, tuple):
-                found.append(result.outcome[0])
+                found.append(result.outcome)
             advance(len(found), len(examples))
     return found
 
@@ -116,7 +143,8 @@ async def _best_five(
 async def _find(settings: Settings, images: Path, output: Path | None) -> dict[str, Any]:
     entry = only_entry(settings)
     try:
-        await entry.prepare()
+        if (await entry.prepare()).words:
+            raise UserError(f"{entry.name} has its library's own recipe already; leave --find-recipe out")
     except OffsetMissing:
         entry = replace(entry, overrides=(*entry.overrides, {"label_offset": 1}))
     async with Service(settings, [entry]) as front:

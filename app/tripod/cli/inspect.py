@@ -31,6 +31,7 @@ def inspect(model: ModelArgument, as_json: JsonFlag = False, **flags: Any) -> No
         "model": f"{report['name']} ({report['format']})",
         "input": f"{image['name']} {image['dtype']} {image['shape']}",
         "classes": f"{report['classes']}: {' | '.join(report['first_labels'])}",
+        "embedding": "{size} values of {tensor}".format_map(report["embedding"]) if report["embedding"] else "none",
         "memory": f"{size_text(memory['weight_bytes'])} + {size_text(memory['bytes_per_image'])} for each image",
     }
     print_table(None, [*overview.items(), *(("repair", repair) for repair in report["repairs"])])

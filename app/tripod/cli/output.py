@@ -1,14 +1,23 @@
-"""Tables and JSON on standard output. Cells are text: never markup, never terminal codes."""
+"""What commands print and write. Cells are text: never markup, never terminal codes."""
 
 import json
+import os
 import sys
-from collections.abc import Iterable, Sequence
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from tripod.errors import UserError
 from tripod.text import printable
+
+_MOST_IN_MATRIX = 20
 
 
 def print_table(headings: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> None:
@@ -27,3 +36,41 @@ def print_table(headings: Sequence[str] | None, rows: Iterable[Sequence[object]]
 
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
+
+
+def check_writable(output: Path, suffix: str) -> None:
+    """Before the work that would be lost."""
+    if output.suffix != suffix or output.is_dir():
+        raise UserError(f"-o is {output}; give a file whose name ends in {suffix}")
+    if not os.access(output.absolute().parent, os.W_OK):
+        raise UserError(f"cannot write {output}; make its folder, or choose another with -o")
+
+
+@contextmanager
+def replacing(output: Path) -> Iterator[Path]:
+    """A file to write, which takes the place of `output` once it is whole."""
+    try:
+        with tempfile.TemporaryDirectory(prefix=".", dir=output.absolute().parent) as folder:
+            yield (path := Path(folder, output.name))
+            path.replace(output)
+    except OSError as error:
+        raise UserError(f"cannot write {output}: {error.strerror}; choose another file with -o") from error
+
+
+def print_confusion(cells: Sequence[Mapping[str, Any]]) -> None:
+    """A matrix where it fits a terminal, and otherwise the commonest mistakes."""
+    names = [*dict.fromkeys(cell[key] for key in ("actual", "predicted") for cell in cells)]
+    if len(names) > _MOST_IN_MATRIX:
+        wrong = sorted((cell for cell in cells if cell["actual"] != cell["predicted"]), key=lambda c: -c["images"])
+        rows = [[cell["actual"], cell["predicted"], cell["images"]] for cell in wrong[:_MOST_IN_MATRIX]]
+        print_table(("class", "taken for", "images"), rows)
+        if more := len(wrong) - len(rows):
+            print(f"and {more} rarer mistakes, which --json gives")
+        return
+    counts: Counter[tuple[str, str]] = Counter()
+    for cell in cells:
+        counts[cell["actual"], cell["predicted"]] += cell["images"]
+    headings = ["class, and what it was taken for", *map(str, range(1, len(names) + 1))]
+    rows = [[f"{n:2} {name[:40]}", *(counts[name, other] or "." for other in names)] for n, name in enumerate(names, 1)]
+    rows = [row if set(row[1:]) != {"."} else row[:1] for row in rows]  # Only ever predicted: it names its column.
+    print_table(headings, rows)

@@ -2,6 +2,7 @@
 
 import logging
 import random
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,7 +10,7 @@ import typer
 
 from tripod import loop
 from tripod.cli.options import MODEL_FLAGS, JsonFlag, ModelArgument, settings_from, with_settings
-from tripod.cli.output import print_json, print_table
+from tripod.cli.output import check_writable, print_json, print_table
 from tripod.config import Settings
 from tripod.devices.catalogue import only_entry
 from tripod.devices.inventory import discover
@@ -19,7 +20,6 @@ from tripod.inference.decoders import pool_for
 from tripod.inference.request import Unreadable, Upload
 from tripod.inference.stream import in_order
 from tripod.models.prepare import Prepared, prepare
-from tripod.models.recipe import PREPROCESSING
 from tripod.processes.parent import ChildLost, call_once
 from tripod.progress import progress_bar
 from tripod.trials import runs
@@ -52,8 +52,7 @@ def quantize(
     Example:
       tripod quantize birds.onnx --images samples/ -o birds-int8.onnx
     """
-    if output.suffix != ".onnx":
-        raise UserError(f"-o is {output}; give a name that ends in .onnx")
+    check_writable(output, ".onnx")
     report = loop.run(_quantise(settings_from(flags, model=[model]), images, output.absolute(), portable))
     if report["agreement"] < _POOR_AGREEMENT:
         log.warning(
@@ -75,7 +74,10 @@ def quantize(
 async def _quantise(settings: Settings, folder: Path, output: Path, portable: bool) -> dict[str, Any]:
     from tripod.models.settings_file import write_settings
 
-    prepared = await only_entry(settings).prepare()
+    entry = only_entry(settings)
+    prepared = await replace(entry, overrides=(*entry.overrides, {"embedding": False})).prepare()
+    if prepared.words:
+        raise UserError(f"{entry.name} takes its classes from words; make a classifier with tripod teach first")
     if prepared.facts.quantised or prepared.facts.no_onnx or prepared.facts.dtype == "float16":
         raise UserError(f"{prepared.model.name} has no float32 ONNX form to quantise; start from the float32 model")
     own_settings = prepared.source.settings_path
@@ -90,10 +92,10 @@ async def _quantise(settings: Settings, folder: Path, output: Path, portable: bo
         )
     except ChildLost as error:
         raise UserError(f"quantising failed ({error}); free some memory and try again") from error
-    values = {
-        key: prepared.recipe.values[key] for key in ("layout", "size", *PREPROCESSING, "activation", "label_offset")
+    values = prepared.recipe.preprocessing()
+    values |= {
+        key: v for key, v in prepared.recipe.values.items() if key in ("activation", "label_offset", "min_score")
     }
-    values |= {key: value for key, value in prepared.recipe.values.items() if key in ("pad_colour", "reduced_decode")}
     labels = {"labels": prepared.labels} if "labels" in prepared.recipe.values else {}
     write_settings(output.with_suffix(".toml"), values | labels, keep=False)
     agreement, speedup = await _compare(prepared, await prepare(output.stem, str(output)), pixels[split:])

@@ -1,68 +1,97 @@
 """A running Tripod, as `tripod classify --server` uses it."""
 
 import asyncio
-import json
+import logging
+import random
 import time
-from concurrent.futures import ThreadPoolExecutor
-from http.client import HTTPException
-from typing import Any
-from urllib.error import HTTPError
-from urllib.parse import urlencode
-from urllib.request import Request, urlopen
+from typing import Any, Self
+
+import httpx
 
 from tripod.errors import RequestError, UserError
+from tripod.inference.question import Question
 from tripod.inference.request import Unreadable, Upload
+
+log = logging.getLogger(__name__)
 
 CONNECTIONS = 32
 _IMAGE_ERRORS = ("empty_image", "too_large", "not_an_image", "damaged_image", "inference_failed", "deadline_exceeded")
 
 
 class Remote:
-    """Owns the threads that post to it."""
+    """Owns the connections to it. A full queue is waited out, and other trouble for `seconds`."""
 
-    def __init__(self, url: str, key: str | None, query: dict[str, Any], seconds: float) -> None:
+    def __init__(self, url: str, key: str | None, query: dict[str, Any], question: Question, seconds: float) -> None:
         self._base = (url if "://" in url else f"http://{url}").rstrip("/")
         if not self._base.startswith(("http://", "https://")):
             raise UserError(f"--server is {url}; give a URL such as http://127.0.0.1:8000")
-        self._url = f"{self._base}/v1/classify?{urlencode({k: v for k, v in query.items() if v is not None})}"
-        self._headers = {"Content-Type": "application/octet-stream", **({"X-API-Key": key} if key else {})}
-        self._seconds = seconds
-        self._threads = ThreadPoolExecutor(CONNECTIONS)
-        self.heading: dict[str, str] = {}
+        query = {**query, "top_k": question.top_k, "min_score": question.min_score}
+        self._query = {k: v for k, v in query.items() if v is not None} | {"region": [*map(str, question.regions)]}
+        self._question, self._seconds = question, seconds
+        self._client = httpx.AsyncClient(
+            headers={"X-API-Key": key.encode()} if key else {},  # type: ignore[arg-type]
+            timeout=2 * seconds,
+            limits=httpx.Limits(max_connections=CONNECTIONS, max_keepalive_connections=CONNECTIONS),
+        )
+        # Those that were refused try again one at a time, and no new one overtakes them.
+        self._retrying = asyncio.Lock()
+        self._said: set[str] = set()
+        self.heading: dict[str, Any] = {}
 
-    async def classify(self, file: Upload) -> dict[str, Any] | RequestError:
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._client.aclose()
+
+    async def classify(self, file: Upload) -> list[dict[str, Any]] | RequestError:
         if isinstance(file, Unreadable):
             return file.error
-        return await asyncio.get_running_loop().run_in_executor(self._threads, self._post, file.data)
+        body: dict[str, Any] = {"code": "queue_full"} if self._retrying.locked() else await self._post(file.data)
+        if body.get("code") in ("queue_full", "no_device", "lost"):
+            async with self._retrying:
+                body = await self._persist(file.data)
+        code, detail = body.get("code"), str(body.get("detail"))
+        if "results" in body:
+            self.heading = {key: body[key] for key in ("model", "version", "warnings") if key in body}
+            for warning in body.get("warnings", ()):
+                self._say(warning)
+            return list(body["results"])
+        if code in _IMAGE_ERRORS or (code == "bad_request" and detail.startswith("the region ")):
+            return RequestError(code, detail)
+        raise UserError(detail if code == "lost" else f"{self._base} refused: {detail}")
 
-    def _post(self, data: bytes) -> dict[str, Any] | RequestError:
-        deadline = time.monotonic() + self._seconds
-        while True:
-            body = self._exchange(data)
-            code, detail = body.get("code"), str(body.get("detail"))
-            if "results" in body:
-                self.heading = {key: body[key] for key in ("model", "version") if key in body}
-                return dict(body["results"][0])
-            if code in _IMAGE_ERRORS:
-                return RequestError(code, detail)
-            if code not in ("queue_full", "no_device") or time.monotonic() > deadline:
-                raise UserError(f"{self._base} refused: {detail}")
-            time.sleep(1)
+    async def _persist(self, data: bytes) -> dict[str, Any]:
+        deadline, pause = time.monotonic() + self._seconds, 0.1
+        while (body := await self._post(data)).get("code") in ("queue_full", "no_device", "lost"):
+            if body["code"] == "queue_full":
+                self._say(f"{self._base} is busy, so this waits for its turns")
+                deadline = time.monotonic() + self._seconds
+            elif time.monotonic() > deadline:
+                break
+            await asyncio.sleep(pause * random.uniform(0.5, 1.5))
+            pause = min(2 * pause, 2)
+        return body
 
-    def _exchange(self, data: bytes) -> dict[str, Any]:
-        request = Request(self._url, data)
-        for name, value in self._headers.items():
-            request.add_unredirected_header(name, value)
+    async def _post(self, data: bytes) -> dict[str, Any]:
+        """A server that refuses a large upload early may close the connection under it, which is the code `lost`."""
+        classes = list(self._question.classes)  # They may be too many for a URL.
+        body: dict[str, Any] = (
+            {"files": {"image": data}, "data": {"classes": classes}} if classes else {"content": data}
+        )
         try:
-            try:
-                response = urlopen(request, timeout=2 * self._seconds)
-            except HTTPError as error:
-                response = error
-            with response:
-                return dict(json.load(response))
-        except (OSError, HTTPException) as error:
-            raise UserError(
-                f"cannot reach {self._base} ({error}); check the URL, and that tripod serve is running"
-            ) from error
-        except (ValueError, TypeError) as error:
+            return dict((await self._client.post(f"{self._base}/v1/classify", params=self._query, **body)).json())
+        except (httpx.TransportError, httpx.InvalidURL) as error:
+            detail = f"cannot reach {self._base} ({str(error) or type(error).__name__}); "
+            detail += "check the URL, and that tripod serve is running"
+            was_there = self.heading or isinstance(error, httpx.ReadError | httpx.WriteError)
+            if not was_there:
+                raise UserError(detail) from error
+            return {"code": "lost", "detail": detail}
+        except (ValueError, TypeError, httpx.DecodingError) as error:
             raise UserError(f"{self._base} did not answer as Tripod does; check the URL") from error
+
+    def _say(self, warning: str) -> None:
+        if warning not in self._said:
+            self._said.add(warning)
+            log.warning("%s", warning)

@@ -3,25 +3,36 @@
 import csv
 import json
 import sys
-from typing import Any
+from typing import Any, TextIO
 
+from tripod.evaluation.confusion import NONE_OF_THESE
 from tripod.text import printable
 
-Heading = dict[str, str]
+Heading = dict[str, Any]
 """The model's name and version, as an answer gives them."""
 
 
 class Table:
+    def __init__(self, file: TextIO, *, has_regions: bool = False, is_new: bool = True) -> None:
+        self._file, self._has_regions = file, has_regions
+        if is_new:
+            self._begin()
+
+    def _begin(self) -> None:
+        """It has no heading."""
+
     def write(self, model: Heading, result: dict[str, Any]) -> None:
-        name = printable(result["name"] or "-")
+        name = " ".join(filter(None, [printable(result["name"] or "-"), _region(result)]))
         if "error" in result:
             print(f"{name}: {printable(result['error']['detail'])}", file=sys.stderr)
             return
-        print(f"{name}  ({result['device']}{', fallback' * result['fallback']})")
+        print(f"{name}  ({result['device']}{', fallback' * result['fallback']})", file=self._file)
         for each in result.get("predictions", ()):
-            print(f"  {each['score']:8.4f}  {each['index']:5}  {printable(each['label'])}")
+            print(f"  {each['score']:8.4f}  {each['index']:5}  {printable(each['label'])}", file=self._file)
         if "scores" in result:
-            print(" ", *(f"{score:.6g}" for score in result["scores"]))
+            print(" ", *(f"{score:.6g}" for score in result["scores"]), file=self._file)
+        elif not result["predictions"]:
+            print(f"  {NONE_OF_THESE}", file=self._file)
 
     def finish(self) -> None:
         """Nothing is left open."""
@@ -29,54 +40,68 @@ class Table:
 
 class JsonLines(Table):
     def write(self, model: Heading, result: dict[str, Any]) -> None:
-        print(json.dumps(result))
+        print(json.dumps(result), file=self._file)
 
 
 class Json(Table):
     """The body that the server would send: the results, or the first problem if no image succeeded."""
 
-    def __init__(self) -> None:
+    def _begin(self) -> None:
         self._failed: list[dict[str, Any]] | None = []
 
     def write(self, model: Heading, result: dict[str, Any]) -> None:
         if self._failed is None:
-            print(",\n" + json.dumps(result), end="")
+            self._file.write(",\n" + json.dumps(result))
         elif "error" in result:
             self._failed.append(result)
         else:
             results = ",\n".join(map(json.dumps, [*self._failed, result]))
-            print(f'{json.dumps(model)[:-1]}, "results": [\n{results}', end="")
+            self._file.write(f'{json.dumps(model)[:-1]}, "results": [\n{results}')
             self._failed = None
 
     def finish(self) -> None:
         from tripod.api.problems import problem
 
         if self._failed is None:
-            print("\n]}")
+            print("\n]}", file=self._file)
         elif self._failed:
-            print(json.dumps(problem(**self._failed[0]["error"])))
+            print(json.dumps(problem(**self._failed[0]["error"])), file=self._file)
             for result in self._failed:
                 super().write({}, result)
 
 
 class Csv(Table):
-    def __init__(self) -> None:
-        self._writer = csv.writer(sys.stdout, lineterminator="\n")
-        self._writer.writerow(["name", "rank", "index", "label", "score", "device", "fallback", "error"])
+    """Every result has a row. That of "none of these" has no label and no score."""
+
+    def _begin(self) -> None:
+        self._row(*columns(has_regions=self._has_regions))
+
+    def _row(self, *cells: object) -> None:
+        csv.writer(self._file, lineterminator="\n").writerow(cells)
 
     def write(self, model: Heading, result: dict[str, Any]) -> None:
-        name = _inert(result["name"] or "-")
+        name, region = inert(result["name"] or "-"), [inert(_region(result))] * self._has_regions
         if "error" in result:
-            self._writer.writerow([name, *[""] * 6, _inert(result["error"]["detail"])])
+            self._row(name, *[""] * 6, inert(result["error"]["detail"]), *region)
             return
-        where = _inert(result["device"]), str(result["fallback"]).lower(), ""
+        where = inert(result["device"]), str(result["fallback"]).lower(), "", *region
         for rank, each in enumerate(result.get("predictions", ()), 1):
-            self._writer.writerow([name, rank, each["index"], _inert(each["label"]), f"{each['score']:.6g}", *where])
+            self._row(name, rank, each["index"], inert(each["label"]), f"{each['score']:.6g}", *where)
         for index, score in enumerate(result.get("scores", ())):
-            self._writer.writerow([name, "", index, "", f"{score:.6g}", *where])
+            self._row(name, "", index, "", f"{score:.6g}", *where)
+        if result.get("predictions") == []:
+            self._row(name, *[""] * 4, *where)
 
 
-def _inert(text: str) -> str:
+def columns(*, has_regions: bool) -> list[str]:
+    return ["name", "rank", "index", "label", "score", "device", "fallback", "error", *["region"] * has_regions]
+
+
+def _region(result: dict[str, Any]) -> str:
+    return ",".join(map(str, result.get("region", ())))
+
+
+def inert(text: str) -> str:
     """Spreadsheets run a cell that starts like a formula, and in some countries they split cells at semicolons."""
     pieces = printable(text).split(";")
     return ";".join(

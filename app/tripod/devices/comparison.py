@@ -6,7 +6,6 @@ from dataclasses import replace
 from tripod.devices.events import Compared
 from tripod.devices.state import Assignment, Reference
 from tripod.worker.messages import Loaded
-from tripod_backends.toolkit import relative_difference
 
 # Warm-up timings are short and noisy, so a GPU has to lose clearly.
 _SLOWER = 1.25
@@ -15,7 +14,7 @@ _SLOWER = 1.25
 def disagreement(name: str, device_id: str, loaded: Loaded, reference: Reference | None) -> str | None:
     if reference is None:
         return None
-    difference = relative_difference(loaded.sample, reference.loaded.sample)
+    difference = reference.loaded.difference(loaded.sample)
     if difference <= max(loaded.tolerance, reference.loaded.tolerance):
         return None
     return (

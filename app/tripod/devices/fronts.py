@@ -8,6 +8,7 @@ from typing import Protocol, TypeVar
 
 from tripod.devices.routes import Routes, ServedModel
 from tripod.devices.state import Phase
+from tripod.models.words import Words
 from tripod.worker.messages import Status
 from tripod_backends import Device
 
@@ -93,6 +94,9 @@ class SupervisorHandle(Protocol):
     """The supervisor, as a front sees it. Each call raises only `RequestError`."""
 
     async def census(self) -> Census: ...
+
+    async def encode(self, words: Words, phrases: Sequence[str]) -> list[bytes]:
+        """Their unit vectors, in float32."""
 
     async def available(self) -> dict[str, list[str]]:
         """The names that `load` would take, each with its versions."""

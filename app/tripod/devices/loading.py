@@ -76,6 +76,8 @@ def _order(state: DeviceState, model: Assignment, step: LoadStep) -> Order:
         fp32_if_lacking=model.fallback,
         device_framing=prepared.framing if model.deployment.entry.decode == "device" else None,
         scores=prepared.facts.outputs,
+        features=prepared.facts.feature_count,
+        embedding=prepared.embedding,
         known=model.known if step.trusted else None,
     )
 

@@ -109,6 +109,26 @@ class ServedModel:
             raise RequestError("device_not_found", f"{self.name} is not on {selector!r}; its devices are {ids}")
         return frozenset(device.id for device in found)
 
+    def embedders(self, pin: Pin) -> Pin:
+        """That pin, without the devices on which it gives no embedding. Raises if none is left."""
+        if self.prepared.embedding is None:
+            cause = "it has no ONNX form" if self.prepared.facts.no_onnx else "no features were found before its head"
+            raise RequestError(
+                "bad_request",
+                f"{self.name} gives no embedding, because {cause} or `embedding` is false; "
+                'serve it as ONNX, and name the tensor with embedding = "TENSOR" in its settings',
+            )
+        lacking = {each.device.id for each in self.placements if each.loaded and not each.loaded.embeds}
+        if not lacking:
+            return pin
+        if others := frozenset(pin or (each.device.id for each in self.placements)) - lacking:
+            return others
+        raise RequestError(
+            "bad_request",
+            f"{self.name} runs as its own torch module on {', '.join(sorted(lacking))}, and so gives no embedding; "
+            "use --engine onnxruntime",
+        )
+
     def unavailable(self, pin: Pin) -> RequestError | None:
         """The refusal, if no device is worth waiting for."""
         placements = [each for each in self.placements if pin is None or each.device.id in pin]

@@ -15,10 +15,12 @@ from tripod.devices.placer import Placer
 from tripod.devices.publisher import Publisher
 from tripod.devices.registry import Registry, Version
 from tripod.devices.routes import Routes, ServedModel, listing
+from tripod.devices.text_encoder import TextEncoder
 from tripod.devices.watch import Follower, report_skipped
 from tripod.errors import RequestError, UserError
 from tripod.loop import together
 from tripod.models import pruning
+from tripod.models.words import Words
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +42,7 @@ class Supervisor:
         self._placer = Placer(self.fleet, registry, self.fronts)
         self._loader = Loader(self.fleet, registry, self.fronts, self._placer)
         self._follower = Follower(settings, registry, self._loader, self._placer)
+        self._text = TextEncoder()
         self._control = asyncio.Lock()
         self._started = asyncio.Event()
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -129,10 +132,14 @@ class Supervisor:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._text.stop()
         await self.fleet.stop()
 
     async def census(self) -> Census:
         return await self.fronts.census()
+
+    async def encode(self, words: Words, phrases: Sequence[str]) -> list[bytes]:
+        return await asyncio.shield(self._spawn(self._text.encode(words, phrases)))
 
     async def available(self) -> dict[str, list[str]]:
         return {name: sorted(model.versions, key=int) for name, model in (await self._on_disk()).models.items()}

@@ -2,15 +2,14 @@
 
 import csv
 import io
-import unicodedata
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from tripod.errors import UserError
 from tripod.images.files import images_in, near
-from tripod.models.labels import imagenet, whole
+from tripod.models.class_names import class_index, plain
+from tripod.models.labels import whole
 from tripod.text import nearest, read_text
 
 _FILE_HEADINGS = ("file", "filename", "file_name", "path", "image")
@@ -35,16 +34,16 @@ def read_examples(source: Path, labels: Sequence[str]) -> list[Example]:
         raise UserError(
             f"{source} holds no labelled image; give a folder with a folder for each class, or a CSV of file,label"
         )
-    index = _index(labels)
+    index = class_index(labels)
     # A class may really be called 2.0.
-    rows = [(path, name if _plain(name) in index else whole(name)) for path, name in rows]
+    rows = [(path, name if plain(name) in index else whole(name)) for path, name in rows]
     for _, name in rows:
-        if _plain(name) not in index:
+        if plain(name) not in index:
             raise UserError(
                 f"{source}: the model has no class {name!r}; the nearest is {nearest(name, index)!r}. "
                 "Use its labels (see --labels), or class numbers from 0"
             )
-    return [Example(Path(path), frozenset(index[_plain(name)])) for path, name in rows]
+    return [Example(Path(path), frozenset(index[plain(name)])) for path, name in rows]
 
 
 def _rows(path: Path) -> list[tuple[str, str]]:
@@ -69,23 +68,3 @@ def _rows(path: Path) -> list[tuple[str, str]]:
     if short := [row for row in rows if len(row) <= max(file, label)]:
         raise UserError(f"{path}: the row {short[0]} has no label; give rows of file,label")
     return [(near(row[file], [path.parent, path.with_suffix(""), Path()]), row[label]) for row in rows]
-
-
-def _plain(name: str) -> str:
-    name = unicodedata.normalize("NFC", name).replace("_", " ").replace("\u00a0", " ").strip().casefold()
-    return name.lstrip("0") or "0" if name.isdecimal() else name
-
-
-def _index(labels: Sequence[str]) -> dict[str, set[int]]:
-    """Class numbers, WordNet ids, each synonym of a label, and whole labels; the later kind wins."""
-    index = {str(number): {number} for number in range(len(labels))}
-    if len(labels) in (1000, 1001):
-        background = labels[0] == "background"
-        index |= {synset: {number + background} for number, synset in enumerate(imagenet())}
-    for names_of in (lambda label: label.split(","), lambda label: [label]):
-        named = defaultdict(set)
-        for number, label in enumerate(labels):
-            for name in names_of(label):
-                named[_plain(name)].add(number)
-        index |= named
-    return index

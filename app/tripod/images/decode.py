@@ -18,6 +18,8 @@ from tripod.images.formats import UnknownTiff, open_image
 from tripod.images.geometry import Framing
 from tripod.images.jpeg import components_in_first_scan, endings, plain_frame, top_rows
 from tripod.images.limits import DecodeLimits, NeedsMemory
+from tripod.images.overlay import overlaid
+from tripod.images.regions import IMAGE_SIZE
 from tripod.images.resize import cropped, padded, resize, rows_read
 from tripod.processes.frames import Bulk
 from tripod.processes.system import wait_your_turn
@@ -68,10 +70,10 @@ class Decoder:
                 break
         return outcomes
 
-    def to_png(self, pixels: bytes, framing: Framing) -> bytes:
+    def to_png(self, pixels: bytes, framing: Framing, heat: list[list[float]] | None) -> bytes:
         file = io.BytesIO()
-        mode = "L" if framing.channels == 1 else "RGB"
-        Image.frombytes(mode, (framing.width, framing.height), pixels).save(file, "PNG", compress_level=1)
+        image = Image.frombytes("L" if framing.channels == 1 else "RGB", (framing.width, framing.height), pixels)
+        (overlaid(image, heat) if heat else image).save(file, "PNG", compress_level=1)
         return file.getvalue()
 
     def warm(self) -> None:
@@ -96,7 +98,7 @@ def decode(
 
 def _decode_plain(data: bytes, framing: Framing, limits: DecodeLimits, granted_bytes: int) -> bytes | None:
     """The same pixels as `_decode` for the commonest kind of JPEG, without Pillow's file handling or unseen rows."""
-    if framing.channels != 3 or framing.pads or not (frame := plain_frame(data)):
+    if framing.channels != 3 or framing.pads or framing.regions or not (frame := plain_frame(data)):
         return None
     width, height = frame.width, frame.height
     least_width, least_height = _least_size(framing.scaled_size(width, height))
@@ -131,7 +133,7 @@ def _decode(data: bytes, framing: Framing, limits: DecodeLimits, granted_bytes: 
     held_bytes, extent, least = 0, None, None
     if is_jpeg:
         sideways = orientation_of(image) >= 5
-        wanted = framing.scaled_size(height, width)[::-1] if sideways else framing.scaled_size(width, height)
+        wanted = framing.needed_size(height, width)[::-1] if sideways else framing.needed_size(width, height)
         held_bytes = _coefficient_bytes(image, data)
         # Nearest-neighbour sampling picks single source pixels, which reduced-scale decoding would average.
         least = _least_size(wanted) if framing.reduced_decode and framing.interpolation != "nearest" else None
@@ -198,9 +200,24 @@ def _framed(image: Image.Image, size: tuple[int, int], extent: Sequence[float] |
         image = image.transpose(_TURNS[orientation])
         if orientation >= 5:
             width, height, across, down = height, width, down, across
+    if not framing.regions:
+        return _fitted(image, (width, height), (across, down), framing)
+    parts = []
+    for box in (region.within(width, height) for region in framing.regions):
+        if box is None:
+            parts.append(bytes(framing.size_bytes))
+            continue
+        left, top = int(box[0] * across / width), int(box[1] * down / height)
+        right, bottom = round(box[2] * across / width), round(box[3] * down / height)
+        part = image.crop((left, top, max(right, left + 1), max(bottom, top + 1)))
+        parts.append(_fitted(part, (box[2] - box[0], box[3] - box[1]), part.size, framing))
+    return b"".join([*parts, IMAGE_SIZE.pack(width, height)])
+
+
+def _fitted(image: Image.Image, size: tuple[int, int], extent: tuple[float, float], framing: Framing) -> bytes:
     if framing.resize == "pad" and not framing.pad_last:
-        return padded(image, (across, down), framing)
-    return cropped(image, (width, height), (across, down), framing)
+        return padded(image, extent, framing)
+    return cropped(image, size, extent, framing)
 
 
 def orientation_of(image: Image.Image) -> int:

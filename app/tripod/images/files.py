@@ -3,11 +3,12 @@
 import glob
 import logging
 import os
+import re
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 from tripod.errors import UserError
+from tripod.images.signatures import format_of
 from tripod.text import decode_text, read_text
 
 log = logging.getLogger(__name__)
@@ -16,21 +17,52 @@ _SUFFIXES = frozenset({
     ".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jpe", ".jpeg", ".jpg", ".mpo", ".pbm", ".pgm", ".png", ".pnm",
     ".ppm", ".tif", ".tiff", ".webp",
 })  # fmt: skip
+_EXTENSION = re.compile(r"\.[a-z][a-z0-9]{0,4}")
+_MOST_NAMED = 5
 
 
-def images_in(folder: Path) -> Iterator[str]:
-    """At any depth, by name, passing over hidden files such as the `._` twins that macOS leaves."""
+def images_in(folder: Path) -> list[str]:
+    """At any depth and through links, by name. Logs how many other files there are, and the first of them."""
 
     def unreadable(error: OSError) -> None:
         if Path(error.filename) == folder:
             raise UserError(f"cannot read the folder {folder}: {error.strerror}; check its path and permissions")
         log.warning("Passing over the folder %s: %s", error.filename, error.strerror)
 
-    for parent, folders, names in os.walk(folder, onerror=unreadable):
+    images: list[str] = []
+    others: list[str] = []
+    seen, root = set(), Path(os.path.realpath(folder))
+    for parent, folders, names in os.walk(folder, onerror=unreadable, followlinks=True):
+        real = Path(os.path.realpath(parent))
+        # What lies inside is found under its own name, and a link upwards would bring in the folder's neighbours.
+        leads_back = parent != str(folder) and os.path.islink(parent) and (root in real.parents or real in root.parents)
+        if real in seen or leads_back:
+            log.info("Passing over %s, which leads back to %s", parent, real)
+            folders.clear()
+            continue
+        seen.add(real)
+        others += [os.path.join(parent, name, "") for name in sorted(folders) if name.startswith(".")]
         folders[:] = sorted(name for name in folders if not name.startswith("."))
-        for name in sorted(names):
-            if not name.startswith(".") and os.path.splitext(name)[1].lower() in _SUFFIXES:
-                yield os.path.join(parent, name)
+        for path in (os.path.join(parent, name) for name in sorted(names)):
+            (images if _is_image(path) else others).append(path)
+    if others:
+        more = f" and {len(others) - _MOST_NAMED} more" * (len(others) > _MOST_NAMED)
+        named = ", ".join(others[:_MOST_NAMED])
+        log.info("Passing over %d hidden or other files that are no images: %s%s", len(others), named, more)
+    return images
+
+
+def _is_image(path: str) -> bool:
+    """By its extension or, where it has none, by its first bytes. macOS leaves hidden `._` twins of images."""
+    name = os.path.basename(path)
+    suffix = os.path.splitext(name)[1].lower()
+    if name.startswith(".") or suffix in _SUFFIXES or _EXTENSION.fullmatch(suffix) or not os.path.isfile(path):
+        return suffix in _SUFFIXES and not name.startswith(".")
+    try:
+        with open(path, "rb") as file:
+            return format_of(file.read(64)) is not None
+    except OSError:
+        return True  # To be reported as unreadable.
 
 
 def expand(argument: str) -> list[str]:

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from tripod.images.regions import Region
+
 
 # It goes to a decoder with every image, and a dataclass with slots is slow to pickle.
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +22,8 @@ class Framing:
     pad_last: bool = False
     """timm resizes and then pads, and taggers do it the other way round."""
     reduced_decode: bool = True
+    regions: tuple[Region, ...] = ()
+    """With these, each is framed in place of the whole image, and their pixels follow one another."""
 
     @property
     def size_bytes(self) -> int:
@@ -40,6 +44,14 @@ class Framing:
         if width * least_height <= height * least_width:
             return least_width, least_width * height // width
         return least_height * width // height, least_height
+
+    def needed_size(self, width: int, height: int) -> tuple[int, int]:
+        """The least that the whole image may be shrunk to, without losing detail that the model would see."""
+        sizes = []
+        for left, top, right, bottom in filter(None, (region.within(width, height) for region in self.regions)):
+            across, down = self.scaled_size(right - left, bottom - top)
+            sizes.append((math.ceil(across * width / (right - left)), math.ceil(down * height / (bottom - top))))
+        return (max(x for x, _ in sizes), max(y for _, y in sizes)) if sizes else self.scaled_size(width, height)
 
     def box(self, width: int, height: int) -> tuple[float, float, float, float]:
         """The kept region as fractions of the image: left, top, right, bottom. Only it is ever resized."""

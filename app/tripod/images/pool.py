@@ -9,13 +9,14 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
 from tripod.errors import RequestError, UserError
 from tripod.images.geometry import Framing
 from tripod.images.limits import DecodeLimits, NeedsMemory
+from tripod.images.regions import Region, split
 from tripod.processes.arena import Slot
 from tripod.processes.board import Board, Column
 from tripod.processes.frames import Bug, Bulk
@@ -219,7 +220,7 @@ class DecoderPool:
     async def decode(self, data: bytes, framing: Framing, slot: Slot | None = None) -> memoryview:
         """The pixels, or nothing if they were written to the `slot`."""
         image = Bulk(data), framing, slot
-        result = await self._turn(image if len(data) <= _MOST_GROUPED_BYTES else None)
+        result = await self._turn(image if len(data) <= _MOST_GROUPED_BYTES and not framing.regions else None)
         if isinstance(result, Child):
             (result,) = await self._call(result, "decode", [image], self._limits, _OWN_BYTES)
         if isinstance(result, NeedsMemory):
@@ -228,6 +229,19 @@ class DecoderPool:
             raise RequestError(result.code, result.detail)  # Raising `result` would tie it and this frame in a cycle.
         assert isinstance(result, memoryview)
         return result
+
+    async def regions(
+        self, data: bytes, framing: Framing, regions: tuple[Region, ...]
+    ) -> list[memoryview | RequestError]:
+        """The pixels of each, from one decoding."""
+        return split(await self.decode(data, replace(framing, regions=regions)), regions, framing.size_bytes)
+
+    async def part(self, data: bytes, framing: Framing, region: Region | None) -> memoryview:
+        """The pixels of one region, or of the whole."""
+        (pixels,) = await self.regions(data, framing, (region,)) if region else [await self.decode(data, framing)]
+        if isinstance(pixels, RequestError):
+            raise pixels
+        return pixels
 
     async def _decode_large(self, image: _Image, size_bytes: int) -> _Outcome:
         """Once begun it runs to its end, and keeps its memory, even if its client leaves: a new decoder costs more."""
@@ -245,8 +259,8 @@ class DecoderPool:
         outcomes: list[_Outcome] = await asyncio.shield(call)
         return outcomes[0]
 
-    async def to_png(self, pixels: memoryview, framing: Framing) -> bytes:
-        return bytes(await self._call(await self._take(), "to_png", Bulk(pixels), framing))
+    async def to_png(self, pixels: memoryview, framing: Framing, heat: list[list[float]] | None = None) -> bytes:
+        return bytes(await self._call(await self._take(), "to_png", Bulk(pixels), framing, heat))
 
     async def stop(self) -> None:
         tasks = [*self._keepers, *self._large_calls]

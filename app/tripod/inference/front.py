@@ -6,7 +6,7 @@ import socket
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import cast
 
 from tripod.config import Settings
@@ -16,10 +16,12 @@ from tripod.errors import RequestError
 from tripod.images.jpeg import device_frame
 from tripod.inference.admission import Admission, Ticket
 from tripod.inference.decoders import pool_for
+from tripod.inference.heads import Head, Heads
 from tripod.inference.holds import Holds
 from tripod.inference.link import Job
 from tripod.inference.metrics import Metrics
-from tripod.inference.request import Answer, Request, Result, Tensor, Unreadable, Upload
+from tripod.inference.question import Question
+from tripod.inference.request import Answer, ImageFile, Pixels, Request, Result, Tensor, Unreadable, Upload
 from tripod.inference.router import Router
 from tripod.loop import together
 from tripod.processes.arena import Arena, Slot
@@ -47,6 +49,7 @@ class Front:
         self.admission = Admission(settings.max_queue, settings.max_queue_bytes, seat.board)
         files = [] if seat.arena_file is None else [seat.arena_file]
         self.decoders = pool_for(settings, seat.index, seat.fronts, seat.board, files)
+        self.heads = Heads(supervisor)
         self.routes = Routes()
         self._arena = Arena(seat.arena_file, settings.max_queue_bytes // seat.fronts)
         self._router = Router(self.metrics)
@@ -155,14 +158,25 @@ class Front:
             detail = f"no answer within {seconds:g} s; {remedy}, or raise --request-timeout"
             raise RequestError("deadline_exceeded", detail) from None
 
+    async def head(self, model: ServedModel, question: Question, ticket: Ticket, *, raw: bool = False) -> Head:
+        """Waits for words that are new."""
+        if head := self.heads.known(model, question, raw=raw):
+            return head
+        async with self._deadline("its words are new, and those read so far are kept; ask again"):
+            with self.admission.waiting_for_a_load(ticket.size_bytes):
+                return await self.heads.learn(model, question, raw=raw)
+
     async def classify(self, request: Request, ticket: Ticket | None = None) -> list[Result]:
-        """One result for each image. Its model must be held or pinned. Cancelling it drops the work that is left."""
+        """One result for each image and region. Its model must be held or pinned. Cancelling it drops what is left."""
         model = request.model
         if ticket:
             ticket.admit(request.held_bytes)
+        if request.output == "embedding":
+            request = replace(request, pin=self.routes.by_key[model.key].embedders(request.pin))
         if error := self.routes.by_key[model.key].unavailable(request.pin):
             raise error
-        on_device = self.settings.decode == "device" and self._router.takes_jpegs(model, request.pin)
+        on_device = self.settings.decode == "device" and not request.regions
+        on_device = on_device and self._router.takes_jpegs(model, request.pin)
         async with self.deadline():
             results = await self._run(request, request.images, on_device=on_device)
             if on_device and (places := [place for place, each in enumerate(results) if each is None]):
@@ -171,24 +185,29 @@ class Front:
                     results[place] = result
         if answers := [each for each in results if isinstance(each, Answer)]:
             self.metrics.computed(model.name, model.version, answers)
+        if finish := request.finish:
+            results = [replace(r, outcome=finish(r.outcome)) if isinstance(r, Answer) else r for r in results]
         return cast(list[Result], results)
 
     async def _run(
-        self, request: Request, images: Sequence[Upload | Tensor], *, on_device: bool
+        self, request: Request, images: Sequence[Upload | Tensor | Pixels], *, on_device: bool
     ) -> list[Result | None]:
         """None for each JPEG that a device handed back."""
-        loop, number = asyncio.get_running_loop(), next(self._numbers)
-        futures: list[asyncio.Future[Result | None]] = [loop.create_future() for _ in images]
-        waiting = zip(images, futures, strict=True)
+        loop, number, parts = asyncio.get_running_loop(), next(self._numbers), len(request.regions) or 1
+        futures: list[asyncio.Future[Result | None]] = [loop.create_future() for _ in range(len(images) * parts)]
+        waiting = enumerate(images)
 
         async def feed() -> None:
-            for image, future in waiting:
+            for place, image in waiting:
                 try:
-                    form, data = await self._input(request.model, image, on_device=on_device)
+                    form, inputs = await self._inputs(request, image, on_device=on_device)
                 except RequestError as error:
                     # Without its frames, which hold the body.
-                    future.set_result(RequestError(error.code, error.detail))
-                else:
+                    form, inputs = "pixels", [RequestError(error.code, error.detail)] * parts
+                for future, data in zip(futures[place * parts : (place + 1) * parts], inputs, strict=True):
+                    if isinstance(data, RequestError):
+                        future.set_result(data)
+                        continue
                     own = next(self._numbers)
                     self._router.submit(
                         Job(number=own, request_number=number, request=request, form=form, data=data, future=future)
@@ -196,7 +215,7 @@ class Front:
 
         try:
             # A request has no more images at the decoders than there are decoders, so others get turns.
-            feeders = min(len(futures), self.decoders.size)
+            feeders = min(len(images), self.decoders.size)
             await (together(*(feed() for _ in range(feeders))) if feeders > 1 else feed())
             return [await future for future in futures]
         except BaseException:
@@ -205,15 +224,23 @@ class Front:
             self._router.abandon(number)
             raise
 
-    async def _input(self, model: ServedModel, image: Upload | Tensor, *, on_device: bool) -> tuple[Form, Slot | Data]:
+    async def _inputs(
+        self, request: Request, image: Upload | Tensor | Pixels, *, on_device: bool
+    ) -> tuple[Form, Sequence[Slot | Data | RequestError]]:
         if isinstance(image, Unreadable):
             raise RequestError(image.error.code, image.error.detail)
-        if isinstance(image, Tensor):
-            return "tensor", image.data
+        if not isinstance(image, ImageFile):
+            return "tensor" if isinstance(image, Tensor) else "pixels", [image.data]
         if on_device and device_frame(image.data, self.settings.max_pixels):
-            return "jpeg", image.data
-        framing, started = model.prepared.framing, time.monotonic()
-        slot = self._arena.take(framing.size_bytes)
-        pixels = await self.decoders.decode(image.data, framing, slot)
+            return "jpeg", [image.data]
+        framing, started = request.model.prepared.framing, time.monotonic()
+        if request.regions:
+            found: Sequence[Slot | Data | RequestError] = await self.decoders.regions(
+                image.data, framing, request.regions
+            )
+        else:
+            slot = self._arena.take(framing.size_bytes)
+            pixels = await self.decoders.decode(image.data, framing, slot)
+            found = [slot if slot and not pixels else pixels]
         self.metrics.decode.observe(time.monotonic() - started)
-        return "pixels", slot if slot and not pixels else pixels
+        return "pixels", found

@@ -1,10 +1,11 @@
 """What every protocol turns its request into, and what it gets back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tripod.devices.routes import Pin, ServedModel
 from tripod.errors import RequestError
+from tripod.images.regions import Region
 from tripod.worker.messages import Outcome, Output
 
 
@@ -31,6 +32,13 @@ class Tensor:
     data: bytes | memoryview
 
 
+@dataclass(frozen=True, slots=True)
+class Pixels:
+    """One image as a decoder gives it."""
+
+    data: bytes | memoryview
+
+
 Upload = ImageFile | Unreadable
 
 
@@ -39,8 +47,10 @@ class Request:
     """`answer_bytes` is the memory that its protocol will need for the answer."""
 
     model: ServedModel
-    images: Sequence[Upload | Tensor]
+    images: Sequence[Upload | Tensor | Pixels]
     output: Output
+    finish: Callable[[Outcome], Outcome] | None = None
+    regions: tuple[Region, ...] = ()
     pin: Pin = None
     answer_bytes: int = 0
 
@@ -48,7 +58,9 @@ class Request:
     def held_bytes(self) -> int:
         """Besides its body."""
         tensors = sum(isinstance(image, Tensor) for image in self.images)
-        return (len(self.images) + 3 * tensors) * self.model.prepared.framing.size_bytes + self.answer_bytes
+        return (
+            len(self.images) * (len(self.regions) or 1) + 3 * tensors
+        ) * self.model.prepared.framing.size_bytes + self.answer_bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,8 +75,3 @@ class Answer:
 
 
 Result = Answer | RequestError
-
-
-def output_for(top_k: int) -> Output:
-    """As users give it, 0 asks for every score."""
-    return top_k or "scores"

@@ -8,18 +8,21 @@ from typing import TypeVar
 
 from tripod.devices.routes import Pin, ServedModel
 from tripod.errors import RequestError
+from tripod.images.regions import Region
 from tripod.inference.front import Front
-from tripod.inference.request import ImageFile, Request, Result, Unreadable, Upload, output_for
+from tripod.inference.heads import Head
+from tripod.inference.question import Question
+from tripod.inference.request import ImageFile, Request, Result, Unreadable, Upload
 from tripod_backends.toolkit import size_text
 
 T = TypeVar("T")
 
-Image = bytes | Path
+Image = bytes | Path | Unreadable
 
 
 def read_image(image: Image, max_bytes: int) -> Upload:
-    if isinstance(image, bytes):
-        return ImageFile(image)
+    if not isinstance(image, Path):
+        return ImageFile(image) if isinstance(image, bytes) else image
     try:
         with image.open("rb") as file:
             # Asking for the limit itself would allocate that much for every file.
@@ -56,17 +59,31 @@ async def in_order(
             future.cancel()
 
 
+async def head_for(front: Front, model: ServedModel, question: Question) -> Head:
+    """Raises `RequestError` if the model cannot answer that. New words may take as long as they need."""
+    if question.embed:
+        model.embedders(None)
+    return await front.heads.learn(model, question)
+
+
 def classify_all(
-    front: Front, model: ServedModel, images: Iterable[Image], top_k: int, pin: Pin = None
-) -> AsyncIterator[Result]:
-    async def one(file: Upload) -> Result:
+    front: Front,
+    model: ServedModel,
+    images: Iterable[Image],
+    head: Head,
+    pin: Pin = None,
+    regions: tuple[Region, ...] = (),
+) -> AsyncIterator[list[Result]]:
+    """For each image, the results of its regions, or its one result."""
+
+    async def one(file: Upload) -> list[Result]:
+        request = Request(model=model, images=[file], output=head.output, finish=head.finish, regions=regions, pin=pin)
         try:
             with front.using(model):
-                request = Request(model=model, images=[file], output=output_for(top_k), pin=pin)
-                return (await front.classify(request))[0]
+                return await front.classify(request)
         except RequestError as error:
-            return error
+            return [error] * (len(regions) or 1)
 
     placements = [each for each in model.placements if each.device.id in pin] if pin else model.answering
-    width = 3 * sum(each.max_batch for each in placements)
+    width = 3 * sum(each.max_batch for each in placements) // (len(regions) or 1)
     return in_order(images, one, width + front.decoders.size, front.settings.max_body)

@@ -22,7 +22,7 @@ from tripod_backends.toolkit import cache_folder
 log = logging.getLogger(__name__)
 
 # Raise this whenever importers would produce something different from the same source.
-_FORMAT = 3
+_FORMAT = 4
 _PIECE_BYTES = 16 << 20
 
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from tripod_backends.toolkit import Layout
 
@@ -23,6 +23,7 @@ class Wishes:
     architecture: str | None = None
     keep_outputs: tuple[str, ...] | None = None
     label_count: int | None = None
+    embedding: str | Literal[False] | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -58,7 +59,18 @@ class Facts:
     """Why no recipe does what the model's own library does to an image."""
     tflite: bool = False
     """With `no_onnx`: the cache holds a copy of the TensorFlow Lite file."""
+    features: str | None = None
+    """The tensor before the head. Its `feature_count` values come last in the ONNX file's one output."""
+    feature_count: int = 0
+    feature_layer: str | None = None
+    """The layer of the torch module that reads the same values."""
+    pools_tokens: bool = False
+    """The output is a class token, and the features are the mean of all tokens."""
+    headless: bool = False
+    """The graph does not end in a classifier's head."""
+    word_logits: list[float] | None = None
+    """Of CLIP or SigLIP: the scale and the bias that turn a cosine into a logit."""
 
     @property
     def all_outputs(self) -> int:
-        return self.outputs + sum(math.prod(shape) for _, shape, _ in self.other_outputs)
+        return self.outputs + sum(math.prod(shape) for _, shape, _ in self.other_outputs) + self.feature_count

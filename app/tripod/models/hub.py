@@ -17,7 +17,11 @@ log = logging.getLogger(__name__)
 
 HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*(@[\w./-]+)?")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-_DESCRIPTIONS = ["config.json", "preprocessor_config.json", "processor_config.json", "tripod.toml"]
+_DESCRIPTIONS = [
+    *("config.json", "preprocessor_config.json", "processor_config.json", "tripod.toml"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "spiece.model", "tokenizer.model"),
+    *("vocab.json", "merges.txt"),
+]
 # Each in order of preference. Code is never fetched.
 _TORCH = (["model.safetensors"], ["model.safetensors.index.json", "model-*-of-*.safetensors"], ["pytorch_model.bin"])
 _ONNX = (["model.onnx", "model.onnx?data"], ["onnx/model.onnx", "onnx/model.onnx?data"])
@@ -71,6 +75,8 @@ def _is_described(folder: Path) -> bool:
     """Another library may have cached the weights without the preprocessing. timm keeps that in config.json."""
     has_processor = any((folder / name).is_file() for name in ("preprocessor_config.json", "processor_config.json"))
     has_labels = (labels := label_file(folder)) is None or labels.is_file()
+    if b'"text_config"' in _config(folder) and not (folder / "tokenizer_config.json").is_file():
+        return False
     return has_labels and (has_processor or (folder / "tripod.toml").is_file() or b"pretrained_cfg" in _config(folder))
 
 

@@ -20,11 +20,15 @@ from tripod.models.recipe import Recipe, settle
 from tripod.models.settings import read_settings
 from tripod.models.sources import GRAPHS, Source, locate
 from tripod.models.triton import CONFIG, Signature
+from tripod.models.words import DEFAULT_PROMPT, MOST_CLASSES, Words
 from tripod.processes.frames import Bug
 from tripod.processes.parent import ChildLost, call_once
 from tripod_backends import Model, TorchSource
 
 log = logging.getLogger(__name__)
+
+WITH_TOKENS = "with tokens"
+"""An override for teaching: a backbone's embedding is followed by the mean of its tokens, if it has any."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -41,11 +45,24 @@ class Prepared:
     labels: Sequence[str]
     notes: Sequence[str]
     other_labels: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    embedding: tuple[int, int] | None = None
+    """Where its values start in the model's output, and where they end."""
+    words: Words | None = None
+    """Of CLIP and SigLIP, whose `labels` are the words that count when a request gives none."""
     lease: Lease = field(default_factory=Lease, compare=False)
 
     @property
     def classes(self) -> int:
-        return self.facts.outputs - self.label_offset
+        return len(self.labels)
+
+    @property
+    def is_backbone(self) -> bool:
+        """Its own output is an embedding, and no scores."""
+        return self.embedding == (0, self.facts.outputs)
+
+    @property
+    def min_score(self) -> float | None:
+        return self.recipe.values.get("min_score")
 
 
 async def prepare(
@@ -105,8 +122,17 @@ def assemble(
     torch = None
     if source.format not in GRAPHS and not facts.other_outputs:
         torch = TorchSource(
-            format=cast(Any, source.format), path=source.path, architecture=recipe.values.get("architecture")
+            format=cast(Any, source.format),
+            path=source.path,
+            architecture=recipe.values.get("architecture"),
+            features=facts.feature_layer,
         )
+    words = None
+    if facts.word_logits:
+        (scale, bias), prompt = facts.word_logits, recipe.values.get("prompt", DEFAULT_PROMPT)
+        words = Words(folder=source.path, identity=str(onnx_path), prompt=prompt, scale=scale, bias=bias)
+    elif "prompt" in recipe.values:
+        raise UserError("prompt is for CLIP and SigLIP, and this model reads no words; remove the setting")
     model = Model(
         name=name,
         input=recipe.image_input(facts),
@@ -128,9 +154,28 @@ def assemble(
         framing=recipe.framing(facts),
         activation="none" if facts.final_activation else recipe.values["activation"],
         label_offset=recipe.values["label_offset"],
-        labels=_labels(recipe, facts.outputs),
+        labels=_words(recipe) if words else _labels(recipe, facts.outputs),
         notes=_notes(recipe, facts),
+        embedding=_embedding(recipe, facts),
+        words=words,
     )
+
+
+def _embedding(recipe: Recipe, facts: Facts) -> tuple[int, int] | None:
+    wish, is_unlabelled = recipe.values.get("embedding"), "labels" not in recipe.values and facts.outputs > 1
+    is_plain = recipe.values["activation"] == "none" or (facts.headless and recipe.origins["activation"] == "guess")
+    if facts.word_logits or (wish is None and is_unlabelled and is_plain and not facts.final_activation):
+        return 0, facts.all_outputs if recipe.values.get(WITH_TOKENS) and facts.pools_tokens else facts.outputs
+    return (facts.all_outputs - facts.feature_count, facts.all_outputs) if facts.feature_count else None
+
+
+def _words(recipe: Recipe) -> list[str]:
+    labels = load_labels(recipe.values["labels"], 0) if "labels" in recipe.values else []
+    if recipe.values["label_offset"]:
+        raise UserError("label_offset is for a model with classes of its own; remove the setting")
+    if len(labels) > MOST_CLASSES:
+        raise UserError(f"there are {len(labels)} labels, and words may be {MOST_CLASSES} at most; give fewer")
+    return labels
 
 
 def _labels(recipe: Recipe, outputs: int) -> list[str]:

@@ -56,6 +56,11 @@ class Recipe:
         keys = ("input", "output", "layout", "size", *PREPROCESSING, "activation", "label_offset")
         return {key: {"value": self.values[key], "origin": self.origins[key]} for key in keys}
 
+    def preprocessing(self) -> dict[str, Any]:
+        """As a settings file gives it."""
+        keys = "layout", "size", *PREPROCESSING, "pad_colour", "reduced_decode"
+        return {key: self.values[key] for key in keys if key in self.values}
+
     def gives(self, span: Sequence[float]) -> bool:
         """Whether black and white reach the model as these values, with nothing else done to them."""
         values = self.values

@@ -39,6 +39,9 @@ class ModelSettings(BaseModel):
     mean: Channels | None = None
     std: Channels | None = None
     activation: Literal["softmax", "sigmoid", "none"] | None = None
+    min_score: FiniteFloat | None = None
+    prompt: Annotated[str, Field(max_length=200)] | None = None
+    embedding: Annotated[str, Field(min_length=1)] | Literal[False] | None = None
 
     @field_validator("layout", "recipe", "resize", "interpolation", "channel_order", "activation", mode="before")
     @classmethod
@@ -54,6 +57,13 @@ class ModelSettings(BaseModel):
     @classmethod
     def _one_for_all(cls, value: Any) -> Any:
         return (value,) if isinstance(value, int | float) else value
+
+    @field_validator("prompt")
+    @classmethod
+    def _has_place(cls, value: str | None) -> str | None:
+        if value is not None and "{}" not in value:
+            raise ValueError('must hold {} where the class goes, as "a photo of a {}" does')
+        return value
 
     @field_validator("std")
     @classmethod

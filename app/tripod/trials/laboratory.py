@@ -37,7 +37,7 @@ class Laboratory(Worker):
         order = resident.order
         batch = np.frombuffer(bytearray().join(images), np.uint8).reshape(order.model.input.pixel_shape(len(images)))
         output = resident.lane.submit(resident.session.run, batch).result()
-        return outcomes(output, order.activation, order.label_offset, [1] * len(images))
+        return outcomes(output, order, [1] * len(images))
 
     def prove(self) -> None:
         """A small network, from its file to its scores, against numpy."""

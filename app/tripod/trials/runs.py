@@ -84,6 +84,8 @@ async def load(child: WorkerClient, prepared: Prepared, precision: str, max_batc
         label_offset=prepared.label_offset,
         longest_seconds=_SECONDS,
         fp32_if_lacking=False,
+        scores=prepared.facts.outputs,
+        features=prepared.facts.feature_count,
     )
     before = await child.status()
     found = await child.load(key, order, seconds=_SECONDS)

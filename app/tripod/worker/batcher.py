@@ -133,10 +133,8 @@ class Batcher:
     def _collect(
         self, resident: Resident, batch: Batch[FrontLink], collect: Callable[[], Scores], started: float
     ) -> None:
-        order = resident.order
         try:
-            wanted = [job.line.output for job in batch.jobs]
-            found = outcomes(collect(), order.activation, order.label_offset, wanted, order.scores)
+            found = outcomes(collect(), resident.order, [job.line.output for job in batch.jobs])
         except BaseException as error:
             resident.lane.submit(self._fail, resident, batch, error)
             return

@@ -18,7 +18,7 @@ _CPU_BATCHES = (2, 4)
 def load_checked(adapter: Adapter, order: Order) -> tuple[Session, Loaded]:
     if order.model.tflite_path and adapter.device.backend != "cpu":
         raise UnsupportedModel(f"{order.model.name} could not be converted to ONNX, and so runs only on cpu; use that")
-    session, loaded = _load_at_precision(adapter, order)
+    session, loaded = _load_with_features(adapter, order)
     if order.device_framing is None:
         return session, loaded
     from tripod.worker import jpegs  # Other workers need no Pillow.
@@ -28,6 +28,26 @@ def load_checked(adapter: Adapter, order: Order) -> tuple[Session, Loaded]:
     except BaseException:
         session.close()
         raise
+
+
+def _load_with_features(adapter: Adapter, order: Order) -> tuple[Session, Loaded]:
+    """A torch module that cannot give its features is the last resort, and then gives only its scores."""
+    model, source = order.model, order.model.torch
+    if not (order.features and source) or (source.features and adapter.taps_modules):
+        return _load_at_precision(adapter, order)
+    try:
+        return _load_at_precision(adapter, replace(order, model=replace(model, torch=None)))
+    except UnsupportedModel as error:
+        refusal = error
+    own = replace(model, onnx_path=None, torch=replace(source, features=None), outputs=model.outputs - order.features)
+    try:
+        session, loaded = _load_at_precision(adapter, replace(order, model=own))
+    except UnsupportedModel:
+        raise refusal from None
+    embeds = order.embedding is not None and order.embedding[1] <= own.outputs
+    note = f"runs the model's own module, because {str(refusal).partition('; ')[0]}"
+    note += "" if embeds else "; it gives no embedding"
+    return session, replace(loaded, embeds=embeds, notes=(*loaded.notes, note))
 
 
 def _load_at_precision(adapter: Adapter, order: Order) -> tuple[Session, Loaded]:
@@ -60,7 +80,7 @@ def _load_reduced(adapter: Adapter, order: Order, plain: Order) -> tuple[Session
     # What is known at this precision has been held against fp32 already.
     expected = order.known if order.known and order.known.precision == precision else _reference(adapter, plain)
     session, loaded = _load(adapter, replace(order, model=replace(order.model, precision=precision)))
-    if (difference := relative_difference(loaded.sample, expected.sample)) > loaded.tolerance:
+    if (difference := expected.difference(loaded.sample)) > loaded.tolerance:
         session.close()
         raise UnsupportedModel(
             f"{order.model.name} at {precision} differs from fp32 by {difference:.0%} on {device_id}; "
@@ -134,7 +154,7 @@ def _check(session: Session, order: Order, device: Device) -> Loaded:
         for count in sorted({min(each, max_batch) for each in _CPU_BATCHES}) if device.kind == "cpu" else [size]:
             picks = np.arange(count) % _SAMPLES
             together, seconds = _timed(session, images[picks])
-            if relative_difference(together, sample[picks]) > allowed:
+            if max(relative_difference(together[:, :n], sample[picks, :n]) for n in (order.scores, None)) > allowed:
                 raise UnsupportedModel(
                     f"{where} lets the images of a batch change each other's scores; call eval() and export it "
                     "again, or serve it with --max-batch 1"
@@ -153,6 +173,7 @@ def _check(session: Session, order: Order, device: Device) -> Loaded:
         sample=sample,
         tolerance=allowed,
         memo=session.memo or model.memo,
+        scores=order.scores,
     )
 
 
@@ -167,4 +188,4 @@ def _timed(session: Session, batch: np.ndarray) -> tuple[Scores, float]:
 
 
 def still_right(session: Session, model: Model, loaded: Loaded) -> bool:
-    return relative_difference(session.run(model.input.sample(_SAMPLES)[:1]), loaded.sample[:1]) <= loaded.tolerance
+    return loaded.difference(session.run(model.input.sample(_SAMPLES)[:1]), [0]) <= loaded.tolerance

@@ -7,13 +7,13 @@ from typing import Literal, NamedTuple
 from tripod.images.geometry import Framing
 from tripod.processes.frames import Bulk, Data
 from tripod_backends import Memory, Model, Scores
-from tripod_backends.toolkit import Memo
+from tripod_backends.toolkit import Memo, relative_difference
 
-Output = int | Literal["scores", "raw"]
-"""That many best classes, every score, or the model's output without Tripod's activation."""
+Output = int | Literal["scores", "raw", "embedding"]
+"""That many best classes, every score, the model's output without Tripod's activation, or its unit embedding."""
 
 Outcome = tuple[list[int], list[float]] | list[float] | bytes | None
-"""One image's best classes and their scores, all its scores, or its raw float32 output. None if not finite."""
+"""One image's best classes and their scores, all its scores, or float32 values. None if not finite."""
 
 Form = Literal["pixels", "tensor", "jpeg"]
 
@@ -31,6 +31,9 @@ class Order:
     """Given if the device should decode JPEGs itself."""
     scores: int | None = None
     """How many of its outputs are the scores, if others follow."""
+    features: int = 0
+    """How many of those that follow were put there to be the embedding. They come last."""
+    embedding: tuple[int, int] | None = None
     known: "Loaded | None" = None
     """How it passed every check on this device before it was unloaded."""
 
@@ -50,6 +53,14 @@ class Loaded:
     memo: Memo
     decodes_jpegs: bool = False
     size_bytes: int = 0
+    scores: int | None = None
+    embeds: bool = True
+    """False where the model runs as a torch module whose features are out of reach."""
+
+    def difference(self, found: Scores, rows: Sequence[int] | slice = slice(None)) -> float:
+        """From those rows of `sample`. The scores also count by themselves, since what follows may dwarf them."""
+        widths = self.scores, min(found.shape[1], self.sample.shape[1])
+        return max(relative_difference(found[:, :width], self.sample[rows, :width]) for width in widths)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tripod.worker.messages import Outcome, Output
+from tripod.worker.messages import Order, Outcome, Output
 from tripod_backends import Scores
 
 # Up to here, finding the highest that is left, again and again, is quicker than sorting.
@@ -35,18 +35,19 @@ def best(scores: Scores, count: int) -> tuple[list[int], list[float]]:
 
 
 @np.errstate(all="ignore")
-def outcomes(
-    output: Scores, activation: str, label_offset: int, outputs: Sequence[Output], width: int | None = None
-) -> list[Outcome]:
-    """The first `width` values of a row are its scores. Only a raw outcome holds those that follow."""
+def outcomes(output: Scores, order: Order, outputs: Sequence[Output]) -> list[Outcome]:
     finite = np.logical_and.reduce(np.isfinite(output), axis=1).tolist()
-    scores = activated(output[:, :width], activation)[:, label_offset:]
+    scores = activated(output[:, : order.scores], order.activation)[:, order.label_offset :]
     results: list[Outcome] = []
     for row, wanted in enumerate(outputs):
         if not finite[row]:
             results.append(None)
         elif wanted == "raw":
-            results.append(output[row, label_offset:].astype("<f4").tobytes())
+            end = order.model.outputs - order.features
+            results.append(output[row, order.label_offset : end].astype("<f4").tobytes())
+        elif wanted == "embedding":
+            vector = output[row, slice(*order.embedding or (0,))].astype(np.float64)
+            results.append((vector / (np.linalg.norm(vector) or 1)).astype("<f4").tobytes())
         elif wanted == "scores":
             results.append(scores[row].tolist())
         else:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from tripod_backends.engines.checkpoints import module_from_checkpoint
+from tripod_backends.engines.hub_modules import open_transformers
 from tripod_backends.errors import UnsupportedModel
 from tripod_backends.model import TorchSource
 
@@ -21,6 +22,26 @@ class Classifier(torch.nn.Module):
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         return scores_in(self.inner(images))
+
+
+class Tapped(Classifier):
+    """Lays the input of one layer behind the scores."""
+
+    def __init__(self, inner: torch.nn.Module, layer: str) -> None:
+        super().__init__(inner)
+        self._seen: list[torch.Tensor] = []
+        inner.get_submodule(layer).register_forward_pre_hook(lambda _, inputs: self._seen.append(inputs[0]))
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        try:
+            return torch.cat([super().forward(images).flatten(1), pooled(self._seen[-1])], 1)
+        finally:
+            self._seen.clear()
+
+
+def pooled(features: torch.Tensor) -> torch.Tensor:
+    """One vector for each image, from a vector, from tokens or from a map."""
+    return features if features.ndim == 2 else features.mean(1 if features.ndim == 3 else (2, 3))
 
 
 def scores_in(output: Any) -> torch.Tensor:
@@ -48,24 +69,14 @@ def open_module(source: TorchSource, device: torch.device) -> torch.nn.Module:
 
         # The pass rewrites devices written into the graph too. An exported module refuses eval().
         return move_to_device_pass(torch.export.load(source.path), device).module()
-    return _eager_module(source).eval().float().to(device)
+    module = _eager_module(source).eval().float().to(device)
+    return Tapped(module, source.features) if source.features else module
 
 
 def _eager_module(source: TorchSource) -> torch.nn.Module:
     module: torch.nn.Module
     if source.format == "transformers":
-        import transformers
-
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
-        module, report = transformers.AutoModelForImageClassification.from_pretrained(
-            source.path, trust_remote_code=False, local_files_only=True, output_loading_info=True
-        )
-        if missing := sorted(report["missing_keys"]):
-            raise UnsupportedModel(
-                f"the checkpoint has no weights for {', '.join(missing[:4])}, so its answers would be random; "
-                "use a checkpoint that was fine-tuned for image classification"
-            )
+        module = open_transformers(source.path)
     elif source.format == "timm":
         import timm
 

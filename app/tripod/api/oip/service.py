@@ -12,6 +12,7 @@ from tripod.api.oip.tensors import Asked
 from tripod.devices.routes import ServedModel, VersionRoute
 from tripod.errors import RequestError
 from tripod.inference.front import Front
+from tripod.inference.question import Question
 from tripod.inference.request import Answer, Request
 
 _EXTENSIONS = [
@@ -92,7 +93,10 @@ async def infer(call: Call, name: str, version: str | None, parse: Callable[[Int
         own = interface(model)
         asked = await parse(own)
         answer_bytes, pin = outputs.held_bytes(own, asked), model.pin(asked.device)
-        request = Request(model=model, images=asked.images, output="raw", pin=pin, answer_bytes=answer_bytes)
+        head = await front.head(model, Question(), ticket, raw=True)
+        request = Request(
+            model=model, images=asked.images, output=head.output, finish=head.finish, pin=pin, answer_bytes=answer_bytes
+        )
         results = await front.classify(request, ticket)
     for index, result in enumerate(results):
         if isinstance(result, RequestError):

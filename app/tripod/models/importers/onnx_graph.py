@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 
 from tripod.models.facts import MODEL_FILE, Facts, Wishes
+from tripod.models.importers import features
 from tripod.models.importers import outputs as other
 from tripod.models.importers.edges import adapt
 from tripod.models.importers.hints import Hints, hinted, metadata_hints
@@ -56,7 +57,7 @@ def _with_outputs(model: onnx.ModelProto, wishes: Wishes, hints: Hints, folder: 
     facts = _import(copy.deepcopy(model), image_name, scores, wishes, hints, folder, repairs)
     try:
         with tempfile.TemporaryDirectory(dir=folder) as apart:
-            joined = _with_others(model, facts, names, kept != other.ALL, Path(apart), repairs)
+            joined = _with_others(model, facts, names, wishes, Path(apart), repairs)
             for file in Path(apart).iterdir() if joined else ():
                 file.replace(folder / file.name)
     except UnsupportedModel as error:
@@ -67,10 +68,10 @@ def _with_outputs(model: onnx.ModelProto, wishes: Wishes, hints: Hints, folder: 
 
 
 def _with_others(
-    model: onnx.ModelProto, facts: Facts, names: list[str], named: bool, folder: Path, repairs: list[str]
+    model: onnx.ModelProto, facts: Facts, names: list[str], wishes: Wishes, folder: Path, repairs: list[str]
 ) -> Facts | None:
     """`facts` are those of the scores alone. None if no other output is worth keeping."""
-    image = sample_input(facts)
+    image, named, embedding = sample_input(facts), wishes.keep_outputs != other.ALL, wishes.embedding
     dims = signature.image_input(model, image.name).dims
     if len(dims) == 3:
         raise UnsupportedModel("its input has no batch axis, so it can give only the scores; name only that output")
@@ -81,12 +82,16 @@ def _with_others(
         return None
     dropped = {*(value.name for value in model.graph.output)} - {facts.output_name, *(name for name, _, _ in others)}
     other.join(model, [facts.output_name, *(name for name, _, _ in others)])
-    settled = Wishes(layout=image.layout, size=(image.height, image.width))
+    settled = Wishes(layout=image.layout, size=(image.height, image.width), embedding=embedding)
     repairs = [*repairs, *[f"dropped the outputs {', '.join(sorted(dropped))}"] * bool(dropped)]
-    joined = _import(model, image.name, other.JOINED, settled, facts.hints, folder, repairs)
+    joined = _import(
+        model, image.name, other.JOINED, settled, facts.hints, folder, repairs, other.cast(facts.output_name)
+    )
     return replace(
         facts,
         other_outputs=others,
+        features=joined.features,
+        feature_count=joined.feature_count,
         weight_bytes=joined.weight_bytes,
         activation_bytes_per_image=joined.activation_bytes_per_image,
         fixed_batch=joined.fixed_batch,
@@ -95,8 +100,16 @@ def _with_others(
 
 
 def _import(
-    model: onnx.ModelProto, image_name: str, scores: str, wishes: Wishes, hints: Hints, folder: Path, done: list[str]
+    model: onnx.ModelProto,
+    image_name: str,
+    scores: str,
+    wishes: Wishes,
+    hints: Hints,
+    folder: Path,
+    done: list[str],
+    head_output: str | None = None,
 ) -> Facts:
+    """`head_output` holds the true scores, where `scores` has other outputs joined to them."""
     repairs = done + repair.keep_only(model, image_name, scores)
     if len(signature.image_input(model, None).dims) == 3:
         repairs += repair.add_batch_axis(model)
@@ -146,7 +159,22 @@ def _import(
             fixed_batch = wired or 1
             repairs.append(f"the batch size is fixed at {fixed_batch}, so batches are split and padded")
     repair.declare_input(model, [fixed_batch or "images", *image.shape(1)[1:]])
-    _save(model, folder)
+
+    head = features.head_of(graph, head_output or graph.output)
+    tapped = features.named(wishes.embedding, graph) if wishes.embedding else None
+    if wishes.embedding is None:
+        tapped = features.before(head, graph) if head else features.tokens_behind(graph)
+    try:
+        if tapped:
+            with features.appended(model, tapped, outputs):
+                _prove_features(_runner(model, folder), image, fixed_batch, outputs + tapped.count, quantised)
+    except UnsupportedModel as error:
+        if wishes.embedding:
+            raise
+        tapped = None
+        repairs.append(f"it gives no embedding: {error}")
+    if not tapped:
+        _save(model, folder)
 
     white = 255 if image.dtype == "uint8" else ends.expected_white(graph)
     # A range that the graph's own metadata gives is better than one that is worked out.
@@ -170,10 +198,22 @@ def _import(
         fixed_batch=fixed_batch,
         repairs=repairs,
         hints=hints,
+        features=tapped.tensor if tapped else None,
+        feature_count=tapped.count if tapped else 0,
+        pools_tokens=bool(tapped and not head and not wishes.embedding),
+        headless=head is None,
     )
 
 
-def scores_of(facts: Facts, folder: Path, image: ImageInput, pixels: np.ndarray) -> np.ndarray:
+def _prove_features(run: Run, image: ImageInput, fixed_batch: int | None, width: int, quantised: bool) -> None:
+    pixels = image.sample(fixed_batch or 2)
+    found, turned = run(image.tensor(pixels)), run(image.tensor(pixels[::-1]))[::-1]
+    mixed = np.isfinite(found).all() and differs(turned, found, tolerance(image.dtype, quantised=quantised))
+    if found.shape != (len(pixels), width) or mixed:
+        raise UnsupportedModel("those features are not each image's own; name another tensor with `embedding`")
+
+
+def output_of(facts: Facts, folder: Path, image: ImageInput, pixels: np.ndarray) -> np.ndarray:
     """What the imported graph answers."""
     model = Model(
         name="its ONNX form",
@@ -182,7 +222,7 @@ def scores_of(facts: Facts, folder: Path, image: ImageInput, pixels: np.ndarray)
         onnx_path=folder / MODEL_FILE,
         fixed_batch=facts.fixed_batch,
     )
-    return OrtSession(model, threads=host.compute_threads(), max_batch=len(pixels)).run(pixels)[:, : facts.outputs]
+    return OrtSession(model, threads=host.compute_threads(), max_batch=len(pixels)).run(pixels)
 
 
 def _without_scaling(values: dict[str, object]) -> dict[str, object]:

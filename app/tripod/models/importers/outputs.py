@@ -54,11 +54,16 @@ def described(values: Mapping[str, np.ndarray], images: int, *, named: bool) -> 
     return found
 
 
+def cast(name: str) -> str:
+    """What `join` calls an output once it is float32."""
+    return f"{name}::float"
+
+
 def join(model: onnx.ModelProto, names: Sequence[str]) -> None:
     graph = model.graph
     for name in names:
-        graph.node.append(helper.make_node("Cast", [name], [f"{name}::float"], to=TensorProto.FLOAT))
-        graph.node.append(helper.make_node("Flatten", [f"{name}::float"], [f"{name}::flat"], axis=1))
+        graph.node.append(helper.make_node("Cast", [name], [cast(name)], to=TensorProto.FLOAT))
+        graph.node.append(helper.make_node("Flatten", [cast(name)], [f"{name}::flat"], axis=1))
     graph.node.append(helper.make_node("Concat", [f"{name}::flat" for name in names], [JOINED], axis=1))
     del graph.output[:]
     graph.output.append(helper.make_tensor_value_info(JOINED, TensorProto.FLOAT, None))

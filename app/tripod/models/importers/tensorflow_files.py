@@ -14,7 +14,7 @@ from tripod.models.facts import MODEL_FILE, TFLITE_FILE, Facts, Wishes
 from tripod.models.importers import tflite_metadata
 from tripod.models.importers.edges import usual_range
 from tripod.models.importers.hints import Hints
-from tripod.models.importers.onnx_graph import import_graph, scores_of
+from tripod.models.importers.onnx_graph import import_graph, output_of
 from tripod.models.importers.shapes import candidates, check_vector, looks_like_probabilities, sample_input
 from tripod.models.labels import load_labels
 from tripod.models.pruning import is_full
@@ -148,5 +148,6 @@ def _compare(facts: Facts, folder: Path, run: Callable[[np.ndarray], np.ndarray]
     pixels = image.sample(_SAMPLES)
     shape = [-1, *(facts.own_shape or image.shape(1)[1:])]
     expected = np.concatenate([run(image.tensor(each[None]).reshape(shape)).reshape(1, -1) for each in pixels])
-    if (difference := relative_difference(scores_of(facts, folder, image, pixels), expected)) > allowed:
+    found = output_of(facts, folder, image, pixels)[:, : facts.outputs]
+    if (difference := relative_difference(found, expected)) > allowed:
         raise UnsupportedModel(f"its conversion to ONNX gives scores that differ from its own by {difference:.2g}")

@@ -6,6 +6,7 @@ import tempfile
 import zipfile
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -17,7 +18,7 @@ from tripod.models.external import read_onnx
 from tripod.models.facts import MODEL_FILE, Facts, Wishes
 from tripod.models.importers import processors
 from tripod.models.importers.hints import Hints, metadata_hints, timm_recipe
-from tripod.models.importers.onnx_graph import import_graph, scores_of
+from tripod.models.importers.onnx_graph import import_graph, output_of
 from tripod.models.importers.shapes import Candidate, candidates, check_vector, looks_like_probabilities
 from tripod.models.labels import from_structure
 from tripod.models.pruning import is_full
@@ -25,7 +26,15 @@ from tripod.models.sources import Source
 from tripod_backends import ImageInput, TorchSource, UnsupportedModel
 from tripod_backends.toolkit import brief, differs, host, relative_difference, tolerance
 from tripod_backends.toolkit.onnx_files import DeclaredInput, in_fixed_batches
-from tripod_backends.toolkit.torch_files import Classifier, open_module, saved_classes, translated
+from tripod_backends.toolkit.torch_files import (
+    Backbone,
+    Classifier,
+    ImageTower,
+    open_module,
+    pooled,
+    saved_classes,
+    translated,
+)
 
 _INPUT = "images"
 _TRAINING = "it was probably saved in training mode; call model.eval() before tracing or exporting it"
@@ -43,6 +52,10 @@ def import_torch(source: Source, wishes: Wishes, hints: Hints, folder: Path) -> 
         hints, unmatched = processors.proven(
             hints, processors.timm_transform(module), source.hub_file("config.json")["architecture"]
         )
+    if is_backbone := isinstance(module, Backbone | ImageTower):
+        activation = {"activation": "softmax" if isinstance(module, ImageTower) else "none"}
+        hints = [(origin, {k: v for k, v in values.items() if k != "labels"}) for origin, values in hints]
+        hints.append(("hub file", activation))
     declared = _declared(module)
     classifier = Classifier(module)
 
@@ -72,15 +85,28 @@ def import_torch(source: Source, wishes: Wishes, hints: Hints, folder: Path) -> 
 
     # torch gives its outputs no names, so these stand for its second output, its third, and so on.
     others = (wishes.keep_outputs or ())[1:]
-    settled = Wishes(layout=image.layout, size=(image.height, image.width), output="scores", keep_outputs=others)
+    settled = Wishes(
+        layout=image.layout,
+        size=(image.height, image.width),
+        output="scores",
+        keep_outputs=others,
+        embedding=wishes.embedding,
+    )
     example = torch.from_numpy(image.tensor(image.sample(fixed_batch or 2)))
     try:
         graph = _export(module if others else classifier, example, others, free=fixed_batch is None)
         facts = import_graph(graph, settled, hints, folder, proven=source.format in ("timm", "transformers"))
-        _compare(facts, folder, image, pixels, expected)
+        found = output_of(facts, folder, image, pixels)
+        if (difference := relative_difference(found[:, :outputs], expected)) > allowed:
+            raise UnsupportedModel(f"the exported graph's scores differ from torch's by {difference:.2g}")
+        if facts.feature_count and not fixed_batch:
+            layer = _layer_that_reads(module, lambda: run(image, pixels), found[:, -facts.feature_count :], allowed)
+            facts = dataclasses.replace(facts, feature_layer=layer)
     except Exception as error:  # Exporters fail in every possible way, and torch can still run the model.
         if is_full(error):
             raise
+        if wishes.embedding:
+            raise UnsupportedModel(f"`embedding` names a tensor of its ONNX form, and {brief(error, 300)}") from error
         if others:
             raise UnsupportedModel(
                 f"it can give {', '.join(others)} only as ONNX, and its export failed ({brief(error, 300)}); "
@@ -104,7 +130,14 @@ def import_torch(source: Source, wishes: Wishes, hints: Hints, folder: Path) -> 
             hints=hints,
         )
     origins = {"input": "graph", "output": "graph", **chosen.origins}
-    return dataclasses.replace(facts, origins=origins, unmatched=unmatched, torch_fixed_batch=fixed_batch)
+    return dataclasses.replace(
+        facts,
+        origins=origins,
+        unmatched=unmatched,
+        torch_fixed_batch=fixed_batch,
+        headless=facts.headless or is_backbone,
+        word_logits=[module.scale, module.bias] if isinstance(module, ImageTower) else None,
+    )
 
 
 def _accepted(
@@ -157,9 +190,21 @@ def _export(
         return read_onnx(path)
 
 
-def _compare(facts: Facts, folder: Path, image: ImageInput, pixels: np.ndarray, expected: np.ndarray) -> None:
-    if (difference := relative_difference(scores_of(facts, folder, image, pixels), expected)) > tolerance(image.dtype):
-        raise UnsupportedModel(f"the exported graph's scores differ from torch's by {difference:.2g}")
+def _layer_that_reads(
+    module: torch.nn.Module, run: Callable[[], object], features: np.ndarray, allowed: float
+) -> str | None:
+    """None for TorchScript and exported programs, whose layers cannot be watched."""
+    found: list[str] = []
+
+    def watch(name: str, _: object, inputs: tuple[torch.Tensor, ...]) -> None:
+        if inputs and not differs(pooled(inputs[0]).float().numpy(), features, allowed):
+            found.append(name)
+
+    for name, layer in module.named_modules():
+        if isinstance(layer, torch.nn.Linear | torch.nn.Conv2d):
+            layer.register_forward_pre_hook(partial(watch, name))
+    run()
+    return found[-1] if found else None
 
 
 def _file_hints(source: Source, module: Any, wishes: Wishes) -> Hints:

@@ -1,0 +1,73 @@
+"""Carries on with a file of results that a killed run has left. The file itself is the only record."""
+
+import csv
+import json
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tripod.cli.writers import columns, inert
+from tripod.errors import UserError
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """`left` are the images still to do, and `failures` how many of the others failed. The file is whole to `end`."""
+
+    left: Sequence[str]
+    failures: int = 0
+    end: int = 0
+
+
+def progress_in(path: Path, names: Sequence[str], *, is_csv: bool, has_regions: bool) -> Progress:
+    """The last image's rows may be only some of them, so it is done again."""
+    written = {name: inert(name) if is_csv else name for name in names}
+    if twins := [shown for shown, count in Counter(written.values()).items() if count > 1]:
+        raise UserError(f"two files are both written as {twins[0]} in CSV, so it cannot be resumed; use .jsonl")
+    heading = (",".join(columns(has_regions=has_regions)) + "\n").encode() if is_csv else b""
+    failed: dict[str, bool] = {}
+    with path.open("rb") as file:
+        if not heading.startswith(first := file.read(len(heading))):
+            raise _foreign(path, "its columns differ")
+        end, last = 0, None
+        place = len(first)
+        for number, line in enumerate(file, 1 + is_csv):
+            if not line.endswith(b"\n") and (is_csv or b'{"name": '.startswith(line[:9])):
+                break
+            try:
+                name, has_failed = _csv_row(line) if is_csv else _json_row(line)
+            except (ValueError, LookupError, TypeError, csv.Error):
+                raise _foreign(path, f"line {number} is no result") from None
+            if name != last:
+                end, last = place, name
+            failed[name] = failed.get(name, False) or has_failed
+            place += len(line)
+    if failed and failed.keys().isdisjoint(written.values()):
+        raise _foreign(path, f"it names none of these images, but {last}; spell their folder as before")
+    if last in written.values():
+        del failed[last or ""]
+    elif last is not None:  # Its file has gone, so its rows are all there will be.
+        end = place
+    left = [name for name in names if written[name] not in failed]
+    return Progress(left, sum(failed.get(shown, False) for shown in written.values()), end)
+
+
+def cut(path: Path, progress: Progress) -> None:
+    if path.is_file():
+        os.truncate(path, progress.end)
+
+
+def _csv_row(line: bytes) -> tuple[str, bool]:
+    (row,) = csv.reader([line.decode()])
+    return row[0], bool(row[7])
+
+
+def _json_row(line: bytes) -> tuple[str, bool]:
+    result = json.loads(line)
+    return str(result["name"]), "error" in result
+
+
+def _foreign(path: Path, reason: str) -> UserError:
+    return UserError(f"{path} was not written by this command ({reason}); give the same options, or another -o")

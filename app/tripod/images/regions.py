@@ -1,0 +1,61 @@
+"""Parts of an image that are each classified as if they were files of their own."""
+
+import math
+import re
+import struct
+from typing import NamedTuple, Self
+
+from tripod.errors import RequestError
+
+IMAGE_SIZE = struct.Struct("<II")
+"""The upright image's width and height, which follow the regions' pixels."""
+
+_FARTHEST = 1_000_000_000
+
+
+class Region(NamedTuple):
+    """In pixels of the upright image."""
+
+    x: int
+    y: int
+    width: int
+    height: int
+
+    @classmethod
+    def parse(cls, given: object) -> Self:
+        """From text or four numbers. Detectors give fractions of a pixel, which are rounded."""
+        try:
+            parts = re.split(r"[,\s]+", given.strip("[]() ")) if isinstance(given, str) else given
+            x, y, width, height = numbers = [float(each) for each in parts]  # type: ignore[attr-defined]
+            if not all(math.isfinite(each) and abs(each) <= _FARTHEST for each in numbers):
+                raise ValueError
+        except (TypeError, ValueError, OverflowError):
+            raise _bad(given, "give four numbers, X,Y,W,H") from None
+        if min(width, height) < 1:
+            raise _bad(given, "give X,Y,W,H in pixels and not as fractions, with W and H of 1 or more")
+        return cls(round(x), round(y), round(width), round(height))
+
+    def within(self, width: int, height: int) -> tuple[int, int, int, int] | None:
+        """Left, top, right and bottom of the part that is inside the image."""
+        left, top = max(self.x, 0), max(self.y, 0)
+        right, bottom = min(self.x + self.width, width), min(self.y + self.height, height)
+        return (left, top, right, bottom) if left < right and top < bottom else None
+
+    def __str__(self) -> str:
+        return ",".join(map(str, self))
+
+
+def split(data: memoryview, regions: tuple[Region, ...], size_bytes: int) -> list[memoryview | RequestError]:
+    """What a decoder gave for them all, by region."""
+    width, height = IMAGE_SIZE.unpack(data[-IMAGE_SIZE.size :])
+    outside = f"lies outside the image, which is {width} x {height} when upright; give X,Y,W,H from its top left"
+    return [
+        data[place * size_bytes : (place + 1) * size_bytes]
+        if region.within(width, height)
+        else RequestError("bad_request", f"the region {region} {outside}")
+        for place, region in enumerate(regions)
+    ]
+
+
+def _bad(given: object, remedy: str) -> RequestError:
+    return RequestError("bad_request", f"region is {str(given)[:60]!r}; {remedy}")

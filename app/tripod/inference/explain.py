@@ -1,0 +1,109 @@
+"""Finds which parts of an image a model relies on, by masking one part after another."""
+
+import asyncio
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tripod.devices.routes import Pin, ServedModel
+from tripod.errors import RequestError
+from tripod.images.geometry import Framing
+from tripod.inference.admission import Ticket
+from tripod.inference.front import Front
+from tripod.inference.heads import Head, indices_of
+from tripod.inference.question import Question
+from tripod.inference.request import Answer, ImageFile, Pixels, Request
+from tripod.worker.scores import activated
+
+_CELLS = 8
+# In cells. A mask must be large to matter, since a classifier knows a thing by any of its parts.
+_MASK = 3
+_CORNERS = range(-1, _CELLS - _MASK + 2)
+_RUNS = 1 + len(_CORNERS) ** 2
+_LEAST_PROBABILITY = 1e-30
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Explanation:
+    """`prediction` is the index, label and score of the class, unless the heat is for a backbone's embedding."""
+
+    pixels: memoryview
+    heat: list[list[float]]
+    prediction: tuple[int, str, float] | None
+    answers: Sequence[Answer]
+
+
+async def explain(
+    front: Front, model: ServedModel, file: ImageFile, question: Question, name: str | None, pin: Pin, ticket: Ticket
+) -> Explanation:
+    """For the class called `name`, or else the best."""
+    prepared, framing = model.prepared, model.prepared.framing
+    has_classes = bool(prepared.words) or not (prepared.is_backbone and prepared.activation == "none")
+    if prepared.words and name and not question.classes and name not in prepared.labels:
+        question = Question(classes=(name, name), regions=question.regions)  # Repeated, so that it is not split.
+    head = await front.head(model, question, ticket, raw=True) if has_classes else Head((), "embedding")
+    among = indices_of(model, [name], head.labels) if name and has_classes else None
+    if among is None and question.classes and has_classes and not prepared.words:
+        among = indices_of(model, question.classes)
+    ticket.admit(_RUNS * framing.size_bytes)
+    async with front.deadline():
+        pixels = await front.decoders.part(file.data, framing, question.parts[0])
+        images = [Pixels(pixels), *await asyncio.to_thread(_masked, pixels, framing)]
+        request = Request(model=model, images=images, output=head.output, finish=head.finish, pin=pin)
+        results = await front.classify(request)
+    if error := next((each for each in results if isinstance(each, RequestError)), None):
+        raise error
+    answers = [each for each in results if isinstance(each, Answer)]
+    rows = np.stack([np.frombuffer(each.outcome, "<f4") for each in answers if isinstance(each.outcome, bytes)])
+    if not has_classes:
+        return Explanation(pixels=pixels, heat=_heat(rows @ rows[0]), prediction=None, answers=answers)
+    rows = rows[:, : len(head.labels)]
+    index = max(among or range(len(head.labels)), key=lambda each: rows[0, each])
+    evidence = _evidence(rows.astype(np.float64), index, prepared.activation, prepared.facts.final_activation)
+    score = float(activated(rows[:1], prepared.activation)[0, index])
+    if prepared.label_offset:  # The background class has a share of a softmax, and raw outcomes leave it out.
+        (whole,) = await front.classify(Request(model=model, images=images[:1], output="scores", pin=pin))
+        score = whole.outcome[index] if isinstance(whole, Answer) and isinstance(whole.outcome, list) else score
+    prediction = index, head.labels[index], score
+    return Explanation(pixels=pixels, heat=_heat(evidence), prediction=prediction, answers=answers)
+
+
+def _windows() -> list[tuple[slice, slice]]:
+    """In cells. Those at the edges hang over, so that a corner is masked by itself too."""
+    spans = [slice(max(start, 0), min(start + _MASK, _CELLS)) for start in _CORNERS]
+    return list(itertools.product(spans, spans))
+
+
+def _masked(pixels: memoryview, framing: Framing) -> list[Pixels]:
+    """Masks have the image's mean colour, which adds the fewest edges."""
+    image = np.frombuffer(pixels, np.uint8).reshape(framing.height, framing.width, framing.channels)
+    colour, found = image.mean(axis=(0, 1)).round(), []
+    for rows, columns in _windows():
+        top, bottom = (cell * framing.height // _CELLS for cell in (rows.start, rows.stop))
+        left, right = (cell * framing.width // _CELLS for cell in (columns.start, columns.stop))
+        masked = image.copy()
+        masked[top:bottom, left:right] = colour
+        found.append(Pixels(masked.tobytes()))
+    return found
+
+
+def _evidence(rows: np.ndarray, index: int, activation: str, applied: str | None) -> np.ndarray:
+    """The class's log-odds in each run. Its probability would hardly move where the model is sure."""
+    if applied:
+        rows = np.log(np.maximum(rows, _LEAST_PROBABILITY))
+    if "softmax" not in (activation, applied) or rows.shape[1] == 1:
+        return rows[:, index]
+    return np.asarray(rows[:, index] - np.logaddexp.reduce(np.delete(rows, index, axis=1), axis=1))
+
+
+def _heat(evidence: np.ndarray) -> list[list[float]]:
+    """For each cell, the mean loss of evidence under the masks that covered it. The largest is 1."""
+    lost, masks = np.zeros((_CELLS, _CELLS)), np.zeros((_CELLS, _CELLS))
+    for window, left in zip(_windows(), evidence[1:], strict=True):
+        lost[window] += evidence[0] - left
+        masks[window] += 1
+    heat = np.maximum(lost / masks, 0)
+    rows: list[list[float]] = (heat / (heat.max() or 1)).round(3).tolist()
+    return rows

@@ -1,0 +1,159 @@
+"""What stands between a device's outcome and a user's: words to compare with, labels to keep, a least score."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+from cachetools import LRUCache
+
+from tripod.devices.fronts import SupervisorHandle
+from tripod.devices.routes import ServedModel
+from tripod.errors import RequestError
+from tripod.inference.question import Question, listed_classes
+from tripod.models.class_names import class_index, plain
+from tripod.models.words import Words
+from tripod.text import nearest
+from tripod.worker.messages import Outcome, Output
+from tripod.worker.scores import activated, best
+from tripod_backends import Scores
+
+_MOST_CACHED_BYTES = 32 << 20
+# So that a long list takes turns with other requests' words, and stops soon after its request does.
+_PHRASES_AT_ONCE = 16
+
+_index_of = lru_cache(16)(class_index)
+
+
+@dataclass(frozen=True, slots=True)
+class Head:
+    """A device is asked for `output`, and `finish` makes the user's outcome of that. `labels` name its indices."""
+
+    labels: Sequence[str]
+    output: Output
+    finish: Callable[[Outcome], Outcome] | None = None
+
+
+class Heads:
+    """Owns this front's copies of the vectors of words that it was lately asked about."""
+
+    def __init__(self, supervisor: SupervisorHandle) -> None:
+        self._supervisor = supervisor
+        self._matrices: LRUCache[tuple[Words, tuple[str, ...]], Scores] = LRUCache(
+            _MOST_CACHED_BYTES, lambda matrix: matrix.nbytes
+        )
+
+    def known(self, model: ServedModel, question: Question, *, raw: bool = False) -> Head | None:
+        """None until its words have been learned. `raw` asks for scores before Tripod's activation, as float32."""
+        prepared = model.prepared
+        if question.embed:
+            return Head((), "embedding")
+        least = prepared.min_score if question.min_score is None else question.min_score
+        if prepared.words:
+            classes = _words_for(model, question, raw=raw)
+            matrix = self._matrices.get((prepared.words, classes))
+            return None if matrix is None else _by_words(model, classes, matrix, None if raw else question.top_k, least)
+        if raw:
+            return Head(prepared.labels, "raw")
+        if question.classes:
+            return _keeping(prepared.labels, indices_of(model, question.classes), question.top_k, least)
+        if least is None or not question.top_k:
+            return Head(prepared.labels, question.top_k or "scores")
+        return Head(prepared.labels, question.top_k, lambda outcome: _at_least(outcome, least))
+
+    async def learn(self, model: ServedModel, question: Question, *, raw: bool = False) -> Head:
+        while (head := self.known(model, question, raw=raw)) is None:
+            words, classes = model.prepared.words, _words_for(model, question, raw=raw)
+            assert words is not None
+            self._matrices[words, classes] = await word_vectors(self._supervisor, words, classes)
+        return head
+
+
+async def word_vectors(supervisor: SupervisorHandle, words: Words, classes: Sequence[str]) -> Scores:
+    phrases, vectors = words.phrases(classes), []
+    for start in range(0, len(phrases), _PHRASES_AT_ONCE):
+        vectors += await supervisor.encode(words, phrases[start : start + _PHRASES_AT_ONCE])
+    return np.frombuffer(b"".join(vectors), np.float32).reshape(len(phrases), -1)
+
+
+def caveats(model: ServedModel, question: Question) -> list[str]:
+    """Where the answer is not what the question seems to expect."""
+    prepared = model.prepared
+    if not question.top_k and question.min_score is not None:
+        return ["min_score has no effect when top_k is 0, which gives every score"]
+    if (
+        prepared.is_backbone
+        and prepared.activation == "none"
+        and question.top_k
+        and not (prepared.words or question.embed)
+    ):
+        return [f"{model.name} has no classes, so these are its largest features; use embed, or tripod teach"]
+    return []
+
+
+def indices_of(model: ServedModel, classes: Sequence[str], labels: Sequence[str] | None = None) -> list[int]:
+    index = _index_of(tuple(model.prepared.labels if labels is None else labels))
+    found: list[int] = []
+    for name in classes if len(classes) == 1 and plain(classes[0]) in index else listed_classes(classes):
+        if plain(name) not in index:
+            raise RequestError(
+                "bad_request",
+                f"{model.name} has no class {name[:60]!r}; the nearest is {nearest(name[:60], index)!r}. "
+                "Use its labels or their numbers; only CLIP and SigLIP take any words",
+            )
+        found += sorted(index[plain(name)])
+    return [*dict.fromkeys(found)]
+
+
+def _words_for(model: ServedModel, question: Question, *, raw: bool) -> tuple[str, ...]:
+    classes = tuple(listed_classes(question.classes) if question.classes else model.prepared.labels)
+    if not classes:
+        raise RequestError(
+            "bad_request",
+            f"{model.name} chooses among words, and has been given none; add ?classes=cat&classes=dog to "
+            "/v1/classify, or --classes cat,dog to the command, or give it --labels",
+        )
+    if len(classes) == 1 and model.prepared.activation == "softmax" and not raw:
+        raise RequestError(
+            "bad_request",
+            'a softmax over one class is always 1; add another, such as "something else", or set activation = '
+            '"sigmoid" for SigLIP',
+        )
+    return classes
+
+
+def _by_words(
+    model: ServedModel, classes: Sequence[str], matrix: Scores, top_k: int | None, least: float | None
+) -> Head:
+    words, activation = model.prepared.words, model.prepared.activation
+    assert words is not None
+
+    def finish(outcome: Outcome) -> Outcome:
+        assert isinstance(outcome, bytes)
+        logits = np.float32(words.scale) * (matrix @ np.frombuffer(outcome, "<f4")) + np.float32(words.bias)
+        if top_k is None:
+            return logits.astype("<f4").tobytes()
+        scores = activated(logits[None], activation)[0]
+        every: list[float] = [] if top_k else scores.tolist()
+        return _at_least(best(scores, top_k), least) if top_k else every
+
+    return Head(classes, "embedding", finish)
+
+
+def _keeping(labels: Sequence[str], indices: list[int], top_k: int, least: float | None) -> Head:
+    """Their scores stay the model's own, so that they are all low for an image that is none of them."""
+
+    def finish(outcome: Outcome) -> Outcome:
+        assert isinstance(outcome, list)
+        if not top_k:
+            return [outcome[index] for index in indices]
+        ranked = sorted(indices, key=lambda index: (-outcome[index], index))[:top_k]
+        return _at_least((ranked, [outcome[index] for index in ranked]), least)
+
+    return Head(labels, "scores", finish)
+
+
+def _at_least(outcome: Outcome, least: float | None) -> Outcome:
+    assert isinstance(outcome, tuple)
+    count = sum(least is None or score >= least for score in outcome[1])
+    return outcome[0][:count], outcome[1][:count]

@@ -1,0 +1,128 @@
+"""Finds the features that a classifier's head reads, and lays them behind the graph's output."""
+
+import copy
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import onnx
+
+from tripod.models.importers.extension import Extension
+from tripod.text import nearest
+from tripod_backends import UnsupportedModel
+from tripod_backends.toolkit.onnx_files import Graph, Node
+
+MOST_FEATURES = 1 << 15
+
+_INTEGER_LAYERS = frozenset({"QLinearConv", "QLinearMatMul", "com.microsoft.QGemm"})
+_LAYERS = frozenset({"Conv", "Gemm", "MatMul", "MatMulInteger", "ConvInteger", *_INTEGER_LAYERS})
+# What may stand between a head and the scores. SqueezeNet's head is a convolution, rectified and pooled.
+_TAIL = frozenset({
+    "Add", "AveragePool", "BatchNormalization", "Cast", "DequantizeLinear", "Div", "Exp", "Flatten",
+    "GlobalAveragePool", "LogSoftmax", "Mul", "Neg", "QuantizeLinear", "Reciprocal", "ReduceMean", "Relu", "Reshape",
+    "Sigmoid", "Softmax", "Squeeze", "Sub", "Transpose", "Unsqueeze", "com.microsoft.QLinearAdd",
+    "com.microsoft.QLinearSoftmax",
+})  # fmt: skip
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Features:
+    """`shape` is for one image, and is averaged over `pooled` axes. Integers have a scale and a zero point."""
+
+    tensor: str
+    shape: tuple[int, ...]
+    pooled: tuple[int, ...]
+    quantisation: tuple[str, ...] = ()
+
+    @property
+    def count(self) -> int:
+        return math.prod(size for axis, size in enumerate(self.shape, 1) if axis not in self.pooled)
+
+
+def head_of(graph: Graph, scores: str) -> Node | None:
+    """The last layer with weights, if nothing but a classifier's tail follows it."""
+    makers = {name: node for node in graph.nodes for name in node.outputs}
+    name, is_rectified = scores, False
+    while (node := makers.get(name)) and node.op not in _LAYERS:
+        computed = [each for each in node.inputs if each and each not in graph.constants]
+        # A residual connection, or a gate such as SiLU's.
+        is_block = len(computed) > 1 and (is_rectified or len(graph.shapes.get(name, ())) > 2)
+        if node.op not in _TAIL or is_block:
+            return None
+        name, is_rectified = computed[0], is_rectified or node.op == "Relu"
+    return node if node and all(each in graph.constants for each in node.inputs[1:] if each) else None
+
+
+def before(head: Node, graph: Graph) -> Features | None:
+    """None where no layer has learned anything before the head, so that it reads only pixels."""
+    makers = {name: node for node in graph.nodes for name in node.outputs}
+    name = head.inputs[0]
+    if head.op.endswith("Integer"):
+        name = makers[name].inputs[0] if name in makers else name
+    earlier = Graph(input=graph.input, output=name, opset=graph.opset, nodes=graph.nodes)
+    earlier.prune()
+    if not any(node.op in _LAYERS for node in earlier.nodes) or head.attributes.get("transA"):
+        return None
+    if (shape := _for_one_image(graph, name)) is None:
+        return None
+    pooled = range(2, len(shape) + 1) if "Conv" in head.op else range(1, len(shape))
+    quantisation = tuple(head.inputs[1:3]) if head.op in _INTEGER_LAYERS else ()
+    found = Features(tensor=name, shape=shape, pooled=tuple(pooled), quantisation=quantisation)
+    return found if found.count <= MOST_FEATURES else None
+
+
+def tokens_behind(graph: Graph) -> Features | None:
+    """Where a backbone gives its class token. That tells one breed from another, and the rest tell birds from dogs."""
+    makers = {name: node for node in graph.nodes for name in node.outputs}
+    node = makers.get(graph.output)
+    if not node or node.op != "Gather" or node.attributes.get("axis") != 1 or graph.scalar(node.inputs[1]) != 0:
+        return None
+    shape = _for_one_image(graph, node.inputs[0])
+    return Features(tensor=node.inputs[0], shape=shape, pooled=(1,)) if shape and len(shape) == 2 else None
+
+
+def named(name: str, graph: Graph) -> Features:
+    """A map is averaged over its height and width, and tokens over their number."""
+    known = [each for node in graph.nodes for each in node.outputs]
+    if name not in known:
+        raise UnsupportedModel(
+            f"the scores are made from no tensor called {name!r}; the nearest is {nearest(name, known)!r}. "
+            "Correct `embedding`"
+        )
+    shape = _for_one_image(graph, name)
+    if shape is None or len(shape) > 3 or graph.dtypes[name].kind != "f":
+        raise UnsupportedModel(f"its tensor {name} is no vector, tokens or map of floats; correct `embedding`")
+    channels_last = len(shape) == 3 and shape[0] == shape[1] != shape[2]
+    pooled = (1, 2) if channels_last else {1: (), 2: (1,), 3: (2, 3)}[len(shape)]
+    if (found := Features(tensor=name, shape=shape, pooled=pooled)).count > MOST_FEATURES:
+        raise UnsupportedModel(f"its tensor {name} has over {MOST_FEATURES} features; correct `embedding`")
+    return found
+
+
+def _for_one_image(graph: Graph, name: str) -> tuple[int, ...] | None:
+    shape = graph.shapes.get(name, ())
+    return shape[1:] if len(shape) > 1 and shape[0] == graph.shapes[graph.input][0] else None
+
+
+@contextmanager
+def appended(model: onnx.ModelProto, found: Features, outputs: int) -> Iterator[None]:
+    """For good, unless the block fails. `outputs` is how many values the model gives for an image so far."""
+    graph = model.graph
+    nodes, weights, output = len(graph.node), len(graph.initializer), copy.deepcopy(graph.output[0])
+    _append(model, found, outputs)
+    try:
+        yield
+    except BaseException:
+        del graph.node[nodes:], graph.initializer[weights:]
+        graph.output[0].CopyFrom(output)
+        raise
+
+
+def _append(model: onnx.ModelProto, found: Features, outputs: int) -> None:
+    """The last node is then a Concat of the old output and the features."""
+    new = Extension(model)
+    name = new.node("DequantizeLinear", found.tensor, *found.quantisation) if found.quantisation else found.tensor
+    if axes := [axis for axis in found.pooled if found.shape[axis - 1] > 1]:
+        name = new.mean(name, axes)
+    new.end(new.node("Concat", new.rows(model.graph.output[0].name, outputs), new.rows(name, found.count), axis=1))

@@ -1,0 +1,66 @@
+"""Opens a transformers checkpoint: a classifier, a backbone, or the image side of CLIP or SigLIP."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tripod_backends.errors import UnsupportedModel
+
+_TWO_TOWERS = ("clip", "siglip")
+_LOCAL: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
+
+
+class Backbone(torch.nn.Module):
+    """Gives the pooled output, or the class token where the checkpoint has no trained pooler."""
+
+    def __init__(self, inner: torch.nn.Module, *, pools: bool) -> None:
+        super().__init__()
+        self.inner, self._pools = inner, pools
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        output = self.inner(images)
+        vectors: torch.Tensor | None = output.get("image_embeds", output.get("pooler_output") if self._pools else None)
+        if vectors is None and not any("cls_token" in name for name, _ in self.inner.named_parameters()):
+            raise UnsupportedModel("it has neither a pooled output nor a class token; export it with a pooling layer")
+        return output["last_hidden_state"][:, 0] if vectors is None else vectors.flatten(1)
+
+
+class ImageTower(torch.nn.Module):
+    """A class's logit is `scale` times the cosine between its words and the image, plus `bias`."""
+
+    def __init__(self, both: Any) -> None:
+        super().__init__()
+        self.vision = both.vision_model
+        self.projection = getattr(both, "visual_projection", torch.nn.Identity())
+        self.scale, self.bias = both.logit_scale.exp().item(), getattr(both, "logit_bias", torch.zeros(())).item()
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        vectors: torch.Tensor = self.projection(self.vision(images).pooler_output)
+        return vectors
+
+
+def open_transformers(folder: Path) -> torch.nn.Module:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    config = transformers.AutoConfig.from_pretrained(folder, **_LOCAL)
+    names = config.architectures or ["Classification"]
+    is_classifier = any("Classification" in name for name in names)
+    kind = transformers.AutoModelForImageClassification if is_classifier else transformers.AutoModel
+    if names[0] == "CLIPVisionModelWithProjection":
+        kind = transformers.CLIPVisionModelWithProjection
+    module: torch.nn.Module
+    module, report = kind.from_pretrained(folder, output_loading_info=True, **_LOCAL)
+    has_towers = not is_classifier and config.model_type in _TWO_TOWERS
+    unused = () if is_classifier else ("pooler.", "mask_token")
+    if missing := sorted(key for key in report["missing_keys"] if not any(part in key for part in unused)):
+        raise UnsupportedModel(
+            f"the checkpoint has no weights for {', '.join(missing[:4])}, so its answers would be random; "
+            "use a whole checkpoint of a classifier or a backbone"
+        )
+    if is_classifier:
+        return module
+    pools = not any("pooler." in key for key in report["missing_keys"])
+    return ImageTower(module) if has_towers else Backbone(module, pools=pools)

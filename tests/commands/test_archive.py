@@ -1,0 +1,120 @@
+"""`tripod classify` on a whole archive: files of results, resuming, sorting, and a busy server."""
+
+import csv
+import errno
+import json
+import os
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support import graphs
+from tests.support.pictures import flat
+from tests.support.processes import COMMAND, serving, tripod, until
+from tripod.cli.resume import cut, progress_in
+from tripod.cli.sorting import Sorter, folder_name
+from tripod.errors import UserError
+from tripod.images.files import images_in
+
+MODEL = "--model", "probe.onnx", "--device", "cpu"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    graphs.save(tmp_path, settings=f"{graphs.PLAIN_SETTINGS}min_score = 2\nlabels = {['../../out', *'bcdefghijkl']}")
+    for grey, name in enumerate(["a.png", "b.png", "deep/b.png", '=c,"\n.png'], 1):
+        (tmp_path / "photos" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "photos" / name).write_bytes(flat(grey))
+    return tmp_path
+
+
+@pytest.mark.parametrize("ending", ["csv", "jsonl"])
+def test_a_file_cut_at_any_byte_is_resumed_whole(folder, ending):
+    (folder / "photos/bad.png").write_bytes(b"bad")
+    asked, path = ("classify", "photos", *MODEL, "--region", "0,0,8,8", "--region", "8,8,8,8"), folder / f"r.{ending}"
+    assert tripod(*asked, "-o", path, cwd=folder).returncode == 1
+    whole, names = path.read_bytes(), [os.path.relpath(each, folder) for each in images_in(folder / "photos")]
+    starts = {}
+    for size in range(len(whole) + 1):
+        path.write_bytes(whole[:size])
+        progress = progress_in(path, names, is_csv=ending == "csv", has_regions=True)
+        assert progress.left == names[len(names) - len(progress.left) :] and progress.end <= size
+        assert starts.setdefault(len(progress.left), progress.end) == progress.end or len(progress.left) == len(names)
+    assert len(starts) == len(names)
+    path.write_bytes(whole[: 2 * len(whole) // 3])
+    assert "add --resume" in tripod(*asked, "-o", path, cwd=folder).stderr
+    assert "1 of 5 images failed" in tripod(*asked, "-o", path, "--resume", cwd=folder).stderr
+    assert path.read_bytes() == whole
+
+
+@pytest.mark.parametrize(("text", "is_csv"), [("my,own,table\n", True), ("notes", False), ('{"name": "z"}\n', False)])
+def test_another_file_is_never_cut(tmp_path, text, is_csv):
+    (tmp_path / "mine").write_text(text)
+    with pytest.raises(UserError, match="was not written by this command"):
+        cut(tmp_path / "mine", progress_in(tmp_path / "mine", ["a"], is_csv=is_csv, has_regions=False))
+
+
+def test_a_killed_run_ends_with_each_image_once_and_sorted(folder):
+    for number in range(1500):
+        (folder / f"photos/{number}.png").write_bytes(flat(9) + b"%d" % number)
+    asked = "classify", "photos", *MODEL, "--top-k", "1", "-o", "r.csv", "--resume", "--sort-into", "photos/sorted"
+    with subprocess.Popen([*COMMAND, *asked], cwd=folder) as process:
+        until(lambda: (folder / "r.csv").exists() and (folder / "r.csv").stat().st_size > 500)
+        process.kill()
+    assert tripod(*asked, cwd=folder).returncode == 0
+    rows = list(csv.DictReader((folder / "r.csv").read_text().splitlines()))
+    assert len(rows) == len({row["name"] for row in rows}) == 1504
+    sorted_files = {each.name: sorted(os.listdir(each)) for each in (folder / "photos/sorted").iterdir()}
+    assert sorted_files.pop("none of these") == ["a.png"]
+    (placed,) = sorted_files.values()
+    assert len(placed) == 1503 and {"b.png", "b-2.png"} < set(placed) and (folder / "photos/b.png").exists()
+
+
+@pytest.mark.parametrize("label", ["..", ".", "", "../x", "/etc", "a\\b", "NUL", "é" * 300, "a\0b", " "])
+def test_no_label_leaves_the_folder(tmp_path, label):
+    (tmp_path / "a.png").write_bytes(b"a")
+    Sorter(tmp_path / "sorted").place(tmp_path / "a.png", label)
+    assert [*(tmp_path / "sorted").glob("*/*")] == [tmp_path / "sorted" / folder_name(label) / "a.png"]
+
+
+def test_sorting_copies_across_disks_and_follows_no_link_out(tmp_path, monkeypatch):
+    def link(*_):
+        raise OSError(errno.EXDEV, "another disk")
+
+    monkeypatch.setattr(os, "link", link)
+    (tmp_path / "a.png").write_bytes(b"a")
+    sorter = Sorter(tmp_path / "sorted")
+    for _ in range(2):
+        sorter.place(tmp_path / "a.png", "cat")
+    assert sorter.counts == {"copied": 1, "there already": 1} and os.listdir(tmp_path / "sorted/cat") == ["a.png"]
+    (tmp_path / "sorted/dog").symlink_to(tmp_path)
+    with pytest.raises(UserError, match="leads out"):
+        sorter.place(tmp_path / "a.png", "dog")
+
+
+def test_a_walk_follows_links_reads_bare_names_and_names_the_rest(folder):
+    (folder / "elsewhere").mkdir()
+    for name in ("elsewhere/e.png", "photos/bare", os.fsdecode(b"photos/caf\xe9.png")):
+        (folder / name).write_bytes(flat(5))
+    (folder / "photos/README").write_text("words")
+    for name, target in {"linked": "../elsewhere", "up": "..", "deep/loop": ".."}.items():
+        (folder / "photos" / name).symlink_to(target)
+    done = tripod("classify", "photos", *MODEL, "--format", "jsonl", cwd=folder)
+    names = [json.loads(line)["name"] for line in done.stdout.splitlines()]
+    assert len(names) == 7 and {"photos/bare", "photos/linked/e.png"} < set(names)
+    assert all((folder / name).exists() for name in names)
+    assert "1 hidden or other files that are no images: photos/README" in done.stderr and "caf\\xe9" in done.stderr
+
+
+def test_two_runs_wait_out_a_full_server(folder):
+    for number in range(12):
+        (folder / f"photos/large{number}.png").write_bytes(flat(9) + bytes(6 << 20))
+    with serving(folder / "probe.onnx", "--device", "cpu", "--max-queue-bytes", "16MiB") as server:
+        asked = "classify", "photos", "--server", server.url, "--classes", "b,c", "--format", "jsonl"
+        with ThreadPoolExecutor() as pool:
+            runs = [*pool.map(lambda _: tripod(*asked, cwd=folder), range(2))]
+        assert server.metric('tripod_errors_total{code="queue_full"') > 0
+    for done in runs:
+        assert done.returncode == 0 and len(lines := done.stdout.splitlines()) == 16
+        assert [each["label"] for each in json.loads(lines[-1])["predictions"]] == ["b", "c"]

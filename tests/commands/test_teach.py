@@ -1,0 +1,95 @@
+"""`tripod teach` from examples, `tripod embed`, and what `tripod eval` suggests."""
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+
+from tests.support import graphs
+from tests.support.processes import tripod
+from tripod import Classifier
+from tripod.evaluation.confusion import Judged, threshold
+from tripod.teaching import nearness
+
+TINTS = {"red": (230, 30, 30), "=green ü": (30, 230, 30), "pink": (230, 30, 230)}
+
+
+def tinted(colour, seed):
+    rng = np.random.default_rng(seed)
+    return Image.fromarray((colour + rng.integers(-25, 26, 3) * np.ones((32, 32, 1))).astype(np.uint8))
+
+
+@pytest.fixture
+def folder(tmp_path):
+    graphs.save(tmp_path, "net", graphs.network(), 'range = [-1, 1]\nresize = "squash"')
+    for name, colour in TINTS.items():
+        (tmp_path / "examples" / name).mkdir(parents=True)
+        for seed in range(6):
+            tinted(colour, seed).save(tmp_path / "examples" / name / f"{seed}.png")
+    return tmp_path
+
+
+@pytest.mark.needs("opencl")
+def test_a_taught_model_names_its_classes_and_refuses_others(folder):
+    tinted(TINTS["red"], 77).save(folder / "examples/pink/stray.png")
+    (folder / "examples/red/broken.jpg").write_bytes(b"broken")
+    done = tripod("teach", "net.onnx", "examples", "-o", "new.onnx", "--device", "cpu", cwd=folder)
+    assert done.returncode == 1 and "broken.jpg" in done.stderr and "89.5%, cross-validated" in done.stdout
+    assert done.stdout.splitlines()[-1].split() == ["examples/pink/stray.png", "pink", "red"]
+    onnx.checker.check_model(folder / "new.onnx", full_check=True)
+    images = [*(tinted(colour, 50) for colour in TINTS.values()), tinted((30, 200, 230), 0)]
+    with Classifier(folder / "new.onnx", device="cpu,opencl") as model:
+        for device in ("cpu", "opencl"):
+            found = [[each["label"] for each in r["predictions"]] for r in model.classify(images, device=device)]
+            assert found == [*([name] for name in TINTS), []]
+        assert len(model.embed(images[0])[0]["embedding"]) == 16
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("examples -o net.onnx", "would overwrite the backbone"),
+        ("examples/red -o new.onnx", "one for each class"),
+        ("examples -o absent/new.onnx", "make its folder"),
+        ("--classes a,b -o new.onnx", "reads no words"),
+        ("-o new.onnx", "give either"),
+    ],
+)
+def test_teaching_that_cannot_work_says_why(folder, arguments, cause):
+    done = tripod("teach", "net.onnx", *arguments.split(), cwd=folder)
+    assert done.returncode == 1 and cause in done.stderr and not (folder / "new.onnx").exists()
+
+
+def test_held_out_evidence_is_that_of_a_head_without_the_example():
+    vectors = nearness.balanced(np.random.default_rng(0).standard_normal((12, 6)), [2, 4])
+    classes = np.arange(12) % 3
+    head = nearness.fit(vectors, classes)
+    kernel = np.exp(head.gamma * (vectors @ vectors.T - 1))
+    weights = np.linalg.solve(kernel[1:, 1:] + 0.1 * np.eye(11), np.eye(3)[classes[1:]])
+    np.testing.assert_allclose(head.held_out[0], kernel[0, 1:] @ weights, atol=1e-4)
+
+
+def test_embed_writes_vectors_with_their_names(folder):
+    done = tripod(
+        "embed", "examples/red", "gone.png", "--model", "net.onnx", "--device", "cpu", "-o", "v.npz", cwd=folder
+    )
+    assert done.returncode == 1 and "gone.png" in done.stderr
+    saved = np.load(folder / "v.npz")
+    assert saved["names"].tolist() == [f"examples/red/{seed}.png" for seed in range(6)]
+    with Classifier(folder / "net.onnx", device="cpu") as model:
+        np.testing.assert_allclose(
+            saved["embeddings"][3], model.embed(tinted(TINTS["red"], 3))[0]["embedding"], atol=1e-6
+        )
+
+
+def test_eval_draws_the_confusion_and_suggests_a_min_score(folder):
+    tripod("teach", "net.onnx", "examples", "-o", "new.onnx", "--device", "cpu", cwd=folder)
+    tinted((230, 110, 30), 0).save(folder / "examples/pink/orange.png")
+    lines = tripod("eval", "new.onnx", "examples", "--device", "cpu", cwd=folder).stdout.splitlines()
+    assert next(line for line in lines if "pink" in line).split() == ["2", "pink", ".", "6", "1"]
+    assert "94.7% of these images, and 100.0% of those answers" in lines[-1]
+
+
+def test_no_min_score_is_suggested_where_none_helps():
+    assert threshold([Judged(0, 0, 0.6), Judged(0, 1, 0.9)]) is None
+    assert threshold([Judged(0, 0, 0.8), Judged(0, 0, 0.95), Judged(0, 1, 0.4)]).min_score == 0.8
