@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -13,8 +14,8 @@ from tripod.errors import UserError
 from tripod.images.limits import DecodeLimits
 from tripod.models.settings import ModelSettings, Preset
 from tripod.sizes import MemoryLimit, parse_size
-from tripod.text import read_text, read_toml
-from tripod.validation import explain, keyword
+from tripod.text import nearest, read_text, read_toml
+from tripod.validation import AnyCase, explain
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +45,7 @@ Sources = Annotated[
 Size = Annotated[PositiveInt, BeforeValidator(lambda value: parse_size(value) if isinstance(value, str) else value)]
 Seconds = Annotated[float, Field(gt=0, le=1e9)]
 Precision = Literal["fp32", "fp16", "bf16", "fast"]
-Engine = Annotated[Literal["auto", "onnxruntime", "torch", "openvino"], BeforeValidator(keyword)]
+Engine = Literal["auto", "onnxruntime", "torch", "openvino"]
 BatchSize = Annotated[int, Field(ge=1, le=1024)]
 
 
@@ -64,7 +65,7 @@ def _about(default: Any, description: str) -> Any:
     return Field(default, description=description)
 
 
-class Settings(BaseSettings):
+class Settings(AnyCase, BaseSettings):
     """All the settings of one server or command."""
 
     model_config = SettingsConfigDict(
@@ -81,7 +82,7 @@ class Settings(BaseSettings):
     engine: Engine = _about(
         "auto", "What runs a model on cuda and cpu: onnxruntime, torch, openvino, or auto, which on cuda times them."
     )
-    decode: Annotated[Literal["cpu", "device"], BeforeValidator(keyword)] = _about(
+    decode: Literal["cpu", "device"] = _about(
         "cpu", "Where plain JPEGs are decoded: cpu, or device, which is nvJPEG on cuda."
     )
     max_batch: BatchSize | None = _about(
@@ -90,7 +91,7 @@ class Settings(BaseSettings):
     labels: str | None = _about(None, "A label file, or imagenet.")
     recipe: Preset | None = _about(None, "A preprocessing preset: torchvision, caffe or inception.")
     architecture: str | None = _about(None, "The network for a state_dict: torchvision:NAME or timm:NAME.")
-    load: Annotated[Literal["startup", "on-demand"], BeforeValidator(keyword)] = _about(
+    load: Literal["startup", "on-demand"] = _about(
         "startup", "When models are loaded: startup, as far as they fit, or on-demand, by their first request."
     )
     idle_unload: Seconds | None = _about(None, "Unload a model that has had no request for this many seconds.")
@@ -134,7 +135,7 @@ class Settings(BaseSettings):
     )
     log_format: Literal["text", "json"] = _about("text", "text or json.")
     log_level: Literal["debug", "info", "warning", "error"] = _about("info", "debug, info, warning or error.")
-    access_log: bool = _about(False, "Log every request, not only those that fail in the server.")
+    access_log: bool = _about(False, "Log every request, not only failures and refusals.")
 
     tables: Mapping[str, ModelTable] = Field({}, exclude=True)
 
@@ -175,6 +176,20 @@ class Settings(BaseSettings):
 KEYS = tuple(name for name in Settings.model_fields if name != "tables")
 
 
+TOPICS = {
+    "model": "Models",
+    "device": "Devices and speed",
+    "labels": "Models",
+    "host": "Network and access",
+    "request_timeout": "Limits",
+    "ready": "Readiness and logs",
+}
+"""The first key of each run of `KEYS` that has one topic."""
+_OTHER_VARIABLES = ("config", "cache_dir", "opencl_kernels")
+# What Kubernetes and Docker set for each service whose name begins with tripod.
+_SERVICE_LINK = re.compile(r"TRIPOD_(\w+_)?(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_(TCP|UDP|SCTP)(_\w+)?)")
+
+
 def load_settings(flags: Mapping[str, Any]) -> Settings:
     """Flags win, then variables, then the file that `config` or TRIPOD_CONFIG names."""
     given = {key: value for key, value in flags.items() if value is not None}
@@ -199,6 +214,11 @@ def _from_environment() -> dict[str, Any]:
     for key in ("port", "grpc_port"):
         if "://" in str(values.get(key)):
             log.warning("Ignoring TRIPOD_%s=%s, which is a service link and not a port", key.upper(), values.pop(key))
+    known = [f"tripod_{key}" for key in (*KEYS, *_OTHER_VARIABLES)]
+    for name, value in os.environ.items():
+        is_link = _SERVICE_LINK.fullmatch(name) or (name.endswith("_PORT") and "://" in value)
+        if name.upper().startswith("TRIPOD_") and name.lower() not in known and not is_link:
+            log.warning("Ignoring %s, which is no setting; did you mean %s?", name, nearest(name, known).upper())
     return {key: value for key, value in values.items() if key in KEYS}
 
 

@@ -1,8 +1,9 @@
 """Turns pydantic's errors into messages for the person who wrote the file."""
 
 from collections.abc import Iterable
+from typing import Literal, get_args, get_origin
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError, ValidationInfo, field_validator
 
 from tripod.errors import UserError
 from tripod.text import nearest
@@ -22,6 +23,12 @@ def explain(error: ValidationError, where: str, known: Iterable[str]) -> UserErr
     return UserError(f"{where}: {'; '.join(problems.values())}")
 
 
-def keyword(value: object) -> object:
-    """One of a few fixed words, in any letter case."""
-    return value.strip().lower() if isinstance(value, str) else value
+class AnyCase(BaseModel):
+    """Takes a setting that is one of a few fixed words in any letter case."""
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _lower(cls, value: object, info: ValidationInfo) -> object:
+        kind = cls.model_fields[info.field_name or ""].annotation
+        words = [word for each in (kind, *get_args(kind)) if get_origin(each) is Literal for word in get_args(each)]
+        return value.strip().lower() if isinstance(value, str) and value.strip().lower() in words else value

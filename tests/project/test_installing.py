@@ -1,5 +1,6 @@
 """Tripod as users install it, and on systems that are not Linux."""
 
+import re
 import subprocess
 import sys
 
@@ -50,4 +51,6 @@ def test_the_base_install_serves_the_default_model_beside_a_package_called_app(t
     with serving("--device", "cpu,opencl", command=[python.with_name("tripod")], cwd=tmp_path, env=env) as server:
         for device in ("cpu", "opencl"):
             assert server.classify(photo("chelsea.png").read_bytes(), device=device)["predictions"][0]["index"] == 285
-        assert server.get("/static/console.js").status_code == 200
+        for page in ("/", "/docs"):
+            files = re.findall(r'"(static/[^"]+)"', server.get(page).text)
+            assert len(files) >= 3 and {server.get(f"/{name}").status_code for name in files} == {200}

@@ -1,5 +1,6 @@
 """The README's and the manual's examples work as written."""
 
+import json
 import os
 import re
 import subprocess
@@ -22,6 +23,9 @@ def blocks(language, *names):
     return [text for page in pages for text in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)]
 
 
+CURLS = [line for text in blocks("sh") for line in text.splitlines() if "curl " in line]
+
+
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("manual")
@@ -37,10 +41,20 @@ def run(tmp_path_factory):
 
 @pytest.mark.needs("curl")
 def test_requests(run):
-    lines = [line for text in blocks("sh") for line in text.splitlines() if "curl " in line]
+    lines = [line for line in CURLS if "classes=" not in line]
     assert len(lines) >= 5
     for line in lines:
         assert "Egyptian cat" in run("sh", "-c", line), line
+
+
+@pytest.mark.slow
+@pytest.mark.needs("curl", "transformers")
+def test_requests_with_words(tmp_path):
+    (tmp_path / "photo.jpg").write_bytes(photo("chelsea.png").read_bytes())
+    with serving("google/siglip-base-patch16-224") as server:
+        lines = [line.replace(":8000", f":{server.port}") for line in CURLS if "classes=" in line]
+        bodies = [subprocess.check_output(["sh", "-c", line], cwd=tmp_path, env={**os.environ, "no_proxy": "*"}) for line in lines]
+    assert {json.loads(body)["results"][0]["predictions"][0]["label"] for body in bodies} == {"cat"}
 
 
 @pytest.mark.needs("tritonclient")

@@ -36,7 +36,7 @@ def test_every_route_but_the_probes_needs_the_key(locked):
 
 
 def test_a_password_opens_the_docs_and_nothing_else(locked):
-    assert "/v1/classify" in locked.get("/docs", auth=("", "s3cret")).text
+    assert "Tripod API" in locked.get("/docs", auth=("", "s3cret")).text
     assert locked.get("/v1/models", auth=("", "s3cret")).status_code == 401
 
 

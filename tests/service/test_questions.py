@@ -180,10 +180,11 @@ def test_the_heat_is_where_the_class_is_read(server):
     assert "one image" in server.post("/v1/explain", files=[("f", encoded())] * 2).json()["detail"]
 
 
-def test_a_cat_in_one_corner_is_found_there():
-    scene = Image.open(photo("grass.png")).convert("RGB")
-    scene.paste(Image.open(photo("chelsea.png")).crop((80, 0, 380, 300)).resize((200, 200)), (280, 280))
+def test_a_cup_in_one_corner_is_found_there():
+    scene = Image.open(photo("brick.png")).convert("RGB")
+    scene.paste(Image.open(photo("coffee.png")).crop((100, 0, 500, 400)).resize((200, 200)), (32, 280))
     with serving("--device", "cpu") as server:
-        answer = server.post("/v1/explain", content=encoded(scene), params={"class": "Egyptian cat"}).json()
+        answer = server.post("/v1/explain", content=encoded(scene)).json()
     heat = np.array(answer["heat"])
-    assert heat[4:, 4:].max() == 1 and heat[4:, 4:].sum() > 0.6 * heat.sum()
+    assert answer["prediction"]["label"] == "espresso"
+    assert heat[4:, :4].max() == 1 and heat[4:, :4].sum() > heat.sum() / 2

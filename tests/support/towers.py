@@ -1,4 +1,4 @@
-"""A small CLIP with random weights, and what transformers itself makes of such models."""
+"""A small CLIP and DINOv2 with random weights, and what transformers itself makes of such models."""
 
 import json
 import string
@@ -21,6 +21,19 @@ def clip(folder):
     transformers.CLIPModel(config).save_pretrained(folder)
     transformers.CLIPTokenizer(vocab=vocabulary, merges=[]).save_pretrained(folder)
     processor = {"image_processor_type": "CLIPImageProcessor", "size": SIDE, "crop_size": SIDE}
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    return folder
+
+
+def dino(folder):
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    transformers.Dinov2Model(transformers.Dinov2Config(**SIZES, image_size=2 * SIDE, patch_size=8)).save_pretrained(
+        folder
+    )
+    processor = {"image_processor_type": "BitImageProcessor", "size": SIDE, "crop_size": SIDE}
     (folder / "preprocessor_config.json").write_text(json.dumps(processor))
     return folder
 

@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import time
+from collections import Counter
 from collections.abc import Mapping
 
 from tripod.devices.routes import ServedModel
@@ -17,6 +18,19 @@ log = logging.getLogger(__name__)
 
 CLIENT_LEFT = 499
 _REQUEST_ID = re.compile(rb"[\w.:/+=-]{1,128}")
+_REFUSALS = ("too_large", "unauthorized", "queue_full")
+_REFUSAL_SECONDS = 10
+_next_line: dict[Code | None, float] = {}
+_left_out: Counter[Code | None] = Counter()
+
+
+def _is_due(code: Code | None) -> bool:
+    """One line for each kind in `_REFUSAL_SECONDS`, from each front. The next says how many were left out."""
+    if (now := time.monotonic()) < _next_line.get(code, 0):
+        _left_out[code] += 1
+        return False
+    _next_line[code] = now + _REFUSAL_SECONDS
+    return True
 
 
 class ApiKey:
@@ -84,7 +98,15 @@ class Call:
         elif is_timed and status == 200:
             metrics.total.observe(seconds)
         serious = code in ("inference_failed", "deadline_exceeded")
-        if serious or self.front.settings.access_log:
+        access_log = self.front.settings.access_log
+        if serious or access_log or (code in _REFUSALS and _is_due(code)):
             fields = {"request_id": self.id, "method": method, "path": path, "status": status}
             fields["ms"] = round(seconds * 1000, 1)
-            log.log(logging.WARNING if serious else logging.INFO, "%s", detail or "request", extra={"fields": fields})
+            if left_out := _left_out.pop(code, 0):
+                fields["not_logged"] = left_out
+            log.log(
+                logging.WARNING if serious or code in _REFUSALS else logging.INFO,
+                "%s",
+                detail or "request",
+                extra={"fields": fields},
+            )

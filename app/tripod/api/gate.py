@@ -7,6 +7,7 @@ from contextlib import suppress
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tripod.api import pages
 from tripod.api.calls import CLIENT_LEFT, ApiKey, Call
 from tripod.api.problems import error_response, own_path
 from tripod.inference.front import Front
@@ -47,7 +48,10 @@ class Gate:
                 await self._app(scope, receive, send_marked)
             else:
                 response = error_response(scope, ApiKey.refusal())
-                if path in _PAGES:
+                if path == "/docs" and b"text/html" in headers.get(b"accept", b""):
+                    response = await pages.docs()  # The page is empty until it has asked for the key.
+                    response.status_code, response.headers["WWW-Authenticate"] = 401, "Bearer"
+                elif path in _PAGES:
                     response.headers["WWW-Authenticate"] = 'Basic realm="Give the API key as the password"'
                 await response(scope, receive, send_marked)
         except ClientDisconnect:

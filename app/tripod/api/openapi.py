@@ -24,6 +24,14 @@ CONTROL_ERRORS: tuple[Code, ...] = ("model_not_found", "no_device", "forbidden",
 BINARY = {"type": "string", "format": "binary"}
 # One grey pixel, as a PNG.
 _EXAMPLE_IMAGE = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNoAAAAggCBd81ytgAAAABJRU5ErkJggg=="
+_WHERE = {"name": "cat.png", "device": "cpu", "fallback": False}
+_CAT = {"index": 285, "label": "Egyptian cat", "score": 0.499}
+_MODEL = {"model": "resnet-50", "version": "1"}
+_EXAMPLES = {
+    "/v1/classify": {**_MODEL, "results": [{**_WHERE, "predictions": [_CAT]}]},
+    "/v1/embed": {**_MODEL, "results": [{**_WHERE, "embedding": [0.6, 0.0, 0.8]}]},
+    "/v1/explain": {**_MODEL, **_WHERE, "prediction": _CAT, "heat": [[0.0, 0.25], [0.1, 1.0]]},
+}
 _ERROR_BODIES: dict[Protocol, tuple[str, type]] = {
     "tripod": ("application/problem+json", schemas.Problem),
     "oip": ("application/json", schemas.OipError),
@@ -111,6 +119,9 @@ def describe(app: FastAPI, *, keyed: bool) -> dict[str, Any]:
     for operation in (each for path in document["paths"].values() for each in path.values()):
         if operation["responses"].get("422", {}).get("description") == "Validation Error":
             del operation["responses"]["422"]
+    for path, example in _EXAMPLES.items():
+        document["paths"][path]["post"]["responses"]["200"]["content"]["application/json"]["example"] = example
+    document["servers"] = [{"url": "."}]  # Also right below a prefix, or behind a proxy.
     for name in ("HTTPValidationError", "ValidationError"):
         known.pop(name, None)
     if keyed:

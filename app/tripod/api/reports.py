@@ -31,6 +31,7 @@ async def health(front: Front) -> schemas.Health:
     )
     return {
         "status": "down" if not front.is_ready else "ok" if sound and not failed else "degraded",
+        "starting": not (routes.started or routes.draining),
         "devices": devices(census, routes),
         "failed_models": failed,
     }

@@ -124,6 +124,7 @@ class FailedModel(_Exact):
 
 class Health(Devices):
     status: Literal["ok", "degraded", "down"]
+    starting: Annotated[bool, Field(description="Whether it is down only because it has not finished starting")]
     failed_models: list[FailedModel]
 
 

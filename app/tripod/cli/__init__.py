@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from tripod.cli import bench, cache, classify, devices, doctor, embed, evaluate, inspect, quantize, serve, teach, tune
+from tripod.cli.options import ByTopic
 from tripod.errors import RequestError, UserError
 from tripod.processes import system
 from tripod.text import printable
@@ -30,7 +31,7 @@ def _tripod(
     """Serve image classifiers on CUDA, OpenCL or the CPU. To begin, run: tripod serve"""
 
 
-app.command()(serve.serve)
+app.command(cls=ByTopic)(serve.serve)
 app.command()(classify.classify)
 app.command()(embed.embed)
 app.command()(teach.teach)

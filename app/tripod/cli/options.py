@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar, get_origin
 
 import typer
+from typer.core import TyperCommand
 
 from tripod import logs
-from tripod.config import Settings, load_settings
+from tripod.config import KEYS, TOPICS, Settings, load_settings
 from tripod.text import shown
 
 Command = TypeVar("Command", bound=Callable[..., None])
@@ -22,6 +23,22 @@ OptionalModel = Annotated[
     typer.Argument(metavar="[MODEL]", help="A model file, a folder or a hub id; microsoft/resnet-50 if none."),
 ]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+class ByTopic(TyperCommand):
+    """Lists its flags under the topics of their settings."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {}
+        topic = "Models"
+        for parameter in self.get_params(ctx):
+            name = parameter.name or ""
+            topic = TOPICS.get(name, topic) if name in (*KEYS, "models") else "Others"
+            if record := parameter.get_help_record(ctx):
+                sections.setdefault(topic, []).append(record)
+        for topic, records in sections.items():
+            with formatter.section(topic):
+                formatter.write_dl(records)
 
 
 def with_settings(*keys: str) -> Callable[[Command], Command]:

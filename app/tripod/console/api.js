@@ -2,7 +2,7 @@
 
 import { byId } from "./page.js";
 
-const key = () => sessionStorage.getItem("tripod-key");
+export const key = () => sessionStorage.getItem("tripod-key");
 
 byId("key-form").addEventListener("submit", (event) => {
   event.preventDefault();
@@ -12,31 +12,57 @@ byId("key-form").addEventListener("submit", (event) => {
   byId("key-form").hidden = true;
 });
 
-export async function call(path, body) {
+export const problem = (code, message) => Object.assign(new Error(message), { code });
+
+// Throws only errors that have a code, and a message that can be shown.
+export async function call(path, { body, signal, accept = "application/json" } = {}) {
   const sent = key();
-  const response = await fetch(path, { method: body ? "POST" : "GET", body, headers: sent ? { "X-API-Key": sent } : {} });
+  const headers = { Accept: accept, ...(sent && { "X-API-Key": sent }) };
+  let response;
+  try {
+    response = await fetch(path, { method: body ? "POST" : "GET", body, headers, signal, credentials: credentials(path) });
+  } catch (error) {
+    throw problem(error.name === "TimeoutError" ? "silent" : "unreachable", "The server cannot be reached.");
+  }
   if (response.status === 401 && sent === key() && byId("key-form").hidden) {
     byId("key-problem").textContent = sent ? "That key was refused." : "";
     byId("key-form").hidden = false;
     byId("key").focus();
   }
-  if (response.headers.get("Content-Type") === "application/problem+json") {
-    const problem = await response.json();
-    throw Object.assign(new Error(problem.detail), { code: problem.code });
+  const type = response.headers.get("Content-Type") ?? "";
+  if (type === "application/problem+json") {
+    const { code, detail } = await response.json();
+    throw problem(code, detail);
   }
-  return response;
+  if (type.startsWith(accept)) return response;
+  const code = response.status >= 500 ? "unreachable" : "proxy";
+  throw problem(code, `Something in front of the server answered with status ${response.status}; check the proxy.`);
 }
 
-export const classifyPath = (query) => `v1/classify?${new URLSearchParams(query)}`;
+// Tripod's own challenge for this file would open the browser's password dialog, on top of the page's form.
+const credentials = (path) => (path === "openapi.json" ? "omit" : "same-origin");
 
-export async function classify(file, query) {
+export function pathOf(route, query) {
+  const pairs = Object.entries(query).filter(([, value]) => value !== undefined && value !== "");
+  return `v1/${route}?${new URLSearchParams(pairs)}`;
+}
+
+export async function classify(file, query, signal) {
   const started = performance.now();
-  const { results } = await (await call(classifyPath(query), file)).json();
-  return { ...results[0], milliseconds: performance.now() - started };
+  const response = await call(pathOf("classify", query), { body: file, signal });
+  const { results, ...about } = await response.json().catch(() => {
+    throw problem("unreachable", "The answer was cut short.");
+  });
+  return { ...about, ...results[0], milliseconds: performance.now() - started };
 }
+
+export const picture = async (route, file, query) =>
+  (await call(pathOf(route, query), { body: file, accept: "image/png" })).blob();
 
 export function asCurl(file, query) {
   const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
   const header = key() ? ' -H "Authorization: Bearer $TRIPOD_API_KEY"' : "";
-  return `curl${header} --data-binary ${quoted(`@${file.name}`)} ${quoted(new URL(classifyPath(query), location).href)}`;
+  const url = new URL(pathOf("classify", query), location).href;
+  const needs = `Run it in the folder that holds the image${key() ? ", with TRIPOD_API_KEY set to the key" : ""}.`;
+  return { command: `curl${header} --data-binary ${quoted(`@${file.name}`)} ${quoted(url)}`, needs };
 }

@@ -1,72 +1,51 @@
-import { call } from "./api.js";
+// The ways in which images reach the page.
+
+import { poll } from "./health.js";
 import { byId } from "./page.js";
-import { addCard, preview, show } from "./results.js";
-import { showDevices, showModel } from "./status.js";
+import { add, MOST_CARDS, showCrop } from "./results.js";
 
-const REFRESH_MILLISECONDS = 500;
-const UPLOADS_AT_ONCE = 4;
+const named = (files) => [...files].map((file) => ({ file, name: file.name }));
 
-let models = [];
-let lastFile;
-const chosen = () => models.find(({ name }) => name === byId("model").value);
+async function* filesIn(entry) {
+  if (entry.isFile) {
+    yield { file: await new Promise((...ends) => entry.file(...ends)), name: entry.fullPath.slice(1) };
+    return;
+  }
+  const [reader, entries] = [entry.createReader(), []];
+  for (let more; (more = await new Promise((...ends) => reader.readEntries(...ends))).length; ) entries.push(...more);
+  for (const each of entries.sort((a, b) => a.name.localeCompare(b.name))) {
+    if (!each.name.startsWith(".")) yield* filesIn(each);
+  }
+}
 
-async function refresh() {
-  let status;
+async function dropped({ items, files }) {
+  const entries = [...items].map((item) => item.webkitGetAsEntry()).filter(Boolean);
+  if (!entries.some(({ isDirectory }) => isDirectory)) return add(named(files));
+  const found = [];
+  let trouble;
   try {
-    const [health, served] = await Promise.all(["health", "v1/models"].map(async (path) => (await call(path)).json()));
-    ({ status } = health);
-    ({ models } = served);
-    listModels();
-    showDevices(health.devices);
-    showModel(chosen());
+    for (const entry of entries) {
+      for await (const image of filesIn(entry)) if (found.push(image) > MOST_CARDS) break;
+    }
   } catch (error) {
-    status = error.code === "unauthorized" ? "locked" : "unreachable";
-    showDevices([]); // Old cards would go on saying "ready".
+    trouble = `The browser could read only ${found.length} files of that folder (${error.message}); check its permissions.`;
   }
-  if (byId("health").textContent !== status) Object.assign(byId("health"), { textContent: status, className: `badge ${status}` });
-  setTimeout(refresh, REFRESH_MILLISECONDS);
-}
-
-function listModels() {
-  const select = byId("model");
-  const names = models.map(({ name }) => name);
-  if (names.join("/") === [...select.options].map(({ value }) => value).join("/")) return;
-  select.replaceChildren(...names.map((name) => new Option(name, name, false, name === select.value)));
-}
-
-async function showCrop() {
-  try {
-    await show(byId("crop").firstElementChild, await preview(lastFile, chosen()));
-    byId("crop").hidden = false;
-  } catch {
-    byId("crop").hidden = true; // The image's own card says what is wrong.
-  }
-}
-
-async function submit(files) {
-  if (!files.length) return;
-  const topK = Math.max(1, Math.round(byId("top-k").valueAsNumber) || 5);
-  const jobs = [...files].reverse().map((file) => addCard(file, chosen(), topK));
-  [lastFile] = files;
-  const work = async () => {
-    while (jobs.length) await jobs.pop()();
-  };
-  await Promise.all(Array.from({ length: UPLOADS_AT_ONCE }, work));
-  await showCrop();
+  add(found);
+  if (trouble || !found.length) byId("notice").textContent = trouble ?? "That folder holds no files.";
 }
 
 byId("pick").addEventListener("click", () => byId("files").click());
 byId("files").addEventListener("change", ({ target }) => {
-  submit([...target.files]);
+  add(named(target.files));
   target.value = "";
 });
-byId("model").addEventListener("change", () => lastFile && showCrop());
-addEventListener("paste", (event) => submit([...event.clipboardData.files]));
+for (const id of ["model", "version"]) byId(id).addEventListener("change", showCrop);
+addEventListener("paste", ({ clipboardData: { files } }) => files.length && add(named(files)));
 for (const type of ["dragover", "dragleave", "drop"]) {
   addEventListener(type, (event) => {
     event.preventDefault();
     byId("drop").classList.toggle("over", type === "dragover");
-    if (type === "drop") submit([...event.dataTransfer.files]);
+    if (type === "drop") dropped(event.dataTransfer);
   });
 }
-refresh();
+poll();

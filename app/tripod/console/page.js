@@ -9,7 +9,7 @@ export function element(tag, className, ...children) {
   return made;
 }
 
-export const badge = (word) => element("span", `badge ${word}`, word);
+export const badge = (word) => element("span", `badge ${word}`, word.replace("_", " "));
 
 export function bar(fraction) {
   const filled = element("div");
@@ -17,8 +17,8 @@ export function bar(fraction) {
   return element("div", "bar", filled);
 }
 
-export function button(text, action) {
-  const made = element("button", "", text);
+export function button(text, action, className = "") {
+  const made = element("button", className, text);
   made.addEventListener("click", () => action(made));
   return made;
 }
@@ -26,6 +26,12 @@ export function button(text, action) {
 export function table(headings, rows) {
   const row = (tag, cells) => element("tr", "", ...cells.map((cell) => element(tag, "", cell)));
   return element("table", "", headings && row("th", headings), ...rows.map((cells) => row("td", cells)));
+}
+
+export function show(image, blob) {
+  URL.revokeObjectURL(image.src);
+  image.src = URL.createObjectURL(blob);
+  return new Promise((resolve, reject) => Object.assign(image, { onload: resolve, onerror: reject }));
 }
 
 export function size(bytes) {

@@ -1,86 +1,93 @@
-// One card for each image.
+// All the cards: their turns, their counts, and their CSV.
 
-import { asCurl, call, classify } from "./api.js";
-import { badge, bar, button, byId, element, table } from "./page.js";
+import { picture } from "./api.js";
+import { Card } from "./card.js";
+import { choices } from "./choices.js";
+import { byId, element, show } from "./page.js";
 
-const MOST_CARDS = 200;
-const TIMED_RUNS = 3;
+export const MOST_CARDS = 2000;
+const UPLOADS_AT_ONCE = 4;
 
-export function addCard(file, model, topK) {
-  const thumbnail = Object.assign(element("img", "thumbnail"), { alt: "" });
-  const body = element("div", "", element("h3", "", file.name), element("p", "quiet", "Waiting…"));
-  const cards = byId("results");
-  cards.prepend(element("article", "card result", thumbnail, body));
-  if (cards.children.length > MOST_CARDS) {
-    URL.revokeObjectURL(cards.lastChild.firstChild.src);
-    cards.lastChild.remove();
+let cards = [];
+let uploads = 0;
+let cropsAsked = 0;
+const waiting = [];
+const actions = { again: enqueue, part: ({ file, name }, region) => add([{ file, name, region }]) };
+
+export function add(images) {
+  const added = images.slice(0, MOST_CARDS - cards.length).map(({ file, name, region }) => new Card(file, name, region, actions));
+  const first = images[added.length]?.name;
+  byId("notice").textContent = first
+    ? `This page holds ${MOST_CARDS} images, so ${first} and those after it were not added. Clear it, or use tripod classify.`
+    : "";
+  cards = [...added, ...cards];
+  byId("results").prepend(...added.map((card) => card.element));
+  added.forEach(enqueue);
+}
+
+function enqueue(card) {
+  card.ask(choices());
+  waiting.push(card);
+  count();
+  if (uploads < UPLOADS_AT_ONCE) work();
+}
+
+async function work() {
+  uploads++;
+  while (waiting.length) {
+    await waiting.shift().run();
+    count();
   }
-  return async () => {
-    const query = { ...(model && { model: model.name }), top_k: topK };
-    const extra = element("div");
-    const copy = button("Copy as curl", (own) => showCurl(own, extra, asCurl(file, query)));
-    try {
-      const result = await classify(file, query);
-      const compare = button("Compare devices", () => showComparison(extra, file, model));
-      body.lastChild.replaceWith(...described(result, model), element("div", "actions", compare, copy), extra);
-      await show(thumbnail, file).catch(async () => show(thumbnail, await preview(file, model))).catch(() => {});
-    } catch (error) {
-      body.lastChild.replaceWith(element("p", "problem", error.message), element("div", "actions", copy), extra);
-    }
-  };
+  if (!--uploads) showCrop();
 }
 
-// Browsers cannot show HEIC or TIFF, so a thumbnail may have to come from the server too.
-export const preview = async (file, model) =>
-  (await call(`v1/preview?${new URLSearchParams({ model: model.name })}`, file)).blob();
-
-export function show(image, blob) {
-  URL.revokeObjectURL(image.src);
-  image.src = URL.createObjectURL(blob);
-  return image.decode();
+function count() {
+  const [done, failed] = ["result", "error"].map((field) => cards.filter((card) => card[field]).length);
+  const parts = { done, failed, waiting: cards.length - done - failed };
+  byId("counts").textContent = Object.entries(parts).filter(([, n]) => n).map(([word, n]) => `${n} ${word}`).join(", ");
+  byId("summary").hidden = !cards.length;
+  byId("retry").hidden = !failed;
 }
 
-function described(result, model) {
-  const shares = model.recipe?.activation.value !== "none";
-  const top = shares ? 1 : Math.max(...result.predictions.map(({ score }) => Math.abs(score)));
-  const rows = result.predictions.map(({ label, score }) => {
-    const figure = element("span", "number", shares ? `${(100 * score).toFixed(1)}%` : score.toPrecision(4));
-    return element("li", "", element("div", "title", element("span", "label", label), figure), bar(score / top));
-  });
-  const where = `${model.name} on ${result.device}, ${result.milliseconds.toFixed(0)} ms `;
-  return [element("p", "quiet", where, result.fallback ? badge("fallback") : null), element("ol", "", ...rows)];
+// Of the top card that has an answer, for the model that the panel around it describes.
+export async function showCrop() {
+  const [asked, card, { model, version }] = [++cropsAsked, cards.find(({ result }) => result), choices()];
+  const [image, caption] = byId("crop").children;
+  byId("crop").hidden = true;
+  if (!card) return;
+  const blob = await picture("preview", card.file, { model, version, region: card.query.region }).catch(() => {});
+  if (!blob || asked !== cropsAsked) return;
+  await show(image, blob);
+  caption.textContent = `What ${model} sees of ${card.name}`;
+  byId("crop").hidden = asked !== cropsAsked;
 }
 
-async function showCurl(own, place, command) {
-  place.replaceChildren(element("pre", "", command));
-  try {
-    await navigator.clipboard.writeText(command);
-    own.textContent = "Copied";
-    setTimeout(() => (own.textContent = "Copy as curl"), 1500);
-  } catch {
-    getSelection().selectAllChildren(place); // Pages on plain HTTP have no clipboard.
-  }
+// Spreadsheets run a cell that starts like a formula, and in some countries they split cells at semicolons.
+function cell(value = "") {
+  const inert = typeof value === "string" ? value.replace(/(^|;|[\r\n])(?=[\s"]*[=+\-@])/g, "$1'") : `${value}`;
+  return /[",\r\n]/.test(inert) ? `"${inert.replaceAll('"', '""')}"` : inert;
 }
 
-async function showComparison(place, file, model) {
-  place.replaceChildren(element("p", "quiet", "Comparing…"));
-  const rows = [];
-  let first;
-  for (const { device } of model.placements) {
-    try {
-      const { predictions } = await classify(file, { model: model.name, device, top_k: 1 });
-      const runs = [];
-      while (runs.length < TIMED_RUNS) runs.push(await classify(file, { model: model.name, device, top_k: 0 }));
-      const { scores } = runs[0];
-      const gap = first && scores.reduce((most, score, i) => Math.max(most, Math.abs(score - first[i])), 0);
-      const fastest = Math.min(...runs.map((run) => run.milliseconds));
-      rows.push([device, predictions[0].label, `${fastest.toFixed(0)}\u00a0ms`, first ? gap.toExponential(1) : "reference"]);
-      first ??= scores;
-    } catch (error) {
-      rows.push([device, element("span", "problem", error.message), "", ""]);
-    }
-  }
-  const note = rows.length > 1 ? "Times are the best of three round trips." : "To compare, serve on more: --device cpu,opencl";
-  const headings = ["Device", "Label", "Time", "Largest difference"];
-  place.replaceChildren(element("div", "comparison", table(headings, rows), element("p", "quiet", note)));
+function rowsOf({ name, query, result, error }) {
+  const about = [query.region, result?.model ?? query.model, result?.version];
+  if (!result) return [[name, "", "", "", "", "", "", error?.message ?? "no answer yet", ...about]];
+  const found = result.predictions.map(({ index, label, score }, place) => [place + 1, index, label, score]);
+  return (found.length ? found : [["", "", "", ""]]).map((cells) => [name, ...cells, result.device, result.fallback, "", ...about]);
 }
+
+byId("csv").addEventListener("click", () => {
+  const heading = ["name", "rank", "index", "label", "score", "device", "fallback", "error", "region", "model", "version"];
+  const lines = [heading, ...cards.flatMap(rowsOf)].map((row) => `${row.map(cell).join()}\r\n`);
+  // The mark makes Excel read it as UTF-8.
+  const href = URL.createObjectURL(new Blob(["\ufeff", ...lines], { type: "text/csv" }));
+  Object.assign(element("a"), { href, download: "tripod.csv" }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+});
+byId("retry").addEventListener("click", () => cards.filter(({ error }) => error).forEach(enqueue));
+byId("clear").addEventListener("click", () => {
+  waiting.length = 0;
+  for (const card of cards.splice(0)) card.discard();
+  byId("notice").textContent = "";
+  count();
+  showCrop();
+});

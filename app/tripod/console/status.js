@@ -44,10 +44,15 @@ function throughput({ id, images }) {
   return Math.max(0, (1000 * (images - history[0].images)) / (now - history[0].now) || 0);
 }
 
+// Takes a model, or the reason why there is none to show.
 export function showModel(model) {
-  if (!model) return draw(byId("details"), [element("p", "quiet", "No model is loaded.")]);
-  if (!model.recipe) return draw(byId("details"), [element("p", model.state === "failed" ? "problem" : "quiet", `${model.name}: ${model.reason}`)]);
-  const settings = Object.entries(model.recipe).map(([name, { value, origin }]) => [
+  if (typeof model === "string") return draw(byId("details"), [element("p", "quiet", model)]);
+  const versions = Object.entries(model.version_states).map(([number, { state, reason }]) => [
+    `version ${number}${number === model.default_version ? " (default)" : ""}`,
+    element("span", state === "failed" ? "problem" : "quiet", reason ?? ""),
+    badge(state),
+  ]);
+  const settings = Object.entries(model.recipe ?? {}).map(([name, { value, origin }]) => [
     name,
     [value].flat().join(", "),
     origin === "guess" ? badge("guess") : element("span", "quiet", origin.replace(" ", "\u00a0")),
@@ -55,9 +60,11 @@ export function showModel(model) {
   const placements = model.placements.map(
     (each) => `${each.device}: ${each.engine}, ${each.precision}, batches of ${each.max_batch}${each.fallback ? ", fallback" : ""}`,
   );
+  const classes = model.takes_words ? "classes from words" : model.recipe ? `${model.classes} classes` : "";
   draw(byId("details"), [
-    element("div", "title", element("h3", "", model.name), element("span", "quiet", `${model.classes} classes`)),
-    ...[...placements, ...model.repairs].map((text) => element("p", "quiet", text)),
-    table(null, settings),
+    element("div", "title", element("h3", "", model.name), element("span", "quiet", classes)),
+    ...[...placements, ...(model.repairs ?? [])].map((text) => element("p", "quiet", text)),
+    ...(model.notes ?? []).map((text) => element("p", "note", text)),
+    table(null, [...versions, ...settings]),
   ]);
 }

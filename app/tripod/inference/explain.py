@@ -90,12 +90,11 @@ def _masked(pixels: memoryview, framing: Framing) -> list[Pixels]:
 
 
 def _evidence(rows: np.ndarray, index: int, activation: str, applied: str | None) -> np.ndarray:
-    """The class's log-odds in each run. Its probability would hardly move where the model is sure."""
+    """The class's logit in each run. Its probability would hardly move where the model is sure."""
     if applied:
         rows = np.log(np.maximum(rows, _LEAST_PROBABILITY))
-    if "softmax" not in (activation, applied) or rows.shape[1] == 1:
-        return rows[:, index]
-    return np.asarray(rows[:, index] - np.logaddexp.reduce(np.delete(rows, index, axis=1), axis=1))
+    # A softmax leaves the level of its logits open.
+    return np.asarray(rows[:, index] - (rows.mean(axis=1) if "softmax" in (activation, applied) else 0))
 
 
 def _heat(evidence: np.ndarray) -> list[list[float]]:

@@ -130,12 +130,11 @@ def _by_words(
 
     def finish(outcome: Outcome) -> Outcome:
         assert isinstance(outcome, bytes)
-        logits = np.float32(words.scale) * (matrix @ np.frombuffer(outcome, "<f4")) + np.float32(words.bias)
+        logits: Scores = np.float32(words.scale) * (matrix @ np.frombuffer(outcome, "<f4")) + np.float32(words.bias)
         if top_k is None:
             return logits.astype("<f4").tobytes()
-        scores = activated(logits[None], activation)[0]
-        every: list[float] = [] if top_k else scores.tolist()
-        return _at_least(best(scores, top_k), least) if top_k else every
+        scores: Scores = activated(logits[None], activation)[0]
+        return _at_least(best(scores, top_k), least) if top_k else list(scores.tolist())
 
     return Head(classes, "embedding", finish)
 

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveInt, ValidationError, field_validator
+from pydantic import ConfigDict, Field, FiniteFloat, PositiveInt, ValidationError, field_validator
 
 from tripod.text import read_toml, user_path
-from tripod.validation import explain, keyword
+from tripod.validation import AnyCase, explain
 
 Channels = Annotated[tuple[FiniteFloat, ...], Field(min_length=1, max_length=3)]
 Level = Annotated[int, Field(ge=0, le=255)]
@@ -15,7 +15,7 @@ Colour = tuple[Level] | tuple[Level, Level, Level]
 Preset = Literal["torchvision", "caffe", "inception"]
 
 
-class ModelSettings(BaseModel):
+class ModelSettings(AnyCase):
     """None leaves a value to the model's own files, its graph, or a guess."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
@@ -42,11 +42,6 @@ class ModelSettings(BaseModel):
     min_score: FiniteFloat | None = None
     prompt: Annotated[str, Field(max_length=200)] | None = None
     embedding: Annotated[str, Field(min_length=1)] | Literal[False] | None = None
-
-    @field_validator("layout", "recipe", "resize", "interpolation", "channel_order", "activation", mode="before")
-    @classmethod
-    def _any_case(cls, value: Any) -> Any:
-        return keyword(value)
 
     @field_validator("size", mode="before")
     @classmethod
