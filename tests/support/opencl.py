@@ -45,11 +45,11 @@ def run(runtime, proto, items, family="vector", winograd=0, channels_last=False,
     """
 
     class Forced(Policy):
-        def choose(self, step):
-            offered = variants_for(step, self.traits, self.family)
+        def choose(self, step, batch):
+            offered = variants_for(step, self.traits, self.family, batch)
             wanted = [each for each in offered if isinstance(each.tile, SparseTile) and each.tile.vectors == sparse]
             wanted += [each for each in offered if each.winograd == winograd]
-            return next((each for each in wanted if each.tile not in self.refused), None) or super().choose(step)
+            return next((each for each in wanted if each.tile not in self.refused), None) or super().choose(step, batch)
 
     program = lower(specialise(proto, items.shape[1:]), (0, 2, 3, 1) if channels_last else None)
     policy = Forced(traits=runtime.traits, family=family)

@@ -7,7 +7,7 @@ Besides `Activation` this makes two operators: `Linear` (x, weights [out, in], b
 import numpy as np
 
 from tripod_backends.graph.activations import find_activations
-from tripod_backends.graph.ir import NO_ACTIVATION, Array, Graph, Node
+from tripod_backends.graph.ir import NO_ACTIVATION, Array, Graph, Grid, Node
 
 _WEIGHTED = ("Conv", "Linear", "Affine")
 _TAKES_ACTIVATION = (*_WEIGHTED, "Add", "Sub", "Mul", "Div")
@@ -53,7 +53,9 @@ def _make_uniform(node: Node, graph: Graph) -> None:
         return
     first, *rest = (graph.constants[name] for name in node.inputs[1:] if name) if node.inputs[1] else [np.zeros(0)]
     options = node.attributes
+    grid = graph.grids.get(node.inputs[1])
     if node.op == "Conv":
+        node.grid = _along(grid, first, 0)
         _set_weights(node, graph, first, rest[0] if rest else np.zeros(len(first)))
     elif node.op == "BatchNormalization" and len(node.outputs) == 1 and first.ndim == 1:
         shift, mean, variance = (value.astype(np.float64) for value in rest)
@@ -61,15 +63,25 @@ def _make_uniform(node: Node, graph: Graph) -> None:
         node.op = "Affine"
         _set_weights(node, graph, scale, shift - mean * scale)
     elif node.op == "MatMul" and first.ndim == 2:
-        node.op = "Linear"
+        node.op, node.grid = "Linear", _along(grid, first, 1)
         _set_weights(node, graph, first.T, np.zeros(first.shape[1]))
     elif node.op == "Gemm" and not options.get("transA"):
         weights = first if options.get("transB") else first.T
         bias = _per_channel(rest[0], 2, -1, len(weights)) if rest else np.zeros(len(weights))
         if bias is not None:
             alpha = options.get("alpha", 1.0)
-            node.op = "Linear"
+            node.op, node.grid = "Linear", _scaled(_along(grid, first, 0 if options.get("transB") else 1), alpha)
             _set_weights(node, graph, weights if alpha == 1 else weights * alpha, bias * options.get("beta", 1.0))
+
+
+def _along(grid: Grid | None, weights: Array, axis: int) -> Grid | None:
+    """The grid with a scale for each output channel, if it varies along no other axis."""
+    scale = _per_channel(grid.scale, weights.ndim, axis, weights.shape[axis]) if grid else None
+    return Grid(scale, grid.zero) if grid and scale is not None else None
+
+
+def _scaled(grid: Grid | None, factor: Array | float) -> Grid | None:
+    return grid and Grid(grid.scale * factor, grid.zero)
 
 
 def _per_channel(value: Array, rank: int, axis: int, channels: int) -> Array | None:
@@ -93,6 +105,7 @@ def _absorb(producer: Node, node: Node, graph: Graph) -> bool:
         weights, bias = (graph.constants.pop(name) for name in producer.inputs[1:])
         if np.any(scale != 1):
             weights = weights * np.asarray(scale, np.float32).reshape(-1, *[1] * (weights.ndim - 1))
+        producer.grid = _scaled(producer.grid, scale)
         _set_weights(producer, graph, weights, bias * scale + shift)
         return True
     if node.op == "Add" and producer.op != "Affine":

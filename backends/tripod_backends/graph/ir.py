@@ -28,9 +28,20 @@ class Activation:
 NO_ACTIVATION = Activation()
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Grid:
+    """The values that quantised weights lie on: (an int8 - `zero`) * `scale`. The scale broadcasts to the weights."""
+
+    scale: Array
+    zero: int
+
+
 @dataclass(slots=True, kw_only=True)
 class Node:
-    """An ONNX node, or one that fusion made. `residual` is added to the result, and then `activation` applied."""
+    """An ONNX node, or one that fusion made. `residual` is added to the result, and then `activation` applied.
+
+    `grid` is that of its weights, with one scale for each output channel.
+    """
 
     op: str
     name: str
@@ -39,6 +50,7 @@ class Node:
     attributes: dict[str, Any] = field(default_factory=dict)
     residual: str = ""
     activation: Activation = NO_ACTIVATION
+    grid: Grid | None = None
 
     def input(self, index: int) -> str:
         """The name of an optional input; empty when it is absent."""
@@ -56,6 +68,7 @@ class Graph:
     constants: dict[str, Array] = field(default_factory=dict)
     shapes: dict[str, Shape] = field(default_factory=dict)
     dtypes: dict[str, np.dtype[Any]] = field(default_factory=dict)
+    grids: dict[str, Grid] = field(default_factory=dict)
 
     def add_constant(self, name: str, value: Array) -> str:
         self.constants[name], self.shapes[name], self.dtypes[name] = value, value.shape, value.dtype

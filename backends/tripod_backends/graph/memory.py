@@ -11,16 +11,8 @@ class MemoryPlan:
     """Slots are separate buffers, so no sub-buffer alignment applies and none is larger than one tensor."""
 
     constants: Sequence[Storage]
-    slot_sizes: Sequence[int]
+    slot_bytes: Sequence[int]
     slot_of: Mapping[Storage, int]
-
-    @property
-    def constant_bytes(self) -> int:
-        return 4 * sum(storage.size for storage in self.constants)
-
-    @property
-    def bytes_per_item(self) -> int:
-        return 4 * sum(self.slot_sizes)
 
 
 def plan_memory(touched: Sequence[Iterable[Storage]]) -> MemoryPlan:
@@ -31,7 +23,7 @@ def plan_memory(touched: Sequence[Iterable[Storage]]) -> MemoryPlan:
             lives[storage] = lives.get(storage, (time,))[0], time
     slots: list[list[Storage]] = []
     # Largest first, so that a slot's first tenant decides its size.
-    for storage in sorted((storage for storage in lives if not storage.fill), key=lambda storage: -storage.size):
+    for storage in sorted((storage for storage in lives if not storage.fill), key=lambda each: -each.size_bytes):
         first, last = lives[storage]
         free = (slot for slot in slots if all(lives[other][1] < first or last < lives[other][0] for other in slot))
         if (slot := next(free, None)) is None:
@@ -40,6 +32,6 @@ def plan_memory(touched: Sequence[Iterable[Storage]]) -> MemoryPlan:
             slot.append(storage)
     return MemoryPlan(
         constants=[storage for storage in lives if storage.fill],
-        slot_sizes=[slot[0].size for slot in slots],
+        slot_bytes=[slot[0].size_bytes for slot in slots],
         slot_of={storage: index for index, slot in enumerate(slots) for storage in slot},
     )

@@ -9,6 +9,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from tripod_backends.graph.ir import Array, Graph, Node, Shape
+from tripod_backends.graph.quantised import dequantise_constant
 
 _RANDOM = frozenset({"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli"})
 # Shape inference needs the values of shapes, axes and pads. Copying weights to it would only cost time.
@@ -68,6 +69,8 @@ class _Specialiser:
             for inner, outer in zip(branch.output, node.outputs, strict=True):
                 self._pending.appendleft(helper.make_node("Identity", [inner.name], [outer]))
             self._enter(branch)
+        elif node.op == "DequantizeLinear" and dequantise_constant(node, graph):
+            pass
         elif (values := self._computed(node, proto)) is not None:
             for name, value in zip(node.outputs, values, strict=False):
                 graph.add_constant(name, value)

@@ -1,9 +1,11 @@
 """The few kinds of work that every supported operator comes down to. A step describes one item of a batch."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
 
-from tripod_backends.graph.ir import NO_ACTIVATION, Activation, Array
-from tripod_backends.graph.views import View
+from tripod_backends.graph.ir import NO_ACTIVATION, Activation, Array, Grid
+from tripod_backends.graph.views import Element, Storage, View
 
 Pair = tuple[int, int]
 
@@ -40,6 +42,14 @@ class Step:
         values = (getattr(self, field.name) for field in fields(self) if field.name != "y")
         return [value for value in values if isinstance(value, View)]
 
+    def moved(self, homes: Mapping[Storage, Storage]) -> Self:
+        """With each of its views on the storage that replaces its own."""
+        views = {field.name: view for field in fields(self) if isinstance(view := getattr(self, field.name), View)}
+        changes: dict[str, Any] = {
+            name: replace(view, storage=homes[view.storage]) for name, view in views.items() if view.storage in homes
+        }
+        return replace(self, **changes)
+
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Map(Step):
@@ -56,6 +66,7 @@ class Conv(Step):
     """Convolution of dense channels-last data. A linear layer is a 1 x 1 one. Weights are [out, in, down, across].
 
     `rectified` says that `x` comes from a ReLU, so that much of it will be zero. It is a hint and changes no result.
+    `held_as` is how the weights are best kept on the device; for int8, `grid` gives the integers.
     """
 
     window: Window
@@ -63,6 +74,8 @@ class Conv(Step):
     bias: Array
     groups: int = 1
     rectified: bool = False
+    held_as: Element = "float32"
+    grid: Grid | None = None
     residual: View | None = None
     activation: Activation = NO_ACTIVATION
 

@@ -5,23 +5,30 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 
 from tripod_backends.graph.ir import Array, Shape
 
+Element = Literal["float32", "float16", "int8"]
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Storage:
-    """`size` float32 values: a constant that `fill` makes when it is uploaded, or else one set for each batch item."""
+    """`size` elements: a constant that `fill` makes when it is uploaded, or else one set for each batch item."""
 
     size: int
     fill: Callable[[], Array] | None = None
+    element: Element = "float32"
 
     @classmethod
-    def holding(cls, value: Array) -> Self:
-        return cls(value.size, lambda: value)
+    def holding(cls, value: Array, element: Element = "float32") -> Self:
+        return cls(value.size, lambda: value, element)
+
+    @property
+    def size_bytes(self) -> int:
+        return self.size * np.dtype(self.element).itemsize
 
     @property
     def item_stride(self) -> int:
@@ -30,10 +37,14 @@ class Storage:
 
 @dataclass(frozen=True, slots=True)
 class View:
+    """An element e of the storage stands for (e - zero) * scale."""
+
     storage: Storage
     shape: Shape
     strides: Shape
     offset: int = 0
+    scale: float = 1.0
+    zero: int = 0
 
     @classmethod
     def new(cls, shape: Shape, order: Sequence[int] | None = None) -> Self:
@@ -48,6 +59,11 @@ class View:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def is_plain(self) -> bool:
+        """Its elements are float32 and stand for themselves."""
+        return (self.storage.element, self.scale, self.zero) == ("float32", 1, 0)
 
     @property
     def order(self) -> Shape:

@@ -1,11 +1,13 @@
 """The OpenCL adapter."""
 
 import gc
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Self
 
 import numpy as np
+import pyopencl as cl
 
 from tripod_backends import host
 from tripod_backends.budget import Budget
@@ -13,13 +15,14 @@ from tripod_backends.cuda import cards
 from tripod_backends.engines.batches import check_batch, check_precision, padded
 from tripod_backends.engines.managed import ManagedSession
 from tripod_backends.model import Batch, Model, Scores
-from tripod_backends.opencl.compiler import compile_program, lower_model
+from tripod_backends.opencl.compiler import Compiled, compile_program, lower_model
 from tripod_backends.opencl.discovery import inventory
 from tripod_backends.opencl.executable import Executable
 from tripod_backends.opencl.launch import ceil_div
 from tripod_backends.opencl.runtime import Runtime
 from tripod_backends.opencl.schedule import Policy, family_for
-from tripod_backends.opencl.tuning import read_winners, winners_path
+from tripod_backends.opencl.tuning import read_winners, tune_at_load, winners_path
+from tripod_backends.opencl.vendors import reported_free_bytes
 from tripod_backends.seam import Adapter, Device, Limits, Memory, Session
 from tripod_backends.selection import select_device
 
@@ -27,19 +30,23 @@ from tripod_backends.selection import select_device
 class OpenClSession(Session):
     engine = "opencl"
 
-    def __init__(self, model: Model, executable: Executable) -> None:
+    def __init__(self, model: Model, executable: Executable, notes: Sequence[str]) -> None:
         self._model = model
         self._executable = executable
         self._images_per_item = model.fixed_batch or 1
         self.max_batch = min(model.max_batch, executable.max_items * self._images_per_item)
+        self.precision, self.in_flight, self.notes = model.precision, executable.in_flight, notes
 
     def run(self, batch: Batch) -> Scores:
+        return self.start(batch)()
+
+    def start(self, batch: Batch) -> Callable[[], Scores]:
         check_batch(self._model, batch, self.max_batch)
         data, ready = padded(batch, self._images_per_item), batch.dtype != np.uint8
         if ready and self._model.input.layout == "nchw":
             data = data.transpose(0, 2, 3, 1)
-        scores = self._executable.run(data, len(data) // self._images_per_item, entry=int(ready))
-        return scores.reshape(len(data), self._model.outputs)[: len(batch)]
+        collect = self._executable.start(data, len(data) // self._images_per_item, entry=int(ready))
+        return lambda: collect().reshape(len(data), self._model.outputs)[: len(batch)]
 
     def close(self) -> None:
         self._executable.close()
@@ -63,16 +70,27 @@ class OpenClAdapter(Adapter):
     def open(cls, selector: str, limits: Limits) -> Self:
         devices = inventory()
         device = select_device(selector, list(devices))
-        return cls(device, Runtime(devices[device], Budget(device.id, limits.resolve(_free_bytes(device)))))
+        limit_bytes = limits.resolve(_free_bytes(device, devices[device]))
+        return cls(device, Runtime(devices[device], Budget(device.id, limit_bytes)))
 
     def load(self, model: Model) -> Session:
         check_precision(model, self)
         items = ceil_div(model.max_batch, model.fixed_batch or 1)
-        executable = compile_program(
-            self.runtime, model.name, lower_model(model), self.policy, max_items=items, image=model.input
-        ).executable
+        session = self._session(model, items)
         _free_host_copies()
-        return ManagedSession(OpenClSession(model, executable), on_close=_free_host_copies)
+        return ManagedSession(session, on_close=_free_host_copies)
+
+    def _session(self, model: Model, items: int) -> Session:
+        program, notes = lower_model(model), []
+        if not self.runtime.traits.is_cpu and not model.memo.brief:
+            self.policy, notes = tune_at_load(self.runtime, model, program, self.policy, items)
+        compiled = compile_program(self.runtime, model.name, program, self.policy, max_items=items, image=model.input)
+        return OpenClSession(model, compiled.executable, [*notes, *_notes_on(compiled, model)])
+
+    def precisions(self) -> Sequence[str]:
+        """Any device can store halves. They are sure to be faster only on a GPU that also computes with them."""
+        traits = self.runtime.traits
+        return ("fp16", "fp32") if traits.half_arithmetic and not traits.is_cpu else ("fp32", "fp16")
 
     def memory(self) -> Memory:
         budget = self.runtime.budget
@@ -90,12 +108,28 @@ class OpenClAdapter(Adapter):
         """The context goes with its last reference."""
 
 
-def _free_bytes(device: Device) -> int:
-    """OpenCL cannot tell how much of a card is free; for NVIDIA's, NVML can."""
+def _notes_on(compiled: Compiled, model: Model) -> list[str]:
+    """Which fast paths were taken, where that depends on the driver."""
+    notes = [f"the driver refused a launch, so a slower one runs ({each})" for each in compiled.refusals[:1]]
+    products = [launch.defines for launch in compiled.schedule.plans[-1].launches if "W_ROW" in launch.defines]
+    if model.quantised:
+        kinds = Counter(defines["W_TYPE"] for defines in products)
+        notes.append(
+            f"of {len(products)} products, {kinds['int']} use integer dot products, "
+            f"{kinds['char']} widen int8 weights and {kinds['float']} have float weights"
+        )
+    if model.precision == "fp16" and not any(defines.get("HALF_ARITHMETIC") for defines in products):
+        notes.append("values are stored as fp16 and computed in fp32, which saves memory but may not save time")
+    return notes
+
+
+def _free_bytes(device: Device, driver_device: cl.Device) -> int:
+    """Core OpenCL cannot tell how much of a card is free. AMD's driver can, and so can NVML."""
     if device.host_memory:
         return min(device.total_bytes, host.free_bytes())
     card = cards.card_at(device.pci_address)
-    return card.free_bytes if card else device.total_bytes
+    free_bytes = card.free_bytes if card else reported_free_bytes(driver_device)
+    return device.total_bytes if free_bytes is None else min(free_bytes, device.total_bytes)
 
 
 def _free_host_copies() -> None:

@@ -2,15 +2,13 @@
 
 import ctypes
 import os
-import sys
 from contextlib import suppress
-from pathlib import Path
-from typing import Literal
 
 import pyopencl as cl
 
 from tripod_backends import host
 from tripod_backends.errors import Unavailable
+from tripod_backends.opencl.vendors import kind_of, language_version, name_of, raw_info
 from tripod_backends.seam import Device
 
 INSTALL_HINT = (
@@ -39,13 +37,6 @@ def inventory() -> dict[Device, cl.Device]:
     return {_describe(index, device): device for index, device in enumerate(found)}
 
 
-def kind_of(device: cl.Device) -> Literal["gpu", "cpu", "accelerator"]:
-    # Simulators claim every type at once, and are no GPU.
-    if device.type & cl.device_type.CPU:
-        return "cpu"
-    return "gpu" if device.type & cl.device_type.GPU else "accelerator"
-
-
 def _shares_host_memory(device: cl.Device) -> bool:
     with suppress(cl.Error):
         return kind_of(device) == "cpu" or bool(device.host_unified_memory)
@@ -53,10 +44,15 @@ def _shares_host_memory(device: cl.Device) -> bool:
 
 
 def _describe(index: int, device: cl.Device) -> Device:
-    shared, name = _shares_host_memory(device), device.name.strip()
+    shared, name = _shares_host_memory(device), name_of(device)
     problem = None
     if not (device.available and device.compiler_available):
         problem = f"{name} is offline or its driver has no compiler; reinstall the driver"
+    elif (version := language_version(device)) < (1, 2):
+        problem = (
+            f"{device.platform.name} offers only OpenCL C {version[0]}.{version[1]} for {name}, and Tripod needs 1.2; "
+            "for an AMD card, use ROCm, or Mesa 23.1 or newer with RUSTICL_ENABLE=radeonsi"
+        )
     return Device(
         id=f"opencl:{index}",
         backend="opencl",
@@ -71,16 +67,12 @@ def _describe(index: int, device: cl.Device) -> Device:
 
 def _pci_address(device: cl.Device) -> str | None:
     """Tells when two drivers offer the same card."""
-    with suppress(cl.Error, AttributeError, OSError):
+    with suppress(cl.Error, AttributeError, ValueError):
         if "cl_nv_device_attribute_query" in device.extensions:
             return f"{device.pci_domain_id_nv:04x}:{device.pci_bus_id_nv:02x}:{device.pci_slot_id_nv >> 3:02x}"
         if "cl_amd_device_attribute_query" in device.extensions:
             return f"0000:{device.topology_amd.bus & 0xFF:02x}:{device.topology_amd.device:02x}"
         if "cl_khr_pci_bus_info" in device.extensions:
-            # pyopencl rejects this query, so it goes to the loader that pyopencl's extension is linked with.
-            library = ctypes.CDLL(str(Path(sys.modules["pyopencl._cl"].__file__ or "")))
-            info = (ctypes.c_uint32 * 4)()
-            size = ctypes.c_size_t(ctypes.sizeof(info))
-            if library.clGetDeviceInfo(ctypes.c_void_p(device.int_ptr), _PCI_BUS_INFO_KHR, size, info, None) == 0:
-                return f"{info[0]:04x}:{info[1]:02x}:{info[2]:02x}"
+            domain, bus, slot, _ = raw_info(device, _PCI_BUS_INFO_KHR, ctypes.c_uint32)
+            return f"{domain:04x}:{bus:02x}:{slot:02x}"
     return None

@@ -1,7 +1,6 @@
 """Launches bound to built kernels and allocated buffers."""
 
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -10,18 +9,19 @@ import pyopencl as cl
 
 from tripod_backends.errors import OutOfMemory, brief
 from tripod_backends.graph.ir import Array
-from tripod_backends.graph.memory import MemoryPlan
 from tripod_backends.graph.views import Storage
+from tripod_backends.opencl.flights import Flights, check_statuses
 from tripod_backends.opencl.launch import Launch, ceil_div
 from tripod_backends.opencl.runtime import Runtime
+from tripod_backends.opencl.schedule import IN_FLIGHT, Plan, Schedule
 
 
 class Refused(Exception):
-    """The driver will not build or start one launch. A smaller one may do."""
+    """The driver will not build or start one launch. A smaller one may do, or with `lacks_resources` more memory."""
 
-    def __init__(self, launch: Launch, reason: str) -> None:
+    def __init__(self, launch: Launch, reason: str, *, lacks_resources: bool = False) -> None:
         super().__init__(f"layer {launch.layer}, kernel {launch.kernel}: {reason}")
-        self.launch = launch
+        self.launch, self.lacks_resources = launch, lacks_resources
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -38,53 +38,74 @@ class _Bound:
         return cl.enqueue_nd_range_kernel(queue, self.kernel, (self.ranges[items],), (self.group_size,))
 
 
-class Executable:
-    """`entries` are where data may be uploaded, each with the index of the launch that reads it first."""
+@dataclass(slots=True, kw_only=True)
+class _Route:
+    """One plan on the device. `items` is what its kernels' last argument holds now."""
 
-    def __init__(
-        self,
-        runtime: Runtime,
-        name: str,
-        launches: Sequence[Launch],
-        plan: MemoryPlan,
-        *,
-        entries: Sequence[tuple[Storage, int]],
-        output: Storage,
-        max_items: int,
-    ) -> None:
+    most_items: int
+    bound: Sequence[_Bound]
+    entries: Sequence[tuple[cl.Buffer, int]]
+    output: cl.Buffer
+    items: int = 0
+
+    def set_items(self, items: int) -> None:
+        if items != self.items:
+            for bound in self.bound:
+                bound.kernel.set_arg(bound.items_argument, np.int32(items))
+            self.items = items
+
+
+class Executable:
+    """Owns a schedule's buffers. With `flush_every`, the driver is handed that many launches at a time."""
+
+    def __init__(self, runtime: Runtime, name: str, planned: Schedule, max_items: int) -> None:
         self.max_items = max_items
+        self.in_flight = IN_FLIGHT if planned.queued else 1
+        self.flush_every = 0
         self._runtime = runtime
-        self._output_size = output.size
-        self._items = 0
+        self._output_size = planned.output.size
         self._buffers: list[cl.Buffer] = []
-        kernels = [_build(runtime, launch) for launch in launches]
-        self.size_bytes = plan.constant_bytes + max_items * plan.bytes_per_item
+        self._flights: Flights | None = None
+        kernels = [[_build(runtime, launch) for launch in plan.launches] for plan in planned.plans]
+        self.size_bytes = planned.size_bytes(max_items)
         runtime.budget.reserve(name, self.size_bytes)
         try:
             with runtime.translated(f"allocating {name}"):
                 self._queue = cl.CommandQueue(runtime.context)
-                buffers = self._allocate(plan)
-                self._bound = [self._bind(*pair, buffers) for pair in zip(launches, kernels, strict=True)]
-            self._entries = [(buffers[storage], first) for storage, first in entries]
-            self._output = buffers[output]
+                constants = {storage: self._constant(storage) for storage in planned.constants}
+                slots = [self._scratch(size) for size in planned.slot_bytes(max_items)]
+                self._routes = [
+                    self._route(planned, plan, own, constants | {s: slots[i] for s, i in plan.memory.slot_of.items()})
+                    for plan, own in zip(planned.plans, kernels, strict=True)
+                ]
+                if planned.queued:
+                    waiting, *results = map(self._scratch, planned.queue_bytes(max_items))
+                    self._flights = Flights(runtime, self._queue, waiting, results)
         except BaseException:
             self.close()
             raise
 
-    def _allocate(self, plan: MemoryPlan) -> dict[Storage, cl.Buffer]:
-        buffers = {}
-        for storage in plan.constants:
-            assert storage.fill is not None
-            self._buffers.append(self._runtime.allocate(4 * storage.size))
-            buffers[storage] = self._buffers[-1]
-            cl.enqueue_copy(self._queue, buffers[storage], np.ascontiguousarray(storage.fill(), np.float32))
-        slots = []
-        for size in plan.slot_sizes:
-            slots.append(self._runtime.allocate(4 * size * self.max_items))
-            self._buffers.append(slots[-1])
-            # Drivers allocate at first use. Using it now makes a full card fail here and not in a request.
-            cl.enqueue_copy(self._queue, slots[-1], np.zeros(1, np.float32))
-        return buffers | {storage: slots[index] for storage, index in plan.slot_of.items()}
+    def _constant(self, storage: Storage) -> cl.Buffer:
+        assert storage.fill is not None
+        self._buffers.append(self._runtime.allocate(storage.size_bytes))
+        cl.enqueue_copy(self._queue, self._buffers[-1], np.ascontiguousarray(storage.fill(), storage.element))
+        return self._buffers[-1]
+
+    def _scratch(self, size_bytes: int) -> cl.Buffer:
+        self._buffers.append(self._runtime.allocate(size_bytes))
+        # Drivers allocate at first use. Using it now makes a full card fail here and not in a request.
+        cl.enqueue_copy(self._queue, self._buffers[-1], np.zeros(1, np.uint8))
+        return self._buffers[-1]
+
+    def _route(
+        self, planned: Schedule, plan: Plan, kernels: Sequence[cl.Kernel], buffers: dict[Storage, cl.Buffer]
+    ) -> _Route:
+        return _Route(
+            most_items=plan.most_items,
+            bound=[self._bind(*pair, buffers) for pair in zip(plan.launches, kernels, strict=True)],
+            entries=[(buffers[storage], first) for storage, first in planned.entries],
+            output=buffers[planned.output],
+        )
 
     def _bind(self, launch: Launch, kernel: cl.Kernel, buffers: dict[Storage, cl.Buffer]) -> _Bound:
         for index, argument in enumerate(launch.arguments):
@@ -100,53 +121,67 @@ class Executable:
 
     def run(self, data: Array, items: int, entry: int = 0) -> Array:
         """One upload, the launches and one download. Returns [items, output size]."""
+        return self.start(data, items, entry)()
+
+    def start(self, data: Array, items: int, entry: int = 0) -> Callable[[], Array]:
+        """Returns what collects the batch. `in_flight` may be started before the first is collected."""
+        route = next(route for route in self._routes if items <= route.most_items)
+        (buffer, first), data = route.entries[entry], np.ascontiguousarray(data)
         result = np.empty((items, self._output_size), np.float32)
         with self._runtime.translated("running a batch"):
+            route.set_items(items)
+            if self._flights:
+                return self._flights.start(data, buffer, lambda: self._launch(route, first), route.output, result)
             # pyopencl waits for an upload when its event is dropped, so the event is held until the end.
-            upload, first = self._upload(data, items, entry)
-            for bound in self._bound[first:]:
-                try:
-                    bound.enqueue(self._queue, items)
-                except cl.Error:
-                    with self._runtime.translated(f"at {bound.label}"):
-                        raise
-            cl.enqueue_copy(self._queue, result, self._output)
-            del upload
-        return result
+            upload = cl.enqueue_copy(self._queue, buffer, data, is_blocking=False)
+            events = self._launch(route, first)
+            cl.enqueue_copy(self._queue, result, route.output)
+            check_statuses(self._runtime, [("the upload", upload), *events])
+        return lambda: result
 
-    def time_each(self, data: Array, items: int, launches: Sequence[Launch]) -> list[float]:
-        """Runs from the first entry, waiting after every launch, so that a refusal is traced to its launch."""
-        with self._runtime.translated("uploading a batch"):
-            self._upload(data, items, 0)[0].wait()
-        seconds = []
-        for launch, bound in zip(launches, self._bound, strict=True):
-            start = time.perf_counter()
+    def _launch(self, route: _Route, first: int) -> list[tuple[str, cl.Event]]:
+        events = []
+        for count, bound in enumerate(route.bound[first:], 1):
+            try:
+                events.append((bound.label, bound.enqueue(self._queue, route.items)))
+            except cl.Error:
+                with self._runtime.translated(f"at {bound.label}"):
+                    raise
+            if self.flush_every and count % self.flush_every == 0:
+                self._queue.flush()
+        return events
+
+    def warm(self, data: Array, items: int, plan: int, launches: Sequence[Launch]) -> None:
+        """Runs one plan from the first entry, waiting after every launch, so that a refusal is traced to its launch."""
+        for launch, bound in zip(launches, self._uploaded(data, items, plan), strict=True):
             try:
                 bound.enqueue(self._queue, items).wait()
             except cl.MemoryError as error:
                 raise OutOfMemory(f"the driver ran out of memory at {bound.label}; free some on the device") from error
             except cl.Error as error:
                 self._runtime.prove()
-                raise Refused(launch, f"{brief(error)} with a work-group of {launch.group_size}") from error
-            seconds.append(time.perf_counter() - start)
-        return seconds
+                reason = f"{brief(error)} with a work-group of {launch.group_size}"
+                raise Refused(launch, reason, lacks_resources="OUT_OF_" in str(error)) from error
 
     def profile(self, data: Array, items: int) -> list[float]:
-        """Each launch's seconds by the device's clock. Waits between launches would idle a CPU's threads."""
+        """The seconds of each launch of the largest plan, by the device's clock. Waits would idle a CPU's threads."""
+        launches = self._uploaded(data, items, -1)
         with self._runtime.translated("timing a batch"):
-            self._upload(data, items, 0)[0].wait()
             queue = cl.CommandQueue(self._runtime.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
-            events = [bound.enqueue(queue, items) for bound in self._bound]
+            events = []
+            for bound in launches:
+                events.append(bound.enqueue(queue, items))
+                queue.flush()
             queue.finish()
             return [1e-9 * (event.profile.end - event.profile.start) for event in events]
 
-    def _upload(self, data: Array, items: int, entry: int) -> tuple[cl.Event, int]:
-        if items != self._items:
-            for bound in self._bound:
-                bound.kernel.set_arg(bound.items_argument, np.int32(items))
-            self._items = items
-        buffer, first = self._entries[entry]
-        return cl.enqueue_copy(self._queue, buffer, np.ascontiguousarray(data), is_blocking=False), first
+    def _uploaded(self, data: Array, items: int, plan: int) -> Sequence[_Bound]:
+        route = self._routes[plan]
+        with self._runtime.translated("uploading a batch"):
+            route.set_items(items)
+            cl.enqueue_copy(self._queue, route.entries[0][0], np.ascontiguousarray(data))
+            self._queue.finish()
+        return route.bound
 
     def close(self) -> None:
         with suppress(cl.Error, AttributeError):  # The context may be dead, or the queue never made.
@@ -154,7 +189,7 @@ class Executable:
         for buffer in self._buffers:
             with suppress(cl.Error):
                 buffer.release()
-        self._buffers, self._bound = [], []
+        self._buffers, self._routes, self._flights = [], [], None
         self._runtime.budget.release(self.size_bytes)
         self.size_bytes = 0
 

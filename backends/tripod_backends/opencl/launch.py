@@ -3,22 +3,38 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from tripod_backends.graph.ir import Activation, Array
 from tripod_backends.graph.steps import Window
 from tripod_backends.graph.views import Storage, View
 
 Defines = Mapping[str, int | float | str]
+Family = Literal["vector", "tiled"]
+Dot = Literal["", "plain", "khronos", "nvidia", "amd", "amd_mixed", "arm"]
+
+_TYPES = {"float32": "float", "float16": "half", "int8": "char"}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Traits:
+    """A GPU's compute unit is 64 to 128 lanes. `local_memory` is false where that is only ordinary memory.
+
+    `dot` names the instruction that multiplies four pairs of bytes. There and in `sub_groups`, `plain` is a stand-in
+    written in core OpenCL, with which any driver can check the kernels.
+    """
+
     is_cpu: bool
     vector_width: int
     compute_units: int
     work_items: int
     local_bytes: int
     buffer_bytes: int
+    local_memory: bool = True
+    sub_groups: Literal["", "plain", "intel"] = ""
+    sub_group_width: int = 8
+    half_arithmetic: bool = False
+    dot: Dot = ""
 
     def width_for(self, count: int) -> int:
         """The widest vector that divides `count`."""
@@ -27,7 +43,7 @@ class Traits:
     @property
     def light_group(self) -> int:
         """The work-group for a kernel whose work-items do a few operations each."""
-        return min(64, self.work_items)
+        return min(64, 1 << self.work_items.bit_length() - 1)
 
     @property
     def heavy_group(self) -> int:
@@ -61,9 +77,29 @@ def each_item(count: int) -> Callable[[int], int]:
     return lambda items: items * count
 
 
+def formats(**views: View | None) -> Defines:
+    """T_TYPE, T_SCALE and T_ZERO for each tensor T."""
+    defines: dict[str, int | float | str] = {}
+    for name, view in views.items():
+        defines[f"{name}_TYPE"] = _TYPES[view.storage.element] if view else "float"
+        defines[f"{name}_SCALE"] = float(view.scale) if view else 1.0
+        defines[f"{name}_ZERO"] = float(view.zero) if view else 0.0
+    return defines
+
+
+def whole(storage: Storage, zero: int = 0) -> View:
+    return View(storage, (storage.size,), (1,), zero=zero)
+
+
+def aligned(width: int, views: Sequence[View | None], *distances: int) -> bool:
+    """Every batch item of each view starts at a multiple of `width` elements, and each distance is one too."""
+    starts = [each for view in views if view for each in (view.offset, view.storage.item_stride)]
+    return not any(each % width for each in (*starts, *distances))
+
+
 def places(**views: View | None) -> Defines:
-    """T_OFFSET and T_ITEM for each tensor T."""
-    defines = {}
+    """T_OFFSET, T_ITEM and the format of each tensor T."""
+    defines = dict(formats(**views))
     for name, view in views.items():
         defines[f"{name}_OFFSET"] = view.offset if view else 0
         defines[f"{name}_ITEM"] = view.storage.item_stride if view else 0

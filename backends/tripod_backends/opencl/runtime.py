@@ -3,38 +3,16 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
-from importlib.resources import files
 
 import numpy as np
 import pyopencl as cl
 
 from tripod_backends.budget import Budget
 from tripod_backends.errors import DeviceLost, InferenceFailed, OutOfMemory, Unavailable, brief
-from tripod_backends.opencl.discovery import kind_of
-from tripod_backends.opencl.launch import Defines, Traits
-
-# The kernels index with 32-bit integers.
-_ADDRESSABLE_BYTES = 4 * (2**31 - 1)
-
-
-@cache
-def kernel_source(file: str) -> str:
-    folder = files(__package__) / "kernels"
-    return (folder / "common.cl").read_text() + "\n#line 1\n" + (folder / f"{file}.cl").read_text()
-
-
-def traits_of(device: cl.Device) -> Traits:
-    is_cpu = kind_of(device) == "cpu"
-    native = device.native_vector_width_float
-    return Traits(
-        is_cpu=is_cpu,
-        vector_width=native if is_cpu and native in (4, 8, 16) else 4,
-        compute_units=device.max_compute_units,
-        work_items=min(device.max_work_group_size, device.max_work_item_sizes[0]),
-        local_bytes=device.local_mem_size,
-        buffer_bytes=min(device.max_mem_alloc_size, _ADDRESSABLE_BYTES),
-    )
+from tripod_backends.opencl.binaries import built
+from tripod_backends.opencl.launch import Defines
+from tripod_backends.opencl.sources import build_options, kernel_source
+from tripod_backends.opencl.vendors import traits_of
 
 
 class Runtime:
@@ -54,16 +32,14 @@ class Runtime:
 
     def kernel(self, file: str, name: str, defines: Defines) -> cl.Kernel:
         """A kernel object of the caller's own, since its arguments cannot be shared between threads."""
-        options = [f"-D{key}={_literal(value)}" for key, value in sorted(defines.items())]
+        options = build_options(defines)
         key = (file, *options)
         if key not in self._programs:
+            if self.device.platform.name == "Oclgrind":  # It cannot run its own optimiser's `freeze` instruction.
+                options.append("-cl-opt-disable")
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", cl.CompilerWarning)  # Some drivers write a log for every good build.
-                # Arithmetic on denormals is a hundred times slower on CPUs, and dead channels are full of them.
-                options += ["-cl-std=CL1.2", "-cl-denorms-are-zero", "-w"]
-                if self.device.platform.name == "Oclgrind":  # It cannot run its own optimiser's `freeze` instruction.
-                    options.append("-cl-opt-disable")
-                self._programs[key] = cl.Program(self.context, kernel_source(file)).build(options)
+                self._programs[key] = built(self.context, kernel_source(file), options)
         return cl.Kernel(self._programs[key], name)
 
     def allocate(self, size_bytes: int) -> cl.Buffer:
@@ -98,9 +74,3 @@ class Runtime:
             if isinstance(error, cl.MemoryError) or "OUT_OF_" in str(error):
                 raise OutOfMemory(f"{cause}; lower --max-batch, or free memory on the device") from error
             raise InferenceFailed(f"{cause}; update the driver, or use another device") from error
-
-
-def _literal(value: int | float | str) -> str:
-    if isinstance(value, float):
-        return f"{value:.9e}f"
-    return str(int(value) if isinstance(value, bool) else value)

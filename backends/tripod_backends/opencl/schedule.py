@@ -1,6 +1,9 @@
 """Turns a program into launches and a memory plan. Needs no device."""
 
+import itertools
+import math
 import os
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -11,12 +14,12 @@ from tripod_backends.graph.memory import MemoryPlan, plan_memory
 from tripod_backends.graph.steps import Step
 from tripod_backends.graph.views import Storage
 from tripod_backends.model import ImageInput
-from tripod_backends.opencl.launch import Launch, Traits, ceil_div
-from tripod_backends.opencl.products import product_launches
+from tripod_backends.opencl.launch import Family, Launch, Traits
+from tripod_backends.opencl.products import Held, product_launches
 from tripod_backends.opencl.simple import normalise_launch, simple_launch
-from tripod_backends.opencl.variants import Family, Tile, Variant, VectorTile, is_product, signature, variants_for
+from tripod_backends.opencl.variants import LAST_RESORTS, Tile, Variant, is_product, signature, variants_for
 
-SMALLEST_TILE = VectorTile(1, 1, 1)
+IN_FLIGHT = 2
 
 
 def family_for(traits: Traits) -> Family:
@@ -33,7 +36,7 @@ def family_for(traits: Traits) -> Family:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Policy:
-    """`tuned` maps a layer's signature to the name of its fastest variant. `frugal` puts memory before speed."""
+    """`tuned` maps a layer's `key` to the name of its fastest variant. `frugal` puts memory before speed."""
 
     traits: Traits
     family: Family
@@ -42,56 +45,119 @@ class Policy:
     refused: frozenset[Tile] = frozenset()
     tuned: Mapping[str, str] = field(default_factory=dict)
 
-    def choose(self, step: Step) -> Variant:
-        allowed = [
+    def batches(self, max_items: int) -> list[int]:
+        """The batch sizes that get a plan. One image needs small tiles to fill a GPU, and a full batch large ones."""
+        return sorted({1, max_items}) if self.family == "tiled" else [max_items]
+
+    def key(self, step: Step, batch: int) -> str:
+        return signature(step) + " in a batch" * (self.family == "tiled" and batch > 1)
+
+    def allowed(self, step: Step, batch: int) -> list[Variant]:
+        return [
             variant
-            for variant in variants_for(step, self.traits, self.family)
+            for variant in variants_for(step, self.traits, self.family, batch)
             if variant.tile not in self.refused
             and (self.winograd or not variant.winograd)
             and not (self.frugal and variant.spends_memory)
         ]
-        return next((variant for variant in allowed if str(variant) == self.tuned.get(signature(step))), allowed[0])
+
+    def choose(self, step: Step, batch: int) -> Variant:
+        allowed, winner = self.allowed(step, batch), self.tuned.get(self.key(step, batch))
+        return next((variant for variant in allowed if str(variant) == winner), allowed[0])
 
     def after_refusal(self, launch: Launch, variant: Variant | None) -> Self | None:
         """The next smaller thing to try; None when there is nothing smaller."""
+        if launch.defines.get("DOT") or launch.defines.get("HALF_ARITHMETIC"):
+            return replace(self, traits=replace(self.traits, dot="", half_arithmetic=False))
         if variant and launch.file == "winograd":
             return replace(self, winograd=False)
-        if variant and variant.tile != SMALLEST_TILE:
+        if variant and launch.flops and variant.tile not in LAST_RESORTS:
             return replace(self, refused=self.refused | {variant.tile})
         if launch.group_size > 1:
             return replace(self, traits=replace(self.traits, work_items=launch.group_size // 2), refused=frozenset())
-        return None
+        return replace(self, frugal=True) if variant and variant.spends_memory else None
 
 
 @dataclass(frozen=True, slots=True)
 class Choice:
-    signature: str
+    key: str
     variant: Variant
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Schedule:
-    """`choices` holds, for each launch, the choice that it is part of, if there was one to make."""
+class Plan:
+    """The launches for batches of up to `most_items`. `choices` holds the choice that each is part of, if any."""
 
+    most_items: int
     launches: Sequence[Launch]
     choices: Sequence[Choice | None]
+    memory: MemoryPlan
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Schedule:
+    """Plans, the smallest first, that share their weights and buffers.
+
+    `entries` are where data may be uploaded, each with the index of the launch that reads it first. With `queued`, a
+    batch is uploaded while the one before it runs.
+    """
+
+    plans: Sequence[Plan]
     entries: Sequence[tuple[Storage, int]]
-    plan: MemoryPlan
+    output: Storage
+    queued: bool
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [launch for plan in self.plans for launch in plan.launches]
+
+    @property
+    def choices(self) -> list[Choice | None]:
+        return [choice for plan in self.plans for choice in plan.choices]
+
+    @property
+    def constants(self) -> list[Storage]:
+        return list(dict.fromkeys(storage for plan in self.plans for storage in plan.memory.constants))
+
+    def slot_bytes(self, items: int) -> list[int]:
+        sizes = ([size * min(items, plan.most_items) for size in plan.memory.slot_bytes] for plan in self.plans)
+        return [max(each) for each in itertools.zip_longest(*sizes, fillvalue=0)]
+
+    def queue_bytes(self, items: int) -> list[int]:
+        """The buffer where a batch waits its turn, and then one for the scores of each batch in flight."""
+        waiting = max(storage.size_bytes for storage, _ in self.entries)
+        return [items * waiting, *[items * self.output.size_bytes] * IN_FLIGHT] if self.queued else []
+
+    def size_bytes(self, items: int) -> int:
+        return sum([*(each.size_bytes for each in self.constants), *self.slot_bytes(items), *self.queue_bytes(items)])
 
 
-def schedule(program: Program, policy: Policy, image: ImageInput | None = None) -> Schedule:
+def schedule(program: Program, policy: Policy, image: ImageInput | None = None, max_items: int = 1) -> Schedule:
     """With `image`, the first entry takes uint8 pixels and the second a ready tensor."""
-    launches: list[Launch] = []
-    choices: list[Choice | None] = []
-    entries = [(program.input.storage, 0)]
+    entries, first = [(program.input.storage, 0)], []
     if image:
-        pixels = Storage(ceil_div(program.input.size, 4))
-        launches, choices = [normalise_launch(image, pixels, program.input, policy.traits)], [None]
+        pixels = Storage(program.input.size, element="int8")
         entries = [(pixels, 0), (program.input.storage, 1)]
-    for step in program.steps:
-        variant = policy.choose(step) if is_product(step) else None
-        made = product_launches(step, variant, policy.traits) if variant else [simple_launch(step, policy.traits)]
-        launches += made
-        choices += [Choice(signature(step), variant) if variant else None] * len(made)
-    touched = [[entries[0][0]], *(launch.storages for launch in launches), [program.output.storage]]
-    return Schedule(launches=launches, choices=choices, entries=entries, plan=plan_memory(touched))
+        first = [normalise_launch(image, pixels, program.input, policy.traits)]
+    simple = {step: simple_launch(step, policy.traits, policy.family) for step in program.steps if not is_product(step)}
+    held: dict[Step, Held] = defaultdict(dict)
+
+    def plan(batch: int) -> Plan:
+        launches: list[Launch] = [*first]
+        choices: list[Choice | None] = [None] * len(first)
+        for step in program.steps:
+            variant = None if step in simple else policy.choose(step, batch)
+            made = product_launches(step, variant, policy.traits, held[step]) if variant else [simple[step]]
+            launches += made
+            choices += [Choice(policy.key(step, batch), variant) if variant else None] * len(made)
+        touched = [[entries[0][0]], *(launch.storages for launch in launches), [program.output.storage]]
+        # The tiles for one image also serve the few batch sizes that are far nearer to one than to the largest.
+        most_items = max_items if batch == max_items else max(1, math.isqrt(max_items) // 2)
+        return Plan(most_items=most_items, launches=launches, choices=choices, memory=plan_memory(touched))
+
+    return Schedule(
+        plans=[plan(batch) for batch in policy.batches(max_items)],
+        entries=entries,
+        output=program.output.storage,
+        queued=not policy.traits.is_cpu and not policy.frugal,
+    )

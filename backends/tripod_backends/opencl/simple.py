@@ -1,6 +1,7 @@
 """Launches for the steps that have only one kernel."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,14 +10,21 @@ from tripod_backends.graph.views import Storage, View, merged_axes
 from tripod_backends.model import ImageInput
 from tripod_backends.opencl.launch import (
     Defines,
+    Family,
     Launch,
     Traits,
     activation_defines,
+    aligned,
     ceil_div,
     each_item,
+    formats,
     places,
+    whole,
     window_defines,
 )
+
+# Below this, most of a work-group would have no value of its row.
+_SHORTEST_SHARED_ROW = 32
 
 
 def normalise_launch(image: ImageInput, pixels: Storage, y: View, traits: Traits) -> Launch:
@@ -40,10 +48,12 @@ def normalise_launch(image: ImageInput, pixels: Storage, y: View, traits: Traits
     )
 
 
-def simple_launch(step: Step, traits: Traits) -> Launch:
+def simple_launch(step: Step, traits: Traits, family: Family) -> Launch:
+    if family == "tiled":
+        traits = replace(traits, is_cpu=False, vector_width=4)
     match step:
         case Map():
-            return _map(step, traits)
+            return map_launch(step, traits)
         case Conv():
             return _depthwise(step, traits)
         case Pool():
@@ -95,27 +105,41 @@ def _launch(
 
 
 def _rows(step: Step, traits: Traits, kernel: str, count: int, defines: Defines, *constants: Storage) -> Launch:
-    rows = step.x.size // count
+    rows, lanes = step.x.size // count, traits.light_group
+    if not traits.is_cpu and count >= _SHORTEST_SHARED_ROW:
+        defines = {**defines, "WIDTH": 1, "ROWS": rows, "COUNT": count, "LANES": lanes}
+        return _launch(step, traits, f"{kernel}_shared", defines, rows * lanes, *constants, file="rows_shared")
     defines = {**defines, "WIDTH": traits.vector_width, "ROWS": rows, "COUNT": count}
     return _launch(step, traits, kernel, defines, rows, *constants, file="rows")
 
 
 def _depthwise(step: Conv, traits: Traits) -> Launch:
     channels, (height, across) = step.groups, step.window.output
-    width, span = traits.width_for(channels), min(across, 7 if traits.is_cpu else 2)
+    width = traits.width_for(channels)
+    # As int8, these few weights would save next to nothing.
+    weights = Storage.holding(
+        step.weights[:, 0].transpose(1, 2, 0), "float16" if step.held_as == "float16" else "float32"
+    )
     defines = {
         **window_defines(step.window),
         **activation_defines(step.activation),
         **places(R=step.residual),
+        **formats(W=whole(weights)),
         "WIDTH": width,
         "CHANNELS": channels,
-        "SPAN": span,
         "RESIDUAL": step.residual is not None,
     }
-    between = Storage.holding(step.weights[:, 0].transpose(1, 2, 0)), Storage.holding(step.bias)
-    count = channels // width * ceil_div(across, span) * height
+    if traits.is_cpu:
+        kernel, lines, span = "depthwise", 1, min(across, 7)
+    else:
+        # A larger window leaves no registers for a second line.
+        small = max(step.window.kernel) <= 3 and step.window.dilation == (1, 1)
+        kernel, lines, span = "depthwise_patch", min(height, 2 if small else 1), min(across, 2)
+        defines |= {"LINES": lines, "ALIGNED": aligned(width, [step.x, step.y, step.residual])}
+    between = weights, Storage.holding(step.bias), (step.residual or step.x).storage
+    count = channels // width * ceil_div(across, span) * ceil_div(height, lines)
     flops = 2 * step.weights.size * step.window.pixels
-    return _launch(step, traits, "depthwise", defines, count, *between, (step.residual or step.x).storage, flops=flops)
+    return _launch(step, traits, kernel, {**defines, "SPAN": span}, count, *between, flops=flops)
 
 
 def _pool(step: Pool, traits: Traits) -> Launch:
@@ -131,11 +155,12 @@ def _pool(step: Pool, traits: Traits) -> Launch:
         "CHANNELS": channels,
         "PAD_BOTTOM": step.window.after[0],
         "PAD_RIGHT": step.window.after[1],
+        "ALIGNED": not traits.is_cpu and aligned(width, [step.x, step.y]),
     }
     return _launch(step, traits, "pool", defines, step.y.size // (width * vectors))
 
 
-def _map(step: Map, traits: Traits) -> Launch:
+def map_launch(step: Map, traits: Traits) -> Launch:
     operands = [view for view in (step.x, step.b, step.c) if view]
     views = [view.transposed(step.y.order) for view in (step.x, step.b or step.x, step.c or step.x, step.y)]
     sizes, strides = merged_axes(views[0].shape, [view.strides for view in views])
@@ -143,6 +168,8 @@ def _map(step: Map, traits: Traits) -> Launch:
     contiguous = strides[3][0] == 1 and all(own[0] in (0, 1) for own in strides)
     width = traits.width_for(sizes[0]) if contiguous else 1
     sizes[0] //= width
+    vectors = [(view, own) for view, own in zip(views, strides, strict=True) if own[0]]
+    on_boundaries = all(aligned(width, [view], *own[1:]) for view, own in vectors)
 
     def int8(axes: list[int], seventh: int, eighth: int) -> np.ndarray:
         return np.array([*axes, *[0] * (6 - len(axes)), seventh, eighth], np.int32)
@@ -158,6 +185,8 @@ def _map(step: Map, traits: Traits) -> Launch:
         defines={
             **activation_defines(step.activation),
             **{f"{name}_SPLAT": own[0] == 0 for name, own in zip("XBC", strides, strict=False)},
+            **formats(**dict(zip("XBCY", views, strict=True))),
+            "ALIGNED": not traits.is_cpu and on_boundaries,
             "OP": f"OP_{step.op.upper()}",
             "OPERANDS": len(operands),
             "RANK": len(sizes),

@@ -1,40 +1,44 @@
-"""Times the variants of a model's layers on the real device, and remembers the winners."""
+"""Chooses which variants of a model's layers to time on the real device, and remembers the winners."""
 
 import hashlib
 import json
+import math
 import os
-import statistics
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-
-from tripod_backends.errors import OutOfMemory, UnsupportedModel
+from tripod_backends.errors import OutOfMemory, Unavailable, UnsupportedModel, brief
 from tripod_backends.folders import cache_folder
-from tripod_backends.graph.ir import Array
 from tripod_backends.graph.lowering import Program
+from tripod_backends.graph.steps import Conv, Step
 from tripod_backends.model import Model
-from tripod_backends.opencl.compiler import compile_program, lower_model, sample_for
-from tripod_backends.opencl.runtime import Runtime, kernel_source
-from tripod_backends.opencl.schedule import SMALLEST_TILE, Policy
-from tripod_backends.opencl.variants import is_product, signature, variants_for
+from tripod_backends.opencl.binaries import write_whole
+from tripod_backends.opencl.compiler import lower_model
+from tripod_backends.opencl.runtime import Runtime
+from tripod_backends.opencl.schedule import Policy
+from tripod_backends.opencl.sources import kernel_source
+from tripod_backends.opencl.tiles import GroupTile
+from tripod_backends.opencl.trials import LaunchTime, Trials
+from tripod_backends.opencl.variants import LAST_RESORTS, Variant, is_product
 
-_FORMAT = 1
+_FORMAT = 2
+_SOURCES = {
+    "vector": ("product_vector", "product_sparse"),
+    "tiled": ("product_tiled", "product_shuffled", "product_direct"),
+}
 _RUNS = 9
-# A variant must beat the rule's choice by more than timing noise would.
-_MARGIN = 0.95
+_MOST_VARIANTS = 20
 
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class LaunchTime:
-    layer: str
-    signature: str
-    kernel: str
-    variant: str
-    seconds: float
-    flops: int
+_SECONDS_AT_LOAD = 10
+_SHAPES_AT_LOAD = 8
+_VARIANTS_AT_LOAD = 6
+_RUNS_AT_LOAD = 5
+# A layer shape with fewer multiply-adds than this takes a GPU less time than its launch does.
+_LEAST_PRODUCTS = 1 << 23
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -51,7 +55,7 @@ class Tuning:
 
 def winners_path(runtime: Runtime, policy: Policy) -> Path:
     device = runtime.device
-    sources = map(kernel_source, ("product_vector", "product_sparse", "product_tiled", "winograd"))
+    sources = [kernel_source(file) for file in (*_SOURCES[policy.family], "winograd")]
     key = [_FORMAT, device.name, device.driver_version, device.max_compute_units, policy.family, *sources]
     return cache_folder() / "tuning" / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}.json"
 
@@ -65,101 +69,89 @@ def read_winners(path: Path) -> dict[str, str]:
 
 
 def time_launches(runtime: Runtime, model: Model, policy: Policy, batch: int) -> list[LaunchTime]:
-    return _measure(runtime, model, lower_model(model), policy, batch)[0]
-
-
-def _measure(
-    runtime: Runtime, model: Model, program: Program, policy: Policy, batch: int
-) -> tuple[list[LaunchTime], Array]:
-    """Layers are timed inside the whole network. Alone, their weights would stay in the cache and flatter them."""
-    compiled = compile_program(runtime, model.name, program, policy, max_items=batch, image=model.input)
-    executable, planned = compiled.executable, compiled.schedule
-    try:
-        items = executable.max_items
-        data = sample_for(program, model.input, items)
-        runs = [executable.profile(data, items) for _ in range(_RUNS)]
-        output = executable.run(data, items)[0]
-    finally:
-        executable.close()
-    times = [
-        LaunchTime(
-            layer=launch.layer,
-            signature=choice.signature if choice else "",
-            kernel=launch.kernel,
-            variant=str(choice.variant) if choice else "",
-            seconds=statistics.median(seconds) / items,
-            flops=launch.flops,
-        )
-        for launch, choice, *seconds in zip(planned.launches, planned.choices, *runs, strict=True)
-    ]
-    return times, output
+    return Trials(runtime, model, lower_model(model), batch, _RUNS).measure(policy)[0]
 
 
 def tune(runtime: Runtime, model: Model, policy: Policy, batch: int, progress: Callable[[int, int], None]) -> Tuning:
-    """Round n runs every layer's n-th variant at once."""
+    """Tries every layer's likeliest variants, however long that takes."""
     program, rules = lower_model(model), replace(policy, tuned={})
-    candidates = {
-        signature(step): [str(v) for v in variants_for(step, policy.traits, policy.family) if v.tile != SMALLEST_TILE]
-        for step in program.steps
-        if is_product(step)
-    }
-    rounds = max(map(len, candidates.values()), default=1)
-    progress(0, rounds + 1)
-    first, expected = _measure(runtime, model, program, rules, batch)
-    best = {key: (seconds * _MARGIN, "") for (key, _), seconds in _totals(first).items()}
-    wrong: list[str] = []
-
-    def attempt(trial: dict[str, str]) -> None:
-        try:
-            times, output = _measure(runtime, model, program, replace(rules, tuned=trial), batch)
-        except (OutOfMemory, UnsupportedModel):
-            return
-        if np.abs(output - expected).max() <= 1e-3 * np.abs(expected).max():
-            for (key, variant), seconds in _totals(times).items():
-                if trial.get(key) == variant:
-                    best[key] = min(best[key], (seconds, variant))
-        elif len(trial) == 1:
-            wrong.extend(f"{variant} on {key}" for key, variant in trial.items())
-        else:  # Halve the round to find whose fault it is.
-            attempt(dict(list(trial.items())[::2]))
-            attempt(dict(list(trial.items())[1::2]))
-
-    for index in range(1, rounds):
-        progress(index, rounds + 1)
-        attempt({key: names[index] for key, names in candidates.items() if index < len(names)})
-    progress(rounds, rounds + 1)
-    changed = {key: variant for key, (_, variant) in best.items() if variant}
-    # The machine's speed drifts over the rounds, so the winners have to prove themselves in turns with the rules.
-    turns = [
-        sum(time.seconds for time in _measure(runtime, model, program, own, batch)[0])
-        for own in (rules, replace(rules, tuned=changed)) * 2
-    ]
-    before_seconds, after_seconds = min(turns[::2]), min(turns[1::2])
-    if after_seconds >= before_seconds or not changed:
-        changed, after_seconds = {}, before_seconds
+    candidates = _candidates([step for step in program.steps if is_product(step)], rules, batch, _MOST_VARIANTS)
+    found = Trials(runtime, model, program, batch, _RUNS).search(rules, candidates, progress, math.inf)
     path = winners_path(runtime, policy)
-    _write(path, {key: value for key, value in read_winners(path).items() if key not in candidates} | changed)
-    progress(rounds + 1, rounds + 1)
+    _keep(path, {key: names[0] for key, names in candidates.items()} | found.changed)
     return Tuning(
         layers=len(candidates),
-        changed=changed,
-        wrong=wrong,
-        before_seconds=before_seconds,
-        after_seconds=after_seconds,
+        changed=found.changed,
+        wrong=found.wrong,
+        before_seconds=found.before_seconds,
+        after_seconds=found.after_seconds,
         path=path,
     )
 
 
-def _totals(times: list[LaunchTime]) -> dict[tuple[str, str], float]:
-    totals: dict[tuple[str, str], float] = defaultdict(float)
-    for time in times:
-        if time.signature:
-            totals[time.signature, time.variant] += time.seconds
-    return totals
+def tune_at_load(
+    runtime: Runtime, model: Model, program: Program, policy: Policy, max_items: int
+) -> tuple[Policy, list[str]]:
+    """Tries a few variants of the heaviest layers that have no winner yet. Gives the new policy, and notes."""
+    seconds, path, notes = _load_seconds(), winners_path(runtime, policy), []
+    for batch in policy.batches(max_items) if seconds else []:
+        heaviest = [step for step in _heaviest(program, policy) if policy.key(step, batch) not in policy.tuned]
+        if not (candidates := _candidates(heaviest, policy, batch, _VARIANTS_AT_LOAD)):
+            continue
+        started, winners = time.monotonic(), {key: names[0] for key, names in candidates.items()}
+        try:
+            # The rules' choices are kept first, so that a variant which takes the worker down is tried only once.
+            _keep(path, winners)
+            trials = Trials(runtime, model, program, batch, _RUNS_AT_LOAD)
+            found = trials.search(policy, candidates, lambda done, rounds: None, seconds)
+            _keep(path, winners := winners | found.changed)
+        except (OSError, OutOfMemory, UnsupportedModel) as error:
+            notes.append(f"kernels for batches of {batch} were not tuned ({brief(error, 200)}); run tripod tune")
+        else:
+            notes += [f"{each} gave wrong results and was left out; update the driver" for each in found.wrong]
+            notes.append(
+                f"tuned {len(candidates)} layer shapes for batches of {batch} in {time.monotonic() - started:.0f} s, "
+                f"and changed {len(found.changed)}"
+            )
+        policy = replace(policy, tuned={**policy.tuned, **winners})
+    return policy, notes
 
 
-def _write(path: Path, winners: Mapping[str, str]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(f".{os.getpid()}.partial")
-    partial.write_text(json.dumps(winners, indent=1))
-    partial.replace(path)
+def _load_seconds() -> float:
+    text = os.environ.get("TRIPOD_OPENCL_TUNE_SECONDS") or str(_SECONDS_AT_LOAD)
+    with suppress(ValueError):
+        if (seconds := float(text)) >= 0:
+            return seconds
+    raise Unavailable(f"TRIPOD_OPENCL_TUNE_SECONDS is {text!r}; set it to a number of seconds, or 0 for no tuning")
+
+
+def _heaviest(program: Program, policy: Policy) -> list[Step]:
+    """One step for each of the layer shapes with the most work."""
+    steps = {policy.key(step, 1): step for step in program.steps if is_product(step)}
+    work: Counter[str] = Counter()
+    for step in filter(is_product, program.steps):
+        work[policy.key(step, 1)] += step.y.size * (step.weights[0].size if isinstance(step, Conv) else step.x.shape[2])
+    return [steps[key] for key, products in work.most_common(_SHAPES_AT_LOAD) if products >= _LEAST_PRODUCTS]
+
+
+def _candidates(steps: Sequence[Step], policy: Policy, batch: int, most: int) -> dict[str, list[str]]:
+    """The rules' choice, then the best of each other method, and then the rest in the rules' order."""
+    candidates = {}
+    for step in steps:
+        first, *others = policy.allowed(step, batch)
+        others = [variant for variant in others if variant.tile not in LAST_RESORTS]
+        methods = {_method(first): first}
+        for variant in others:
+            methods.setdefault(_method(variant), variant)
+        ordered = [*dict.fromkeys([*methods.values(), *others])]
+        candidates[policy.key(step, batch)] = [str(variant) for variant in ordered[:most]]
+    return candidates
+
+
+def _method(variant: Variant) -> tuple[int, str]:
+    """Other kernels are worth a try for the direct sum, and only the best one for Winograd."""
+    return variant.winograd, variant.tile.kernel if isinstance(variant.tile, GroupTile) and not variant.winograd else ""
+
+
+def _keep(path: Path, winners: Mapping[str, str]) -> None:
+    write_whole(path, json.dumps({**read_winners(path), **winners}, indent=1).encode())

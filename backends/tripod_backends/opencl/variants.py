@@ -1,12 +1,11 @@
 """The ways to run a convolution or matrix product, and the rules that rank them. Needs no device."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 from tripod_backends.graph.steps import Conv, MatMul, Step
-from tripod_backends.opencl.launch import Traits, ceil_div
-
-Family = Literal["vector", "tiled"]
+from tripod_backends.opencl.launch import Family, Traits, aligned, ceil_div
+from tripod_backends.opencl.tiles import SMALLEST, GroupTile, Work, ranked
 
 # A block of weights larger than this does not stay in a core's cache from one tile to the next.
 _PANEL_BYTES = 900 << 10
@@ -29,35 +28,6 @@ class VectorTile:
 
 
 @dataclass(frozen=True, slots=True)
-class LocalTile:
-    """One work-group's share in `product_tiled.cl`."""
-
-    lanes_down: int
-    lanes_across: int
-    rows_each: int
-    slice: int
-
-    @property
-    def rows(self) -> int:
-        return self.lanes_down * self.rows_each
-
-    @property
-    def columns(self) -> int:
-        return self.lanes_across * 4
-
-    @property
-    def work_items(self) -> int:
-        return self.lanes_down * self.lanes_across
-
-    @property
-    def local_bytes(self) -> int:
-        return 4 * self.slice * (self.rows + 4 + self.columns)
-
-    def __str__(self) -> str:
-        return f"tiled {self.rows}x{self.columns}x{self.slice}"
-
-
-@dataclass(frozen=True, slots=True)
 class SparseTile:
     """What `product_sparse.cl` holds in registers."""
 
@@ -73,35 +43,29 @@ class SparseTile:
         return f"sparse {self.rows}x{self.vectors}x{self.width}"
 
 
-Tile = VectorTile | LocalTile | SparseTile
+Tile = VectorTile | GroupTile | SparseTile
 
 
 @dataclass(frozen=True, slots=True)
 class Variant:
-    """`winograd` is the side of its output tile, or 0 for a direct convolution."""
+    """`winograd` is the side of its output tile, or 0 for a direct convolution. `parts` splits the sum."""
 
     tile: Tile
     winograd: int = 0
+    parts: int = 1
 
     @property
     def spends_memory(self) -> bool:
         """It is faster at the price of larger weights or a buffer between its launches."""
-        return bool(self.winograd) or isinstance(self.tile, SparseTile)
+        return bool(self.winograd) or self.parts > 1 or isinstance(self.tile, SparseTile)
 
     def __str__(self) -> str:
-        return f"{self.tile}, winograd {self.winograd}" if self.winograd else str(self.tile)
+        extras = f", winograd {self.winograd}" * bool(self.winograd) + f", {self.parts} parts" * (self.parts > 1)
+        return f"{self.tile}{extras}"
 
 
-# Largest first. In each, the work-items divide evenly over both loads.
-LOCAL_TILES = (
-    LocalTile(16, 16, 8, 16),
-    LocalTile(16, 16, 4, 16),
-    LocalTile(8, 16, 4, 16),
-    LocalTile(8, 8, 4, 16),
-    LocalTile(4, 16, 2, 16),
-    LocalTile(4, 4, 4, 8),
-    LocalTile(2, 4, 4, 4),
-)
+LAST_RESORTS = (VectorTile(1, 1, 1), SMALLEST)
+"""One for each family. They need next to no resources, and are never the fastest."""
 
 
 def is_product(step: Step) -> bool:
@@ -112,28 +76,50 @@ def is_product(step: Step) -> bool:
 
 def signature(step: Step) -> str:
     """Layers with one signature take the same time, so they are tuned once."""
+    held = f" {step.x.storage.element} by {_weights_element(step)}".removeprefix(" float32 by float32")
     if isinstance(step, Conv):
-        return f"conv {step.weights.shape} groups={step.groups} rectified={step.rectified} {step.window}"
-    return f"matmul {step.x.shape} {step.y.shape}"
+        return f"conv {step.weights.shape} groups={step.groups} rectified={step.rectified} {step.window}{held}"
+    return f"matmul {step.x.shape} {step.y.shape}{held}"
 
 
-def fits(tile: Tile, traits: Traits) -> bool:
-    return not isinstance(tile, LocalTile) or (
-        tile.work_items <= traits.work_items and tile.local_bytes <= traits.local_bytes
-    )
+def _weights_element(step: Step) -> str:
+    return step.held_as if isinstance(step, Conv) else step.operands[1].storage.element
 
 
-def variants_for(step: Step, traits: Traits, family: Family) -> list[Variant]:
+def _is_plain(step: Step) -> bool:
+    """Winograd and the skipping of zeros are for fp32: they would undo the memory that a narrower type saves."""
+    return _weights_element(step) == "float32" and all(view.is_plain for view in (*step.operands, step.y))
+
+
+def takes_dots(step: Step, traits: Traits) -> bool:
+    """Whether the device can multiply the layer's bytes as they are, four channels at a time."""
+    if not (traits.dot and isinstance(step, Conv) and step.grid and step.grid.zero == 0):
+        return False
+    return step.x.storage.element == "int8" and aligned(4, [step.x], step.weights.shape[1])
+
+
+def variants_for(step: Step, traits: Traits, family: Family, batch: int = 1) -> list[Variant]:
     """Everything that can run the step on the device, best guess first. The last needs next to no resources."""
     found = []
-    for winograd in _winograd_order(step, traits):
-        groups, rows, columns = _extent(step, winograd)
-        tiles: list[Tile] = [*(_local_tiles(groups, rows, columns, traits) if family == "tiled" else [])]
-        tiles += _vector_tiles(rows, columns, _depth(step, winograd), traits)
-        if family == "vector" and not winograd and isinstance(step, Conv):
+    for winograd in _winograd_order(step, traits, family):
+        (groups, rows, columns), depth = _extent(step, winograd), _depth(step, winograd)
+        if family == "tiled":
+            work = Work(
+                groups=groups,
+                rows=rows,
+                columns=columns,
+                steps=depth // 4 if takes_dots(step, traits) else depth,
+                items=batch,
+                shares_weights=not step.operands[1].storage.item_stride if isinstance(step, MatMul) else True,
+                in_half=traits.half_arithmetic and _weights_element(step) == "float16",
+            )
+            found += [Variant(tile, winograd, parts) for tile, parts in ranked(work, traits)]
+            continue
+        tiles: list[Tile] = [*_vector_tiles(rows, columns, depth, traits)]
+        if not winograd and isinstance(step, Conv):
             at = 0 if _skipping_pays(step, traits) else len(tiles) - 1
             tiles[at:at] = _sparse_tiles(step, traits)
-        found += [Variant(tile, winograd) for tile in tiles if fits(tile, traits)]
+        found += [Variant(tile, winograd) for tile in tiles]
     return found
 
 
@@ -153,22 +139,21 @@ def _depth(step: Step, winograd: int) -> int:
     return int(step.weights.shape[1] if winograd else step.weights[0].size)
 
 
-def _winograd_order(step: Step, traits: Traits) -> list[int]:
-    if not isinstance(step, Conv) or step.groups > 1 or min(step.weights.shape[:2]) < 16:
+def _winograd_order(step: Step, traits: Traits, family: Family) -> list[int]:
+    if not isinstance(step, Conv) or step.groups > 1 or min(step.weights.shape[:2]) < 16 or not _is_plain(step):
         return [0]
     window = step.window
     if (window.kernel, window.stride, window.dilation) != ((3, 3), (1, 1), (1, 1)):
         return [0]
     # The transforms pay off over many channels, and the larger weights only when each serves enough tiles.
-    # No GPU has been measured, so there it is left to `tripod tune`.
-    if not traits.is_cpu or min(step.weights.shape[:2]) < 48 or min(window.output) < 7:
+    if min(step.weights.shape[:2]) < 48 or min(window.output) < (12 if family == "tiled" else 7):
         return [0, 2, 4]
     return [4, 2, 0] if min(window.output) >= 12 else [2, 0, 4]
 
 
 def _sparse_tiles(step: Conv, traits: Traits) -> list[SparseTile]:
     (columns, depth), width = step.weights.shape[:2], traits.vector_width
-    if not (traits.is_cpu and step.rectified) or step.groups > 1 or depth % 4 or columns % width:
+    if not (traits.is_cpu and step.rectified and _is_plain(step)) or step.groups > 1 or depth % 4 or columns % width:
         return []
     # Unlike a dense layer, this one cannot be cut to fit the device's largest buffer.
     if 8 * step.weights[0].size * max(columns, step.window.pixels) > traits.buffer_bytes:
@@ -187,17 +172,6 @@ def _skipping_pays(step: Conv, traits: Traits) -> bool:
     """
     fewest_columns = 256 if step.window.kernel == (1, 1) else 128
     return traits.vector_width >= 8 and len(step.weights) >= fewest_columns and step.window.pixels >= 16
-
-
-def _local_tiles(groups: int, rows: int, columns: int, traits: Traits) -> list[LocalTile]:
-    def cost(tile: LocalTile) -> float:
-        count = groups * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
-        # A device with too few work-groups idles, so it takes as long as if it had enough.
-        work = max(count, 2 * traits.compute_units) * tile.rows * tile.columns
-        loads_per_product = 1 / tile.rows + 1 / tile.columns
-        return work * (1 + 32 * loads_per_product) * max(1, 64 / tile.work_items)
-
-    return sorted(LOCAL_TILES, key=cost)
 
 
 def _vector_tiles(rows: int, columns: int, depth: int, traits: Traits) -> list[VectorTile]:

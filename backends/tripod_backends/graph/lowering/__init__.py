@@ -10,8 +10,9 @@ from tripod_backends.graph import activations
 from tripod_backends.graph.attention import fuse_attention
 from tripod_backends.graph.fuse import fuse
 from tripod_backends.graph.ir import Graph, Node
-from tripod_backends.graph.lowering import arithmetic, movement, products, reductions
+from tripod_backends.graph.lowering import arithmetic, movement, products, quantising, reductions
 from tripod_backends.graph.lowering.builder import Builder, Unsupported
+from tripod_backends.graph.quantised import spell_out
 from tripod_backends.graph.static import specialise
 from tripod_backends.graph.steps import Step
 from tripod_backends.graph.views import View
@@ -19,10 +20,14 @@ from tripod_backends.model import Model
 
 _RULES = {**arithmetic.RULES, **movement.RULES, **products.RULES, **reductions.RULES}
 
+_EXACT_ON_BYTES = {*movement.RULES, "MaxPool", "QuantizeLinear"}
 _FUSED = {"Activation", "Affine", "FusedAttention", "Linear"}
 
 OPERATORS = frozenset({*_RULES, *activations.OPERATORS, "BatchNormalization", "Dropout", "Identity"} - _FUSED)
-"""The ONNX operators that may touch the image. Any operator may compute constants and shapes."""
+"""The ONNX operators that may touch the image. Any operator may compute constants and shapes.
+
+Tripod's own kernels also take those of `quantising`.
+"""
 
 
 class UnsupportedNodes(UnsupportedModel):
@@ -45,6 +50,8 @@ def lower_file(model: Model, *, for_library: bool = False) -> Program:
         proto = onnx.load(model.onnx_path)
     except Exception as error:
         raise UnsupportedModel(f"{model.onnx_path} cannot be read ({brief(error)}); copy it again") from error
+    if not for_library:
+        spell_out(proto)
     graph = specialise(proto, model.input.shape(model.fixed_batch or 1))
     del proto
     return lower(graph, (0, 2, 3, 1) if model.input.layout == "nchw" else None, for_library=for_library)
@@ -54,7 +61,7 @@ def lower(graph: Graph, input_order: Sequence[int] | None = None, *, for_library
     """Rewrites `graph`. Raises `UnsupportedNodes` with every node that cannot be run, not only the first.
 
     A library such as torch pads and divides its work by itself, and has one call for attention. With `for_library`
-    the steps leave those to it.
+    the steps leave those to it, and quantised activations are refused.
     """
     fuse(graph)
     if for_library:
@@ -75,14 +82,14 @@ def lower(graph: Graph, input_order: Sequence[int] | None = None, *, for_library
         output = builder.dense(builder.view(graph.output))
     except Unsupported as reason:
         raise UnsupportedNodes(f"{graph.output} ({reason})") from reason
-    if output.storage.fill or output.storage.size != output.size or not builder.steps:
+    if output.storage.fill or output.storage.size != output.size or not output.is_plain or not builder.steps:
         output = builder.copy(output)
     return Program(steps=builder.steps, input=source, output=output)
 
 
 def _lower_node(builder: Builder, node: Node) -> None:
-    graph = builder.graph
-    if node.op not in _RULES:
+    graph, rules = builder.graph, _RULES if builder.for_library else _RULES | quantising.RULES
+    if node.op not in rules:
         raise Unsupported("needs constant parameters" if node.op in OPERATORS else "no kernel")
     if any(name and name not in graph.shapes for name in (*node.inputs, node.residual)):
         return  # It follows a node that has been named already.
@@ -92,8 +99,8 @@ def _lower_node(builder: Builder, node: Node) -> None:
     if 0 in shape or (node.op in products.RULES and any(0 in graph.shapes[name] for name in node.inputs if name)):
         raise Unsupported("empty tensor")
     dtype = graph.dtypes[node.outputs[0]]
-    # Every tensor is held as float32, which is exact for moved bytes but not for integer arithmetic.
-    if dtype not in ("float32", "float16") and not (dtype == "uint8" and node.op in movement.RULES):
+    # Kernels compute in floats, which is exact for moved bytes but not for integer arithmetic.
+    if dtype not in ("float32", "float16") and not (dtype in ("uint8", "int8") and node.op in _EXACT_ON_BYTES):
         raise Unsupported(f"{dtype} result")
     builder.layer = node.name
-    builder.views[node.outputs[0]] = _RULES[node.op](builder, node, shape)
+    builder.views[node.outputs[0]] = rules[node.op](builder, node, shape)

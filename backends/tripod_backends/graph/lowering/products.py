@@ -35,6 +35,8 @@ def _conv(builder: Builder, node: Node, shape: Shape) -> View:
             weights=weights.reshape(*weights.shape[:2], *window.kernel),
             bias=bias,
             groups=groups,
+            held_as="int8" if node.grid else "float32",
+            grid=node.grid,
             residual=residual and residual.sliced(0, first, images),
             activation=node.activation,
         )
@@ -52,6 +54,8 @@ def _linear(builder: Builder, node: Node, shape: Shape) -> View:
         window=Window(input=(1, rows), output=(1, rows)),
         weights=builder.constant(node.inputs[1])[:, :, None, None],
         bias=builder.constant(node.inputs[2]),
+        held_as="int8" if node.grid else "float32",
+        grid=node.grid,
         residual=builder.dense(builder.view(node.residual), order) if node.residual else None,
         activation=node.activation,
     )

@@ -2,10 +2,11 @@
  *
  * Every kernel runs over a one-dimensional range that covers the whole batch, and takes the number of batch items as
  * its last argument, so one build serves every batch size. For a tensor T, T_OFFSET is where it starts in its buffer
- * and T_ITEM the distance from one item to the next, both in floats.
+ * and T_ITEM the distance from one item to the next, both in elements. These are of T_TYPE: float, half or char. An
+ * element e stands for (e - T_ZERO) * T_SCALE, and READ and WRITE convert from and to that.
  *
  * WIDTH is the number of floats in a `vec`. ACTIVATION, ALPHA and BETA choose what `activate` does.
- * PREFETCH turns FETCH_SOON on.
+ * PREFETCH turns FETCH_SOON on. ALIGNED promises that every vector in READ and WRITE starts at a multiple of its size.
  */
 
 #define JOIN_(a, b) a##b
@@ -25,15 +26,50 @@
 #define FETCH_SOON(address)
 #endif
 
-#if WIDTH == 1
-typedef float vec;
-#define LOAD(from) (*(from))
-#define STORE(value, to) (*(to) = (value))
-#else
+/* The names that OpenCL C lacks for a width of one. */
+#define float1 float
+#define char1 char
+#define convert_float1 convert_float
+#define convert_char1 convert_char
+#define vload1(offset, from) ((from)[offset])
+#define vstore1(value, offset, to) ((to)[offset] = (value))
+#define vload_half1 vload_half
+#define vloada_half1 vload_half
+#define vstore_half1 vstore_half
+#define vstorea_half1 vstore_half
+
 typedef JOIN(float, WIDTH) vec;
-#define LOAD(from) JOIN(vload, WIDTH)(0, from)
-#define STORE(value, to) JOIN(vstore, WIDTH)(value, 0, to)
+/* Not JOIN, which would first expand `vload`: PoCL makes that a macro. */
+#define NAMED_(verb, n) v##verb##n
+#define NAMED(verb, n) NAMED_(verb, n)
+#define LOAD(from) NAMED(load, WIDTH)(0, from)
+#define STORE(value, to) NAMED(store, WIDTH)(value, 0, to)
+
+/* NVIDIA's compiler makes one instruction of a vector's load only if it knows the alignment. */
+#if ALIGNED
+#define GET(type, n, from) (*(global const type##n *)(from))
+#define PUT(type, n, value, to) (*(global type##n *)(to) = (value))
+#define GET_half(n, from) vloada_half##n(0, from)
+#define PUT_half(n, value, to, scale, zero) vstorea_half##n(value, 0, to)
+#else
+#define GET(type, n, from) vload##n(0, from)
+#define PUT(type, n, value, to) vstore##n(value, 0, to)
+#define GET_half(n, from) vload_half##n(0, from)
+#define PUT_half(n, value, to, scale, zero) vstore_half##n(value, 0, to)
 #endif
+#define GET_float(n, from) GET(float, n, from)
+#define PUT_float(n, value, to, scale, zero) PUT(float, n, value, to)
+#define GET_char(n, from) convert_float##n(GET(char, n, from))
+#define PUT_char(n, value, to, scale, zero) \
+    PUT(char, n, convert_char##n(clamp(rint((value) * (1.0f / scale)) + zero, -128.0f, 127.0f)), to)
+
+#define DECODED(T, value) (T##_SCALE == 1 && T##_ZERO == 0 ? (value) : ((value) - T##_ZERO) * T##_SCALE)
+#define READ_SOME(n, T, from) DECODED(T, JOIN(GET_, T##_TYPE)(n, from))
+#define WRITE_SOME(n, T, value, to) JOIN(PUT_, T##_TYPE)(n, value, to, T##_SCALE, T##_ZERO)
+#define READ(T, from) READ_SOME(WIDTH, T, from)
+#define WRITE(T, value, to) WRITE_SOME(WIDTH, T, value, to)
+#define READ_ONE(T, from) READ_SOME(1, T, from)
+#define WRITE_ONE(T, value, to) WRITE_SOME(1, T, value, to)
 
 #define ZERO ((vec)(0.0f))
 #define ONE ((vec)(1.0f))

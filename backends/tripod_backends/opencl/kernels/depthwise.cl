@@ -1,4 +1,4 @@
-/* Depthwise convolution of channels-last data, with weights as [down][across][channel].
+/* Depthwise convolution for CPU devices, of channels-last data, with weights as [down][across][channel].
  * One work-item computes one vec of channels for SPAN neighbouring pixels of one row, loading each input once.
  */
 
@@ -6,8 +6,9 @@
 #define SPANS CEIL_DIV(OUT_W, SPAN)
 #define REACH ((SPAN - 1) * STRIDE_W + (KERNEL_W - 1) * DILATION_W + 1)
 
-kernel void depthwise(global const float *restrict x, global const float *restrict w, global const float *restrict bias,
-                      global const float *restrict residual, global float *restrict y, int items)
+kernel void depthwise(global const X_TYPE *restrict x, global const W_TYPE *restrict w,
+                      global const float *restrict bias, global const R_TYPE *restrict residual,
+                      global Y_TYPE *restrict y, int items)
 {
     const uint id = get_global_id(0);
     const int channel = id % VECS * WIDTH, first = id / VECS % SPANS * SPAN;
@@ -29,10 +30,10 @@ kernel void depthwise(global const float *restrict x, global const float *restri
         UNROLL for (int j = 0; j < REACH; j++) {
             line[j] = ZERO;
             if ((uint)(left + j) < IN_W)
-                line[j] = LOAD(x + (down * IN_W + left + j) * CHANNELS);
+                line[j] = READ(X, x + (down * IN_W + left + j) * CHANNELS);
         }
         UNROLL for (int j = 0; j < KERNEL_W; j++) {
-            const vec weight = LOAD(w + (i * KERNEL_W + j) * CHANNELS + channel);
+            const vec weight = READ(W, w + (i * KERNEL_W + j) * CHANNELS + channel);
             UNROLL for (int s = 0; s < SPAN; s++)
                 sum[s] += line[s * STRIDE_W + j * DILATION_W] * weight;
         }
@@ -43,7 +44,7 @@ kernel void depthwise(global const float *restrict x, global const float *restri
             continue;
         const int at = (row * OUT_W + first + s) * CHANNELS + channel;
         if (RESIDUAL)
-            sum[s] += LOAD(residual + R_OFFSET + item * R_ITEM + at);
-        STORE(activate(sum[s]), y + Y_OFFSET + item * Y_ITEM + at);
+            sum[s] += READ(R, residual + R_OFFSET + item * R_ITEM + at);
+        WRITE(Y, activate(sum[s]), y + Y_OFFSET + item * Y_ITEM + at);
     }
 }

@@ -2,7 +2,7 @@
 
 #define BEHIND ((SIZE - 1) / 2)
 
-kernel void lrn(global const float *restrict x, global float *restrict y, int items)
+kernel void lrn(global const X_TYPE *restrict x, global Y_TYPE *restrict y, int items)
 {
     const uint id = get_global_id(0);
     const int at = id % (VALUES / WIDTH) * WIDTH, item = id / (VALUES / WIDTH), channel = at % CHANNELS;
@@ -14,10 +14,10 @@ kernel void lrn(global const float *restrict x, global float *restrict y, int it
     UNROLL for (int i = 0; i < WIDTH + SIZE - 1; i++) {
         near[i] = 0.0f;
         if ((uint)(channel + i - BEHIND) < CHANNELS)
-            near[i] = x[i - BEHIND];
+            near[i] = READ_ONE(X, x + i - BEHIND);
     }
     vec squares = ZERO;
     UNROLL for (int i = 0; i < SIZE; i++)
         squares += LOAD(near + i) * LOAD(near + i);
-    STORE(LOAD(x) * exp(-BETA * log(BIAS + ALPHA / SIZE * squares)), y + Y_OFFSET + item * Y_ITEM + at);
+    WRITE(Y, READ(X, x) * exp(-BETA * log(BIAS + ALPHA / SIZE * squares)), y + Y_OFFSET + item * Y_ITEM + at);
 }

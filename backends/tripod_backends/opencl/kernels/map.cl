@@ -33,9 +33,9 @@ INLINE int locate(const int *index, int item, int8 layout)
     return at;
 }
 
-INLINE vec fetch(global const float *from, bool splat) { return splat ? (vec)(*from) : LOAD(from); }
+#define FETCH(T, from) (T##_SPLAT ? (vec)(READ_ONE(T, from)) : READ(T, from))
 
-kernel void map(global const float *x, global const float *b, global const float *c, global float *y, int8 sizes,
+kernel void map(global const X_TYPE *x, global const B_TYPE *b, global const C_TYPE *c, global Y_TYPE *y, int8 sizes,
                 int8 x_layout, int8 b_layout, int8 c_layout, int8 y_layout, int items)
 {
     const uint id = get_global_id(0);
@@ -53,10 +53,10 @@ kernel void map(global const float *x, global const float *b, global const float
     }
     index[RANK - 1] = rest;
 
-    vec value = fetch(x + locate(index, item, x_layout), X_SPLAT);
+    vec value = FETCH(X, x + locate(index, item, x_layout));
     if (OPERANDS > 1)
-        value = combine(value, fetch(b + locate(index, item, b_layout), B_SPLAT));
+        value = combine(value, FETCH(B, b + locate(index, item, b_layout)));
     if (OPERANDS > 2)
-        value += fetch(c + locate(index, item, c_layout), C_SPLAT);
-    STORE(activate(value), y + locate(index, item, y_layout));
+        value += FETCH(C, c + locate(index, item, c_layout));
+    WRITE(Y, activate(value), y + locate(index, item, y_layout));
 }

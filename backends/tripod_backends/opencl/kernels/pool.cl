@@ -4,7 +4,7 @@ enum { OP_MAX, OP_MEAN, OP_MEAN_WITH_PADDING };
 
 #define BLOCKS (CHANNELS / (VECTORS * WIDTH))
 
-kernel void pool(global const float *restrict x, global float *restrict y, int items)
+kernel void pool(global const X_TYPE *restrict x, global Y_TYPE *restrict y, int items)
 {
     const uint id = get_global_id(0);
     const int channel = id % BLOCKS * (VECTORS * WIDTH), pixel = id / BLOCKS % (OUT_H * OUT_W);
@@ -29,11 +29,11 @@ kernel void pool(global const float *restrict x, global float *restrict y, int i
             if (!inside)
                 continue;
             UNROLL for (int v = 0; v < VECTORS; v++) {
-                const vec value = LOAD(x + (down * IN_W + across) * CHANNELS + v * WIDTH);
+                const vec value = READ(X, x + (down * IN_W + across) * CHANNELS + v * WIDTH);
                 result[v] = OP == OP_MAX ? MAX(result[v], value) : result[v] + value;
             }
         }
     }
     UNROLL for (int v = 0; v < VECTORS; v++)
-        STORE(OP == OP_MAX ? result[v] : result[v] / (float)count, y + v * WIDTH);
+        WRITE(Y, OP == OP_MAX ? result[v] : result[v] / (float)count, y + v * WIDTH);
 }

@@ -1,104 +1,66 @@
-/* Convolution and matrix product for GPUs: an implicit matrix product through local memory.
+/* Convolution and matrix product for GPUs with local memory; tiles.cl has the layout.
  *
- * It computes what product_vector.cl does, from weights laid out as [group][tap][k][column] with rows W_ROW apart.
- * A work-group of LANES_DOWN by LANES_ACROSS work-items computes a tile of TILE_ROWS pixels by TILE_COLUMNS columns,
- * SLICE steps of the sum at a time. One work-item holds ROWS pixels by one float4. Neighbouring work-items load
- * neighbouring channels of x and neighbouring columns of w, and store neighbouring columns of y.
- *
- * With constant weights (W_ITEM is 0) a tile runs on from one batch item into the next, which keeps tiles full on
- * small feature maps. Otherwise each item has its own tiles.
+ * The work-group copies a slice of x and of w into local memory, and fetches the next into registers while it
+ * multiplies. Neighbouring work-items load neighbouring channels of x and neighbouring columns of w.
  */
 
-#define PIXELS (OUT_H * OUT_W)
-#define LANES (LANES_DOWN * LANES_ACROSS)
-#define TILE_ROWS (LANES_DOWN * ROWS)
-#define TILE_COLUMNS (LANES_ACROSS * WIDTH)
-#define BLOCKS CEIL_DIV(COLUMNS, TILE_COLUMNS)
-#define STEPS (KERNEL_H * KERNEL_W * DEPTH)
-#define X_LOADS (TILE_ROWS * SLICE / LANES)
-#define W_LOADS (TILE_COLUMNS * SLICE / LANES)
-#define ITEM_ROWS (W_ITEM ? CEIL_DIV(PIXELS, TILE_ROWS) * TILE_ROWS : PIXELS)
+#include "tiles.cl"
 
-kernel __attribute__((reqd_work_group_size(LANES, 1, 1)))
-void product_tiled(global const float *restrict x, global const float *restrict w, global const float *restrict bias,
-                   global const float *restrict residual, global float *restrict y, int items)
+#define X_QUADS (SLICE / 4)
+#define W_QUADS (TILE_COLUMNS / 4)
+#define X_LOADS (TILE_ROWS * X_QUADS / LANES)
+#define W_LOADS (SLICE * W_QUADS / LANES)
+#define EACH_LOAD(i, count) UNROLL for (uint i = 0; i < count; i++)
+
+kernel __attribute__((reqd_work_group_size(LANES, 1, 1))) void product_tiled(PRODUCT_ARGUMENTS)
 {
-    /* The four spare floats keep the rows aligned and spread a column over the memory banks. */
-    local float x_tile[SLICE][TILE_ROWS + 4] __attribute__((aligned(16)));
-    local float w_tile[SLICE][TILE_COLUMNS] __attribute__((aligned(16)));
+    /* The spare quad spreads a column over the memory banks. */
+    local unit4 x_tile[SLICE][TILE_ROWS / 4 + 1], w_tile[SLICE][W_QUADS];
 
-    const uint lane = get_local_id(0), id = get_group_id(0);
-    const int group = id / BLOCKS % GROUPS;
-    const uint first_column = id % BLOCKS * TILE_COLUMNS, first_row = id / (BLOCKS * GROUPS) * TILE_ROWS;
-    const uint lane_down = lane / LANES_ACROSS, lane_across = lane % LANES_ACROSS;
+    const Tile tile = own_tile();
+    const uint lane = get_local_id(0), down = lane / LANES_ACROSS, across = lane % LANES_ACROSS;
+    const uint x_step = lane % X_QUADS * 4, x_row = lane / X_QUADS, w_step = lane / W_QUADS, w_quad = lane % W_QUADS;
 
-    x += X_OFFSET + group * X_GROUP;
-    w += W_OFFSET + (int)(first_row / ITEM_ROWS) * W_ITEM + group * W_GROUP;
-
-    /* The pixels that this work-item loads in every slice. Rows past the end get a corner that no tap reaches. */
-    int start[X_LOADS], top[X_LOADS], left[X_LOADS];
-    UNROLL for (int i = 0; i < X_LOADS; i++) {
-        const uint row = first_row + (lane + i * LANES) / SLICE;
-        const int item = row / ITEM_ROWS, pixel = row % ITEM_ROWS;
-        const bool real = item < items && pixel < PIXELS;
-        start[i] = real ? item * X_ITEM : 0;
-        top[i] = real ? pixel / OUT_W * STRIDE_H - PAD_H : IN_H;
-        left[i] = pixel % OUT_W * STRIDE_W - PAD_W;
+    Corner corners[X_LOADS];
+    Fetched next_x[X_LOADS];
+    BITS4(W) next_w[W_LOADS];
+    EACH_LOAD(i, X_LOADS) {
+        corners[i] = corner_of(tile, x_row + i * (LANES / X_QUADS), items);
+        next_x[i] = fetch_x(x, corners[i], tile.step, x_step);
     }
+    EACH_LOAD(i, W_LOADS)
+        next_w[i] = fetch_w(w, tile, tile.step + w_step + i * (LANES / W_QUADS), w_quad * 4);
 
-    vec sum[ROWS];
-    UNROLL for (int r = 0; r < ROWS; r++)
-        sum[r] = ZERO;
+    Sums sums;
+    clear(&sums);
+    EACH_SLICE(first, tile) {
+        EACH_LOAD(i, X_LOADS) {
+            const unit4 quad = units_of(next_x[i]);
+            UNROLL for (int s = 0; s < 4; s++)
+                ((local unit *)x_tile[x_step + s])[x_row + i * (LANES / X_QUADS)] = component(quad, s);
+        }
+        EACH_LOAD(i, W_LOADS)
+            w_tile[w_step + i * (LANES / W_QUADS)][w_quad] = UNITS(W, next_w[i]);
 
-    for (uint first_step = 0; first_step < STEPS; first_step += SLICE) {
-        const uint step = first_step + lane % SLICE;
-        const int tap = step / DEPTH, k = step % DEPTH;
-        UNROLL for (int i = 0; i < X_LOADS; i++) {
-            const int down = top[i] + tap / KERNEL_W * DILATION_H, across = left[i] + tap % KERNEL_W * DILATION_W;
-            float value = 0.0f;
-            if (step < STEPS && (uint)down < IN_H && (uint)across < IN_W)
-                value = x[start[i] + (down * IN_W + across) * X_PIXEL + k];
-            x_tile[lane % SLICE][(lane + i * LANES) / SLICE] = value;
-        }
-        UNROLL for (int i = 0; i < W_LOADS; i++) {
-            const int s = (lane + i * LANES) / TILE_COLUMNS, c = (lane + i * LANES) % TILE_COLUMNS;
-            const int w_row = first_step + s, w_column = first_column + c;
-            float value = 0.0f;
-            if (w_row < STEPS && w_column < COLUMNS)
-                value = w[w_row * W_ROW + w_column];
-            w_tile[s][c] = value;
-        }
+        const uint next = NEXT_SLICE(first, tile);
+        EACH_LOAD(i, X_LOADS)
+            next_x[i] = fetch_x(x, corners[i], next, x_step);
+        EACH_LOAD(i, W_LOADS)
+            next_w[i] = fetch_w(w, tile, next + w_step + i * (LANES / W_QUADS), w_quad * 4);
         barrier(CLK_LOCAL_MEM_FENCE);
 
         UNROLL for (int s = 0; s < SLICE; s++) {
-            const vec weight = ((local const vec *)w_tile[s])[lane_across];
-            UNROLL for (int r = 0; r < ROWS; r++)
-                sum[r] += x_tile[s][lane_down * ROWS + r] * weight;
+            unit4 weights[VECTORS];
+            EACH_VECTOR(v)
+                weights[v] = w_tile[s][v * LANES_ACROSS + across];
+            UNROLL for (int quad = 0; quad < ROWS / 4; quad++) {
+                const unit4 values = x_tile[s][down * (ROWS / 4) + quad];
+                UNROLL for (int r = 0; r < 4; r++)
+                    accumulate(&sums, quad * 4 + r, component(values, r), weights);
+            }
         }
         barrier(CLK_LOCAL_MEM_FENCE);
+        settle(&sums, STEPS_AFTER(first, tile));
     }
-
-    const int column = first_column + lane_across * WIDTH;
-    UNROLL for (int r = 0; r < ROWS; r++) {
-        const uint row = first_row + lane_down * ROWS + r;
-        const int item = row / ITEM_ROWS, pixel = row % ITEM_ROWS;
-        if (item >= items || pixel >= PIXELS || column >= COLUMNS)
-            continue;
-        const int at = group * Y_GROUP + pixel * Y_PIXEL + column;
-        const int count = COLUMNS % WIDTH ? MIN(WIDTH, COLUMNS - column) : WIDTH;
-
-        float values[WIDTH];
-        STORE(sum[r], values);
-        UNROLL for (int c = 0; c < WIDTH; c++) {
-            if (BIASED && c < count)
-                values[c] += bias[group * COLUMNS + column + c];
-            if (RESIDUAL && c < count)
-                values[c] += residual[R_OFFSET + item * R_ITEM + at + c];
-        }
-        STORE(activate(LOAD(values)), values);
-        UNROLL for (int c = 0; c < WIDTH; c++) {
-            if (c < count)
-                y[Y_OFFSET + item * Y_ITEM + at + c] = values[c];
-        }
-    }
+    store(&sums, tile, down, across, bias, residual, y, items);
 }

@@ -7,6 +7,8 @@
  *
  * The last tile in either direction is moved back to end at the edge, so that the inner loop has no tests. It stores
  * only what its neighbour does not. Taps that fall in the padding read from `zeros`.
+ *
+ * With SCALED, each column's sum is multiplied by a factor of its own. The factors follow the biases.
  */
 
 #define PIXELS (OUT_H * OUT_W)
@@ -15,9 +17,9 @@
 #define BLOCKS CEIL_DIV(COLUMNS, BLOCK)
 #define POINTWISE (OUT_W == IN_W && KERNEL_H * KERNEL_W * STRIDE_H * STRIDE_W == 1 && !PADDED)
 
-kernel void product_vector(global const float *restrict x, global const float *restrict w,
-                           global const float *restrict bias, global const float *restrict residual,
-                           global const float *restrict zeros, global float *restrict y, int items)
+kernel void product_vector(global const float *restrict x, global const W_TYPE *restrict w,
+                           global const float *restrict bias, global const R_TYPE *restrict residual,
+                           global const float *restrict zeros, global Y_TYPE *restrict y, int items)
 {
     const uint id = get_global_id(0);
     if (id >= items * (GROUPS * BLOCKS * TILES))
@@ -37,11 +39,11 @@ kernel void product_vector(global const float *restrict x, global const float *r
     x += X_OFFSET + item * X_ITEM + group * X_GROUP;
     w += W_OFFSET + item * W_ITEM + group * W_GROUP + (W_BLOCK ? block * W_BLOCK : column);
     /* While the tiles work on one panel, each fetches its share of the next. */
-    global const float *ahead = w + W_BLOCK + tile * (W_BLOCK / TILES);
+    global const W_TYPE *ahead = w + W_BLOCK + tile * (W_BLOCK / TILES);
 
     vec sum[ROWS][VECTORS];
     UNROLL for (int v = 0; v < VECTORS; v++) {
-        const vec start = BIASED ? LOAD(bias + group * COLUMNS + column + v * WIDTH) : ZERO;
+        const vec start = BIASED && !SCALED ? LOAD(bias + group * COLUMNS + column + v * WIDTH) : ZERO;
         UNROLL for (int r = 0; r < ROWS; r++)
             sum[r][v] = start;
     }
@@ -65,7 +67,7 @@ kernel void product_vector(global const float *restrict x, global const float *r
         _Pragma("nounroll") for (size_t k = 0; k < DEPTH; k++) {
             vec weight[VECTORS];
             UNROLL for (int v = 0; v < VECTORS; v++)
-                weight[v] = LOAD(w + v * WIDTH);
+                weight[v] = READ(W, w + v * WIDTH);
             w += W_ROW;
             FETCH_SOON(ahead);
             ahead += CEIL_DIV(BLOCK, TILES);
@@ -75,6 +77,14 @@ kernel void product_vector(global const float *restrict x, global const float *r
             }
         }
     }
+
+#if SCALED
+    UNROLL for (int v = 0; v < VECTORS; v++) {
+        global const float *own = bias + group * COLUMNS + column + v * WIDTH;
+        UNROLL for (int r = 0; r < ROWS; r++)
+            sum[r][v] = sum[r][v] * LOAD(own + GROUPS * COLUMNS) + LOAD(own);
+    }
+#endif
 
     const int corner = group * Y_GROUP + pixel * Y_PIXEL + column;
     residual += RESIDUAL ? R_OFFSET + item * R_ITEM + corner : 0;
@@ -86,7 +96,7 @@ kernel void product_vector(global const float *restrict x, global const float *r
         UNROLL for (int r = 0; r < ROWS; r++) {
             UNROLL for (int v = 0; v < VECTORS; v++) {
                 const int at = r * Y_PIXEL + v * WIDTH;
-                STORE(activate(RESIDUAL ? sum[r][v] + LOAD(residual + at) : sum[r][v]), y + at);
+                WRITE(Y, activate(RESIDUAL ? sum[r][v] + READ(R, residual + at) : sum[r][v]), y + at);
             }
         }
         return;
@@ -101,13 +111,13 @@ kernel void product_vector(global const float *restrict x, global const float *r
     _Pragma("nounroll") for (int r = skipped_rows; r < ROWS; r++) {
         _Pragma("nounroll") for (int c = skipped_columns / WIDTH * WIDTH; c < BLOCK; c += WIDTH) {
             const int at = r * Y_PIXEL + c;
-            const vec value = activate(RESIDUAL ? LOAD(&spilled[r][c]) + LOAD(residual + at) : LOAD(&spilled[r][c]));
+            const vec own = LOAD(&spilled[r][c]), value = activate(RESIDUAL ? own + READ(R, residual + at) : own);
             if (c >= skipped_columns) {
-                STORE(value, y + at);
+                WRITE(Y, value, y + at);
             } else {
                 STORE(value, &spilled[r][c]);
                 for (int lane = skipped_columns - c; lane < WIDTH; lane++)
-                    y[at + lane] = spilled[r][c + lane];
+                    WRITE_ONE(Y, spilled[r][c + lane], y + at + lane);
             }
         }
     }

@@ -4,7 +4,7 @@ enum { OP_SUM, OP_MEAN, OP_L2, OP_MAX, OP_MIN };
 
 #define VECS (INNER / WIDTH)
 
-kernel void reduce(global const float *restrict x, global float *restrict y, int items)
+kernel void reduce(global const X_TYPE *restrict x, global Y_TYPE *restrict y, int items)
 {
     const uint id = get_global_id(0);
     const int inner = id % VECS * WIDTH, outer = id / VECS % OUTER, item = id / (VECS * OUTER);
@@ -12,9 +12,9 @@ kernel void reduce(global const float *restrict x, global float *restrict y, int
         return;
     x += X_OFFSET + item * X_ITEM + outer * (COUNT * INNER) + inner;
 
-    vec result = OP == OP_MAX || OP == OP_MIN ? LOAD(x) : ZERO;
+    vec result = OP == OP_MAX || OP == OP_MIN ? READ(X, x) : ZERO;
     for (int i = 0; i < COUNT; i++) {
-        const vec value = LOAD(x + i * INNER);
+        const vec value = READ(X, x + i * INNER);
         switch (OP) {
         case OP_MAX: result = MAX(result, value); break;
         case OP_MIN: result = MIN(result, value); break;
@@ -23,5 +23,5 @@ kernel void reduce(global const float *restrict x, global float *restrict y, int
         }
     }
     result = OP == OP_MEAN ? result / (float)COUNT : OP == OP_L2 ? sqrt(result) : result;
-    STORE(result, y + Y_OFFSET + item * Y_ITEM + outer * INNER + inner);
+    WRITE(Y, result, y + Y_OFFSET + item * Y_ITEM + outer * INNER + inner);
 }

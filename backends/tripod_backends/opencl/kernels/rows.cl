@@ -1,4 +1,4 @@
-/* Softmax and layer normalisation over ROWS dense rows of COUNT values.
+/* Softmax and layer normalisation for CPU devices, over ROWS dense rows of COUNT values.
  * One work-item computes one row: its first WHOLE values as vecs, and the rest one by one.
  */
 
@@ -24,7 +24,10 @@ INLINE float largest_of(vec value)
 
 #ifdef LOGARITHM
 
-kernel void softmax(global const float *restrict x, global float *restrict y, int items)
+/* The exponentials wait in y, if that holds them exactly. */
+#define KEEPS (sizeof(Y_TYPE) == 4)
+
+kernel void softmax(global const X_TYPE *restrict x, global Y_TYPE *restrict y, int items)
 {
     const int row = get_global_id(0) % ROWS, item = get_global_id(0) / ROWS;
     if (item >= items)
@@ -34,34 +37,37 @@ kernel void softmax(global const float *restrict x, global float *restrict y, in
 
     vec tops = (vec)(-INFINITY);
     for (int i = 0; i < WHOLE; i += WIDTH) {
-        const vec value = LOAD(x + i);
+        const vec value = READ(X, x + i);
         tops = MAX(tops, value);
     }
     float top = largest_of(tops);
     for (int i = WHOLE; i < COUNT; i++)
-        top = MAX(top, x[i]);
+        top = MAX(top, READ_ONE(X, x + i));
 
     vec totals = ZERO;
     for (int i = 0; i < WHOLE; i += WIDTH) {
-        const vec value = exp(LOAD(x + i) - top);
-        STORE(value, y + i);
+        const vec value = exp(READ(X, x + i) - top);
+        if (KEEPS)
+            WRITE(Y, value, y + i);
         totals += value;
     }
     float total = total_of(totals);
     for (int i = WHOLE; i < COUNT; i++)
-        total += y[i] = exp(x[i] - top);
+        total += exp(READ_ONE(X, x + i) - top);
 
     const float factor = LOGARITHM ? log(total) : 1.0f / total;
-    for (int i = 0; i < WHOLE; i += WIDTH)
-        STORE(LOGARITHM ? LOAD(x + i) - top - factor : LOAD(y + i) * factor, y + i);
+    for (int i = 0; i < WHOLE; i += WIDTH) {
+        const vec shifted = READ(X, x + i) - top;
+        WRITE(Y, LOGARITHM ? shifted - factor : (KEEPS ? READ(Y, y + i) : exp(shifted)) * factor, y + i);
+    }
     for (int i = WHOLE; i < COUNT; i++)
-        y[i] = LOGARITHM ? x[i] - top - factor : y[i] * factor;
+        WRITE_ONE(Y, LOGARITHM ? READ_ONE(X, x + i) - top - factor : exp(READ_ONE(X, x + i) - top) * factor, y + i);
 }
 
 #else
 
-kernel void layer_norm(global const float *restrict x, global const float *restrict scale,
-                       global const float *restrict shift, global float *restrict y, int items)
+kernel void layer_norm(global const X_TYPE *restrict x, global const float *restrict scale,
+                       global const float *restrict shift, global Y_TYPE *restrict y, int items)
 {
     const int row = get_global_id(0) % ROWS, item = get_global_id(0) / ROWS;
     if (item >= items)
@@ -71,26 +77,26 @@ kernel void layer_norm(global const float *restrict x, global const float *restr
 
     vec totals = ZERO;
     for (int i = 0; i < WHOLE; i += WIDTH)
-        totals += LOAD(x + i);
+        totals += READ(X, x + i);
     float total = total_of(totals);
     for (int i = WHOLE; i < COUNT; i++)
-        total += x[i];
+        total += READ_ONE(X, x + i);
     const float mean = total / COUNT;
 
     totals = ZERO;
     for (int i = 0; i < WHOLE; i += WIDTH) {
-        const vec centred = LOAD(x + i) - mean;
+        const vec centred = READ(X, x + i) - mean;
         totals += centred * centred;
     }
     total = total_of(totals);
     for (int i = WHOLE; i < COUNT; i++)
-        total += (x[i] - mean) * (x[i] - mean);
+        total += (READ_ONE(X, x + i) - mean) * (READ_ONE(X, x + i) - mean);
     const float factor = 1.0f / sqrt(total / COUNT + EPSILON);
 
     for (int i = 0; i < WHOLE; i += WIDTH)
-        STORE((LOAD(x + i) - mean) * factor * LOAD(scale + i) + LOAD(shift + i), y + i);
+        WRITE(Y, (READ(X, x + i) - mean) * factor * LOAD(scale + i) + LOAD(shift + i), y + i);
     for (int i = WHOLE; i < COUNT; i++)
-        y[i] = (x[i] - mean) * factor * scale[i] + shift[i];
+        WRITE_ONE(Y, (READ_ONE(X, x + i) - mean) * factor * scale[i] + shift[i], y + i);
 }
 
 #endif

@@ -2,7 +2,8 @@
  * each of the PATCH x PATCH positions.
  *
  * Images are channels-last. Transformed data is [position][tile][channel], with positions POSITION floats apart.
- * One work-item transforms one vec of channels of one tile.
+ * One work-item transforms one vec of channels of one tile. BRANCHLESS is for GPUs, which wait for a guarded load
+ * before they start the next.
  */
 
 #define PATCH (TILE + 2)
@@ -62,9 +63,14 @@ kernel void winograd_input(global const float *restrict x, global float *restric
     vec patch[PATCH * PATCH];
     UNROLL for (int i = 0; i < PATCH; i++) {
         UNROLL for (int j = 0; j < PATCH; j++) {
-            patch[i * PATCH + j] = ZERO;
-            if ((uint)(top + i) < IN_H && (uint)(left + j) < IN_W)
-                patch[i * PATCH + j] = LOAD(x + ((top + i) * IN_W + left + j) * CHANNELS);
+            const bool inside = (uint)(top + i) < IN_H && (uint)(left + j) < IN_W;
+            const int at = ((top + i) * IN_W + left + j) * CHANNELS;
+#if BRANCHLESS
+            const vec value = LOAD(x + (inside ? at : 0));
+            patch[i * PATCH + j] = inside ? value : ZERO;
+#else
+            patch[i * PATCH + j] = inside ? LOAD(x + at) : ZERO;
+#endif
         }
         spread(patch + i * PATCH, 1);
     }

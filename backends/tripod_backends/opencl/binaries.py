@@ -1,0 +1,43 @@
+"""Keeps built programs on disk. It takes no lock, so a worker that is killed leaves nothing in the next one's way."""
+
+import hashlib
+import os
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import pyopencl as cl
+
+from tripod_backends.folders import cache_folder
+
+_FORMAT = 1
+_DIGEST_BYTES = 32
+# The first two have good caches of their own, and a simulator's programs are not worth keeping.
+_UNKEPT_PLATFORMS = ("Portable Computing Language", "NVIDIA CUDA", "Oclgrind")
+
+
+def built(context: cl.Context, source: str, options: list[str]) -> cl.Program:
+    """A binary that is damaged, or that the driver will not take, is built again from source."""
+    (device,) = context.devices
+    if device.platform.name in _UNKEPT_PLATFORMS:
+        return cl.Program(context, source).build(options)
+    key = [_FORMAT, device.platform.version, device.name, device.driver_version, source, options]
+    path = cache_folder() / "kernels" / hashlib.sha256(repr(key).encode()).hexdigest()[:32]
+    with suppress(OSError, cl.Error):
+        content = path.read_bytes()
+        # Drivers trust a binary, and crash on a damaged one.
+        if hashlib.sha256(binary := content[_DIGEST_BYTES:]).digest() == content[:_DIGEST_BYTES]:
+            return cl.Program(context, [device], [binary]).build(options)
+    program = cl.Program(context, source).build(options)
+    with suppress(OSError, cl.Error):  # A cache may be read-only.
+        (binary,) = program.get_info(cl.program_info.BINARIES)
+        write_whole(path, hashlib.sha256(binary).digest() + binary)
+    return program
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """No reader ever sees part of it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(f".{os.getpid()}.{threading.get_ident()}.partial")
+    partial.write_bytes(content)
+    partial.replace(path)
