@@ -7,7 +7,7 @@ KIT_PYTHON ?= 3.12
 KIT_MACHINE ?= x86_64
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: run test lint test-slow test-gpu test-deploy bench bench-opencl bench-capacity bench-endurance bench-fleet bench-gpu gpu-kit protos constraints
+.PHONY: run test lint test-slow test-gpu test-deploy bench bench-opencl bench-kernels bench-capacity bench-endurance bench-fleet bench-gpu gpu-kit protos constraints
 
 # Pass flags with ARGS, as in: make run ARGS="--device opencl"
 run: $(VENV)/.run
@@ -37,6 +37,10 @@ bench: $(VENV)/.bench
 
 bench-opencl: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.opencl $(ARGS)
+
+bench-kernels: $(VENV)/.dev
+	benchmarks/compilers.sh .tools/gpu
+	$(BIN)/python -m benchmarks.kernels $(ARGS)
 
 bench-capacity: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.capacity $(ARGS)

@@ -5,6 +5,7 @@ cuDNN's plans are cached for each thread, and whoever came second would take the
 
 import time
 from collections import deque
+from dataclasses import replace
 
 import torch
 
@@ -23,8 +24,12 @@ def on_device(network, device, precision):
 
 
 class Tripod:
-    def __init__(self, run, model, *, search=False):
-        adapter = adapter_class(run.backend).open(run.backend, Limits(share=0.25))
+    def __init__(self, run, model, *, search=False, device=None):
+        """`device` is found again here, where fewer cards may be visible and its id another."""
+        kind, selector = adapter_class(device.backend if device else run.backend), run.backend
+        if device:
+            selector = next(each.id for each in kind.devices() if replace(each, id=device.id) == device)
+        adapter = kind.open(selector, Limits(share=0.25))
         torch.backends.cudnn.benchmark = search
         self._session = adapter.load(model)
         assert self._session.max_batch == model.max_batch, f"the device has room for only {self._session.max_batch}"

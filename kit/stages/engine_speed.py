@@ -1,5 +1,6 @@
 """Tripod's engine beside plain torch at its best, in turns."""
 
+import asyncio
 import multiprocessing
 import os
 import statistics
@@ -10,7 +11,8 @@ from functools import partial
 
 from benchmarks.timing import ratio
 from kit import contenders, networks, servers
-from kit.checks import RECORDED, Check, Finding
+from kit.checks import RECORDED, Check, Finding, NotRun
+from tripod.devices.inventory import discover
 from tripod_backends.tolerance import relative_difference, tolerance
 
 _PEER = "plain torch"
@@ -20,25 +22,44 @@ def checks(run):
     for name, precision in [("resnet", "fp16"), ("resnet", "fp32"), ("vit", "fp16")]:
         lacking = servers.lacking_peer(run, precision) or networks.left_out(name, run.quick)
         yield Check(f"{name} at {precision}", partial(_measure, run, name, precision), lacking)
+    yield Check("resnet on OpenCL beside cuDNN at fp32", partial(_beside_cudnn, run), run.problem)
+
+
+def both_drivers(card, devices):
+    """The card as CUDA and as OpenCL list it."""
+    same = [each for each in devices if card.pci_address and each.pci_address == card.pci_address and not each.problem]
+    found = {each.backend: each for each in [*reversed(same), card]}
+    if not {"cuda", "opencl"} <= found.keys():
+        raise NotRun(f"{card.name} is not offered by both CUDA and OpenCL")
+    return found["cuda"], found["opencl"]
+
+
+def _beside_cudnn(run):
+    if run.backend == "cpu":
+        raise NotRun("needs a card that both CUDA and OpenCL offer")
+    cuda, opencl = both_drivers(servers.card(run), asyncio.run(discover(["cuda", "opencl"])).devices)
+    return compare(run, "resnet", "fp32", "cuda", {"CUDA_VISIBLE_DEVICES": cuda.uuid}, {"Tripod": {"device": opencl}})
 
 
 def _measure(run, name, precision):
-    device, on_card = run.backend, run.backend == "cuda"
+    ways = {"Tripod": {}} | ({"Tripod with cudnn.benchmark": {"search": True}} if run.backend == "cuda" else {})
+    return compare(run, name, precision, run.backend, servers.only_card(run), ways)
+
+
+def compare(run, name, precision, device, environment, ways):
+    """Plain torch runs on `device`. `ways` has the options of each of Tripod's entrants."""
+    on_card = device == "cuda"
     sizes, (rounds, seconds) = (
         (1, 16, 64) if on_card and not run.quick else (1, 8),
         (2, 0.05) if run.quick else (7, 0.3),
     )
     model = replace(networks.model(name, run.work, run.quick), precision=precision, max_batch=max(sizes))
-    entrants = {
-        "Tripod": ("Tripod", run, model, {}),
-        _PEER: ("PlainTorch", run, model, {"device": device, "graphs": on_card}),
-    }
-    if on_card:
-        entrants["Tripod with cudnn.benchmark"] = "Tripod", run, model, {"search": True}
+    entrants = {label: ("Tripod", run, model, options) for label, options in ways.items()}
+    entrants[_PEER] = "PlainTorch", run, model, {"device": device, "graphs": on_card}
     with ExitStack() as stack:
         pools, notes = {}, {}
         for label, entry in entrants.items():  # One at a time, since Tripod times its engines as it loads.
-            start = partial(_set_environment, servers.only_card(run))
+            start = partial(_set_environment, environment)
             pools[label] = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), start))
             notes[label] = pools[label].submit(contenders.enter, *entry).result()
         rows = [_at_size(pools, images, precision, rounds, seconds) for images in sizes]

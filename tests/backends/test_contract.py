@@ -31,7 +31,7 @@ CASES = [
 
 
 @pytest.fixture(params=CASES)
-def case(request, monkeypatch):
+def case(request, monkeypatch, tmp_path):
     selector, source, *more = request.param.split()
     backend = selector.partition(":")[0]
     if "fake" in more:
@@ -42,6 +42,7 @@ def case(request, monkeypatch):
             import_module("torch")  # Else the adapter takes this for a worker, and hides the other cards.
     if backend == "opencl":
         monkeypatch.setenv("TRIPOD_OPENCL_KERNELS", more[0] if more else "auto")
+        monkeypatch.setenv("TRIPOD_CACHE_DIR", str(tmp_path / "cache"))  # A GPU is tuned as a model loads.
     # Built-in adapters are imported by name, so that the suite also runs from a checkout that is not installed.
     kind = (
         getattr(import_module(f"tripod_backends.{backend}.adapter"), BUILT_IN[backend])

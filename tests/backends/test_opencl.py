@@ -1,8 +1,4 @@
-import os
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -29,13 +25,13 @@ def open_adapter(memory_bytes=None):
 
 
 def assert_matches(runtime, nodes, shape, constants, rng, **options):
-    from tests.support.opencl import run
+    from tests.support.opencl import kernels, run
 
     proto = graph(nodes, {"x": list(shape)}, {"y": None}, constants)
     items = rng.standard_normal((3, *shape), np.float32)
-    found, kernels = run(runtime, proto, items, **options)
+    found, launches = run(runtime, proto, items, **options)
     assert relative_difference(found, reference(proto, items)) < 1e-4
-    return kernels
+    return kernels(launches)
 
 
 @pytest.mark.parametrize("family", ["vector", "tiled"])
@@ -66,7 +62,7 @@ def test_random_winograd_with_a_residual(runtime, family, size, seed):
     nodes = [node("Conv", "x w", "c", pads=[1] * 4), node("Add", "c x", "d"), node("Relu", "d", "y")]
     constants = {"w": rng.standard_normal((channels, channels, 3, 3), np.float32)}
     shape = (1, channels, *rng.integers(3, 18, 2).tolist())
-    kernels = assert_matches(runtime, nodes, shape, constants, rng, family=family, winograd=size, channels_last=True)
+    kernels = assert_matches(runtime, nodes, shape, constants, rng, family=family, side=size, channels_last=True)
     assert any("winograd" in name for name in kernels)
 
 
@@ -131,7 +127,7 @@ def test_random_attention(runtime, family, seed):
     ]
     constants = {"w": rng.standard_normal((width, width), np.float32) / width}
     kernels = assert_matches(runtime, nodes, (1, heads, tokens, width), constants, rng, family=family)
-    assert any(family in name for name in kernels)
+    assert ("product_vector" in kernels) == (family == "vector")
 
 
 def test_every_unsupported_node_is_named(tmp_path):
@@ -180,22 +176,4 @@ def test_memory_pressure_costs_batch_then_winograd_then_the_model(tmp_path):
             assert relative_difference(session.run(pixels), expected) < 1e-3
             used.append(adapter.memory().used_bytes)
             sizes.append(session.max_batch)
-    if adapter.runtime.traits.is_cpu:  # Only there do the rules choose Winograd.
-        assert sizes[:2] == [2, 1] and len(sizes) > 2
-
-
-def every_kernel(tmp_path, *prefix, **environment):
-    command = [*prefix, sys.executable, "-m", "tests.support.every_kernel", tmp_path / "graph.onnx"]
-    root = Path(__file__).parents[2]
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, [root, root / "backends"])), **environment}
-    done = subprocess.run(command, capture_output=True, text=True, env=environment)
-    assert done.returncode == 0, done.stderr[-3000:]
-    return done.stdout
-
-
-@pytest.mark.needs("oclgrind")
-def test_oclgrind_finds_no_race_and_no_bad_access(tmp_path):
-    log = tmp_path / "log"
-    checks = ["--data-races", "--uninitialized", "--local-mem-size", "16384", "--log", log]
-    assert every_kernel(tmp_path, "oclgrind", *checks).split() == ["Oclgrind", "Simulator", "16384"]
-    assert log.read_text()[:3000] == ""
+    assert sizes[:2] == [2, 1] and len(sizes) > 2

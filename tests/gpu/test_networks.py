@@ -35,9 +35,11 @@ CASES = [
 
 
 @pytest.fixture(scope="module")
-def adapter():
-    opened = adapter_class(BACKEND).open(DEVICE, Limits())
-    yield opened
+def adapter(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRIPOD_CACHE_DIR", str(tmp_path_factory.mktemp("tuning")))  # OpenCL tunes as a model loads.
+        opened = adapter_class(BACKEND).open(DEVICE, Limits())
+        yield opened
     opened.close()
 
 

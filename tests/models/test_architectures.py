@@ -90,9 +90,20 @@ def test_torch_matches_onnx_runtime(case):
 def test_opencl_matches_onnx_runtime(case, family, monkeypatch):
     model, pixels, expected = case
     monkeypatch.setenv("TRIPOD_OPENCL_KERNELS", family)
+    monkeypatch.setenv("TRIPOD_OPENCL_TUNE_SECONDS", "0")
     session = adapter_class("opencl").open("opencl", Limits()).load(replace(model, max_batch=8))
     for images in (1, 3, 8):
         assert relative_difference(session.run(pixels[-images:]), expected[-images:]) < 1e-3
+    session.close()
+
+
+@slow
+@needs("opencl")
+def test_opencl_keeps_the_answers_at_fp16(case, monkeypatch):
+    model, pixels, expected = case
+    monkeypatch.setenv("TRIPOD_OPENCL_TUNE_SECONDS", "0")
+    session = adapter_class("opencl").open("opencl", Limits()).load(replace(model, max_batch=3, precision="fp16"))
+    assert relative_difference(session.run(pixels[:3]), expected[:3]) < tolerance("fp16")
     session.close()
 
 

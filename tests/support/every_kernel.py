@@ -1,17 +1,20 @@
 """Small graphs that between them launch every kernel. Run as a module, it checks them on the first OpenCL device."""
 
+import itertools
 import re
+import subprocess
 import sys
 from importlib.resources import files
 
 import numpy as np
 import pyopencl as cl
 
-from tests.support import opencl
+from tests.support import every_tile, opencl
 from tests.support.graphs import graph, node, reference
 from tripod_backends import ImageInput, Limits, Model
+from tripod_backends.opencl import runtime
 from tripod_backends.opencl.adapter import OpenClAdapter
-from tripod_backends.tolerance import relative_difference
+from tripod_backends.tolerance import relative_difference, tolerance
 
 SHAPE = (1, 3, 7, 6)
 
@@ -28,9 +31,11 @@ def network():
         "w4": (10, 9, 1, 1),
         "w5": (10, 5),
         "gain": (10,),
+        "gains": (120,),
     }
     constants = {name: rng.standard_normal(shape, np.float32) / 3 for name, shape in shapes.items()}
     constants |= {"tokens": np.array([1, 10, -1]), "pads": np.array([0, 0, 1, 0, 0, 0, 0, 1])}
+    constants["long"] = np.array([1, 1, 120])
     nodes = [
         node("Conv", "x w1", "a", pads=[1] * 4),
         node("Conv", "a w2", "b", pads=[1] * 4),
@@ -56,9 +61,12 @@ def network():
         node("Softmax", "p", "q"),
         node("MatMul", "q o", "r"),
         node("Concat", "r o", "s", axis=1),
-        node("MatMul", "s w5", "y"),
+        node("MatMul", "s w5", "t"),
+        node("Reshape", "t long", "u"),
+        node("LayerNormalization", "u gains", "v"),
+        node("LogSoftmax", "v", "y"),
     ]
-    return graph(nodes, {"x": list(SHAPE)}, {"y": [1, 24, 5]}, constants)
+    return graph(nodes, {"x": list(SHAPE)}, {"y": [1, 1, 120]}, constants)
 
 
 def all_kernels():
@@ -66,14 +74,14 @@ def all_kernels():
     return {name for path in sources for name in re.findall(r"kernel[^;{]*?void\s+(\w+)", path.read_text())}
 
 
-def keep_shadows_true(runtime):
+def keep_shadows_true(opened):
     """Oclgrind cuts its record of what is initialised to the length of a host's write, and keeps it after a release.
 
     So buffers are kept, and uploads go through a kernel.
     """
-    allocate, copy, kept = runtime.allocate, cl.enqueue_copy, []
+    allocate, copy, kept = opened.allocate, cl.enqueue_copy, []
     source = "kernel void fill(global uchar *to, global uchar *from, int n) { while (n--) to[n] = from[n]; }"
-    fill = cl.Kernel(cl.Program(runtime.context, source).build(), "fill")
+    fill = cl.Kernel(cl.Program(opened.context, source).build(), "fill")
 
     def allocate_for_good(size_bytes):
         buffer = allocate(size_bytes)
@@ -81,33 +89,69 @@ def keep_shadows_true(runtime):
         return buffer
 
     def copy_by_kernel(queue, to, values, **options):
-        if not isinstance(to, cl.Buffer) or values.nbytes == to.size:
+        if not (isinstance(to, cl.Buffer) and isinstance(values, np.ndarray)) or values.nbytes == to.size:
             return copy(queue, to, values, **options)
         kept.append(allocate(values.nbytes))
         copy(queue, kept[-1], values)
         return fill(queue, (1,), None, to, kept[-1], np.int32(values.nbytes))
 
-    runtime.allocate, cl.enqueue_copy = allocate_for_good, copy_by_kernel
+    opened.allocate, cl.enqueue_copy = allocate_for_good, copy_by_kernel
 
 
-def main(path):
-    adapter, proto = OpenClAdapter.open("opencl", Limits()), network()
-    print(adapter.device.name, adapter.runtime.traits.local_bytes)
-    keep_shadows_true(adapter.runtime)
+def optimise_gpu_products():
+    """Unoptimised, a large tile takes Oclgrind minutes. These passes emit nothing that it cannot run."""
+    built = runtime.built
+    passes = "cgscc(inline),function(sroa,loop-rotate,loop-unroll,sroa,early-cse,instsimplify,simplifycfg),globaldce"
+    command = ["opt-14", f"-passes={passes}", "-inline-threshold=100000", "-use-noalias-intrinsic-during-inlining=0"]
+
+    def optimised(context, source, options):
+        program = built(context, source, options)
+        if "tiles.cl" not in source:
+            return program
+        text = subprocess.check_output(["llvm-dis-14"], input=program.binaries[0])
+        binary = subprocess.check_output(command, input=re.sub(rb" (optnone|noinline)\b", b"", text))
+        return cl.Program(context, context.devices, [binary]).build(["-cl-opt-disable"])
+
+    runtime.built = optimised
+
+
+def check_every_kernel(adapter, path):
+    proto, launched = network(), {"probe"}
     items = np.random.default_rng(1).standard_normal((2, *SHAPE), np.float32)
-    expected, launched = reference(proto, items), {"probe"}
-    for family, winograd in [("vector", 0), ("tiled", 0), ("vector", 4), ("tiled", 2)]:
-        found, kernels = opencl.run(adapter.runtime, proto, items, family, winograd, channels_last=True, sparse=3)
-        assert relative_difference(found, expected) < 1e-3, (family, winograd)
-        launched |= kernels
+    expected = reference(proto, items)
+    for family, side in [("vector", 0), ("tiled", 0), ("vector", 4), ("tiled", 2), ("tiled", 4)]:
+        found, launches = opencl.run(adapter.runtime, proto, items, family, channels_last=True, side=side, sparse=3)
+        assert relative_difference(found, expected) < 1e-3, (family, side)
+        launched |= opencl.kernels(launches)
+    for family in ("vector", "tiled"):
+        found, _ = opencl.run(adapter.runtime, proto, items, family, channels_last=True, half=True)
+        assert relative_difference(found, expected) < tolerance("fp16"), family
+    for tile, kind in zip(every_tile.ONE_OF_EACH, itertools.cycle(every_tile.KINDS)):
+        launched |= opencl.kernels(every_tile.check(adapter.runtime, tile, kind))
     with open(path, "wb") as file:
         file.write(proto.SerializeToString())
     image = ImageInput(name="x", height=7, width=6, scale=(0.01,), bias=(-1,), bgr=True)
-    session = adapter.load(Model(name="pixels", input=image, outputs=120, onnx_path=path, fixed_batch=1, max_batch=2))
+    outputs = expected.shape[1]
+    session = adapter.load(
+        Model(name="pixels", input=image, outputs=outputs, onnx_path=path, fixed_batch=1, max_batch=2)
+    )
     pixels = image.sample(2)
     assert relative_difference(session.run(pixels), reference(proto, image.tensor(pixels)[:, None])) < 1e-3
     assert all_kernels() - launched == {"normalise"}, all_kernels() - launched
 
 
+def main(path=None):
+    """Without a path for its model, it checks every tile instead."""
+    adapter = OpenClAdapter.open("opencl", Limits())
+    print(adapter.device.name, adapter.runtime.traits.local_bytes)
+    keep_shadows_true(adapter.runtime)
+    optimise_gpu_products()
+    if path:
+        check_every_kernel(adapter, path)
+    else:
+        for tile, kind in itertools.product(every_tile.TILES, every_tile.KINDS):
+            every_tile.check(adapter.runtime, tile, kind)
+
+
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -1,18 +1,27 @@
 """Runs any graph on OpenCL, with guard regions round every buffer."""
 
+import copy
+from dataclasses import dataclass, replace
+
 import numpy as np
 import pyopencl as cl
 
 from tripod_backends.budget import Budget
+from tripod_backends.graph.halving import halved
 from tripod_backends.graph.lowering import lower
+from tripod_backends.graph.quantised import spell_out
 from tripod_backends.graph.static import specialise
-from tripod_backends.opencl.compiler import compile_program
+from tripod_backends.graph.steps import Conv
 from tripod_backends.opencl.discovery import inventory
+from tripod_backends.opencl.executable import Executable
 from tripod_backends.opencl.runtime import Runtime
-from tripod_backends.opencl.schedule import Policy
-from tripod_backends.opencl.variants import SparseTile, variants_for
+from tripod_backends.opencl.schedule import Policy, schedule
+from tripod_backends.opencl.tiles import GroupTile
+from tripod_backends.opencl.variants import SparseTile, Variant, takes_dots
+from tripod_backends.opencl.vendors import traits_of
 
-GUARD = np.full(1024, np.nan, np.float32)
+# These bytes are a NaN both as floats and as halves.
+GUARD = np.full(4096, 255, np.uint8)
 
 
 class Guarded(Runtime):
@@ -24,7 +33,7 @@ class Guarded(Runtime):
         self._queue = cl.CommandQueue(self.context)
 
     def allocate(self, size_bytes):
-        filling = np.full(size_bytes // 4 + 2 * len(GUARD), np.nan, np.float32)
+        filling = np.full(size_bytes + 2 * len(GUARD), 255, np.uint8)
         self.wholes.append(
             cl.Buffer(self.context, cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, hostbuf=filling)
         )
@@ -33,31 +42,64 @@ class Guarded(Runtime):
     def check_guards(self):
         while self.wholes:
             whole = self.wholes.pop()
-            content = np.empty(whole.size // 4, np.float32)
+            content = np.empty(whole.size, np.uint8)
             cl.enqueue_copy(self._queue, content, whole)
             assert content[: len(GUARD)].tobytes() == content[-len(GUARD) :].tobytes() == GUARD.tobytes()
 
 
-def run(runtime, proto, items, family="vector", winograd=0, channels_last=False, sparse=None):
-    """`items` is a stack of the graph's inputs. Returns the outputs, flattened, and the kernels that ran.
+@dataclass(frozen=True, kw_only=True)
+class Forced(Policy):
+    """Takes the wished variant wherever a layer can.
 
-    `sparse` is the number of vectors in the sparse tile, for the layers that can have one.
+    `side` is Winograd's, `sparse` the number of vectors in the sparse tile, and `split` divides the sum of `tile`.
     """
 
-    class Forced(Policy):
-        def choose(self, step, batch):
-            offered = variants_for(step, self.traits, self.family, batch)
-            wanted = [each for each in offered if isinstance(each.tile, SparseTile) and each.tile.vectors == sparse]
-            wanted += [each for each in offered if each.winograd == winograd]
-            return next((each for each in wanted if each.tile not in self.refused), None) or super().choose(step, batch)
+    side: int = 0
+    sparse: int | None = None
+    tile: GroupTile | None = None
+    split: bool = False
 
+    def batches(self, max_items):
+        return [max_items]
+
+    def choose(self, step, batch):
+        if self.tile:
+            steps = step.weights[0].size if isinstance(step, Conv) else step.x.shape[2]
+            slices = -(-steps // (self.tile.slice * (4 if takes_dots(step, self.traits) else 1)))
+            divisors = (parts for parts in range(2, slices + 1) if slices % parts == 0)
+            return Variant(self.tile, parts=next(divisors, 1) if self.split else 1)
+        offered = self.allowed(step, batch)
+        wanted = [each for each in offered if isinstance(each.tile, SparseTile) and each.tile.vectors == self.sparse]
+        return next(iter([*wanted, *(each for each in offered if each.winograd == self.side), *offered]))
+
+
+def run(runtime, proto, items, family="vector", channels_last=False, half=False, traits=None, **wishes):
+    """`items` is a stack of the graph's inputs. Returns the outputs, flattened, and the launches that made them.
+
+    `traits` changes the device's, and `wishes` are `Forced`'s. Only the largest plan is built.
+    """
+    spell_out(proto := copy.deepcopy(proto))
     program = lower(specialise(proto, items.shape[1:]), (0, 2, 3, 1) if channels_last else None)
-    policy = Forced(traits=runtime.traits, family=family)
-    compiled = compile_program(runtime, "test", program, policy, max_items=len(items))
+    policy = Forced(traits=replace(runtime.traits, **traits or {}), family=family, **wishes)
+    planned = schedule(halved(program) if half else program, policy, None, len(items))
+    executable = Executable(runtime, "test", planned, len(items))
     try:
-        output = compiled.executable.run(np.moveaxis(items, 2, -1) if channels_last else items, len(items))
+        output = executable.run(np.moveaxis(items, 2, -1) if channels_last else items, len(items))
         if isinstance(runtime, Guarded):
             runtime.check_guards()
     finally:
-        compiled.executable.close()
-    return output, {launch.kernel for launch in compiled.schedule.launches}
+        executable.close()
+    return output, planned.launches
+
+
+def kernels(launches):
+    return {launch.kernel for launch in launches}
+
+
+def pose_as_gpu(monkeypatch, **changes):
+    """The host's code for GPUs then runs, on the real driver."""
+
+    def posing(device):
+        return replace(traits_of(device), **{"is_cpu": False, "vector_width": 4, **changes})
+
+    monkeypatch.setattr("tripod_backends.opencl.runtime.traits_of", posing)

@@ -35,8 +35,8 @@ class Runtime:
         options = build_options(defines)
         key = (file, *options)
         if key not in self._programs:
-            if self.device.platform.name == "Oclgrind":  # It cannot run its own optimiser's `freeze` instruction.
-                options.append("-cl-opt-disable")
+            if self.device.platform.name == "Oclgrind":  # It cannot run all that its own optimiser and inliner emit.
+                options += ["-cl-opt-disable", "-DINLINE=static"]
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", cl.CompilerWarning)  # Some drivers write a log for every good build.
                 self._programs[key] = built(self.context, kernel_source(file), options)

@@ -6,10 +6,11 @@ from typing import Literal
 from tripod_backends.opencl.launch import Traits, ceil_div
 
 # Costs are in the time that one compute unit takes for one multiply-add. They are estimates, which tuning corrects.
-_GLOBAL_LOAD = 24
+_PARTIAL_SUM = 64
+_GLOBAL_LOAD = 16
 _CACHED_LOAD = 4
 _LOCAL_LOAD = 1.5
-_LAUNCH = 300_000
+_LAUNCH = 400_000
 # A compute unit hides its waits only with this many work-items.
 _BUSY_WORK_ITEMS = 256
 # A product with more multiply-adds than this must give every compute unit a work-group.
@@ -60,16 +61,17 @@ TILED = (
     GroupTile("tiled", 8, 8, 4, 1, 16),
     GroupTile("tiled", 4, 16, 4, 1, 16),
 )
-# A sub-group is as wide as the hardware, which leaves each work-item 128 registers. Halves take twice the width.
+# A sub-group is as wide as the hardware, which leaves each work-item 128 registers; 64 sums would sometimes spill.
 SHUFFLED = {
-    width: (
-        GroupTile("shuffled", 8, width, 16, 1, 4),
-        GroupTile("shuffled", 2, width, 16, 1, 4),
-        GroupTile("shuffled", 4, width, 8, 1, 8),
-        GroupTile("shuffled", 1, width, 8, 1, 8),
-    )
-    for width in (8, 16)
+    8: (
+        GroupTile("shuffled", 8, 8, 12, 1, 8),
+        GroupTile("shuffled", 4, 8, 12, 1, 8),
+        GroupTile("shuffled", 4, 8, 8, 1, 8),
+        GroupTile("shuffled", 1, 8, 8, 1, 8),
+    ),
+    16: (GroupTile("shuffled", 8, 16, 8, 1, 8), GroupTile("shuffled", 2, 16, 8, 1, 8)),
 }
+# Halves take twice the width.
 SHUFFLED_HALVES = (GroupTile("shuffled", 8, 16, 4, 1, 16), GroupTile("shuffled", 2, 16, 4, 1, 16))
 DIRECT = (
     GroupTile("direct", 8, 8, 4, 2, 4),
@@ -147,5 +149,5 @@ def _cost(work: Work, tile: GroupTile, parts: int, traits: Traits) -> float:
     idle = max(1, _BUSY_WORK_ITEMS / (each_unit * tile.work_items)) ** 0.5
     narrow = 1 if tile.kernel == "shuffled" else max(1, 64 / tile.work_items) * (1.4 if traits.sub_groups else 1)
     results = work.items * work.groups * work.rows * work.columns
-    joining = _LAUNCH + 2 * _GLOBAL_LOAD * parts * results / traits.compute_units if parts > 1 else 0
+    joining = _LAUNCH + _PARTIAL_SUM * parts * results / traits.compute_units if parts > 1 else 0
     return float(each_unit * steps * step * idle * narrow + joining)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from tripod_backends.graph.ir import Node, Shape
+from tripod_backends.graph.lowering import reductions
 from tripod_backends.graph.lowering.builder import Builder, Rule, Unsupported
 from tripod_backends.graph.quantised import signed_zero
 from tripod_backends.graph.views import Storage, View
@@ -24,15 +25,19 @@ def _quantise(builder: Builder, node: Node, shape: Shape) -> View:
     if (x.storage.element, x.scale, x.zero) != ("int8", scale, zero):
         if not _is_only_rounded(builder, node.inputs[0]):
             x = builder.copy(x, x.order)
-        rounded = Storage(x.storage.size, element="int8")
-        builder.steps = [
-            replace(step, y=replace(step.y, storage=rounded, scale=scale, zero=zero))
-            if step.y.storage is x.storage
-            else step
-            for step in builder.steps
-        ]
-        x = replace(x, storage=rounded)
+        x = _written_as_bytes(builder, x, scale, zero)
     return replace(x, scale=1.0, zero=signed_zero(0, dtype))
+
+
+def _written_as_bytes(builder: Builder, view: View, scale: float, zero: int) -> View:
+    rounded = Storage(view.storage.size, element="int8")
+    builder.steps = [
+        replace(step, y=replace(step.y, storage=rounded, scale=scale, zero=zero))
+        if step.y.storage is view.storage
+        else step
+        for step in builder.steps
+    ]
+    return replace(view, storage=rounded, scale=scale, zero=zero)
 
 
 def _is_only_rounded(builder: Builder, name: str) -> bool:
@@ -52,4 +57,11 @@ def _dequantise(builder: Builder, node: Node, shape: Shape) -> View:
     return replace(x, scale=scale, zero=x.zero + zero)
 
 
-RULES: dict[str, Rule] = {"DequantizeLinear": _dequantise, "QuantizeLinear": _quantise}
+def _max_pool(builder: Builder, node: Node, shape: Shape) -> View:
+    """The largest of some bytes is a byte."""
+    y = reductions.RULES["MaxPool"](builder, node, shape)
+    dtype = builder.graph.dtypes[node.outputs[0]].name
+    return _written_as_bytes(builder, y, 1.0, signed_zero(0, dtype)) if dtype in ("int8", "uint8") else y
+
+
+RULES: dict[str, Rule] = {"MaxPool": _max_pool, "DequantizeLinear": _dequantise, "QuantizeLinear": _quantise}

@@ -13,7 +13,9 @@
 #define JOIN(a, b) JOIN_(a, b)
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 #define UNROLL _Pragma("unroll")
+#ifndef INLINE
 #define INLINE static inline __attribute__((always_inline))
+#endif
 
 /* Not the built-in min and max, which some CPU drivers leave as calls. */
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
@@ -29,6 +31,7 @@
 /* The names that OpenCL C lacks for a width of one. */
 #define float1 float
 #define char1 char
+#define as_int1 as_int
 #define convert_float1 convert_float
 #define convert_char1 convert_char
 #define vload1(offset, from) ((from)[offset])
@@ -60,8 +63,20 @@ typedef JOIN(float, WIDTH) vec;
 #define GET_float(n, from) GET(float, n, from)
 #define PUT_float(n, value, to, scale, zero) PUT(float, n, value, to)
 #define GET_char(n, from) convert_float##n(GET(char, n, from))
-#define PUT_char(n, value, to, scale, zero) \
-    PUT(char, n, convert_char##n(clamp(rint((value) * (1.0f / scale)) + zero, -128.0f, 127.0f)), to)
+#define PUT_char(n, value, to, scale, zero) PUT(char, n, bytes_of##n(value, 1.0f / scale, zero), to)
+
+/* Adding 1.5 * 2^23 rounds to even, and leaves the integer in the low bits. CPU drivers' rint() is far slower. */
+#define DEFINE_BYTES_OF(n) \
+    INLINE char##n bytes_of##n(float##n x, float factor, float zero) \
+    { \
+        x = MIN(MAX(x * factor, (float##n)(-128.0f - zero)), (float##n)(127.0f - zero)); \
+        return convert_char##n(as_int##n(x + 12582912.0f) - (as_int(12582912.0f) - (int)zero)); \
+    }
+#define FOR_WIDTH(define, n) define(n)
+DEFINE_BYTES_OF(1)
+#if WIDTH > 1
+FOR_WIDTH(DEFINE_BYTES_OF, WIDTH)
+#endif
 
 #define DECODED(T, value) (T##_SCALE == 1 && T##_ZERO == 0 ? (value) : ((value) - T##_ZERO) * T##_SCALE)
 #define READ_SOME(n, T, from) DECODED(T, JOIN(GET_, T##_TYPE)(n, from))

@@ -14,6 +14,25 @@
 
 #if SUB_GROUPS
 #pragma OPENCL EXTENSION cl_intel_subgroups : enable
+typedef const unit4 *Quads;
+#define FROM_QUAD(quads, at, i) sub_group_broadcast(component(quads[(at) / LANES_ACROSS], i), (at) % LANES_ACROSS)
+#else
+typedef local const unit4 *Quads;
+#define FROM_QUAD(quads, at, i) component(quads[at], i)
+#endif
+
+INLINE void multiply_step(Sums *sums, Quads quads, global const BITS(W) *w, Tile tile, uint first, int s, uint across)
+{
+    unit4 weights[VECTORS];
+    EACH_VECTOR(v) {
+        const BITS4(W) bits = fetch_w(w, tile, first + s, (v * LANES_ACROSS + across) * 4);
+        weights[v] = UNITS(W, bits);
+    }
+    EACH_ROW(r)
+        accumulate(sums, r, FROM_QUAD(quads, r * X_QUADS + s / 4, s % 4), weights);
+}
+
+#if SUB_GROUPS
 __attribute__((intel_reqd_sub_group_size(LANES_ACROSS)))
 #endif
 kernel __attribute__((reqd_work_group_size(LANES, 1, 1))) void product_shuffled(PRODUCT_ARGUMENTS)
@@ -35,28 +54,19 @@ kernel __attribute__((reqd_work_group_size(LANES, 1, 1))) void product_shuffled(
         unit4 own[X_LOADS];
         EACH_LOAD(i)
             own[i] = units_of(fetch_x(x, corners[i], first, across % X_QUADS * 4));
-#if !SUB_GROUPS
+#if SUB_GROUPS
+        const Quads quads = own;
+#else
+        const Quads quads = shared[down];
         barrier(CLK_LOCAL_MEM_FENCE);
         EACH_LOAD(i)
             shared[down][i * LANES_ACROSS + across] = own[i];
         barrier(CLK_LOCAL_MEM_FENCE);
 #endif
-        UNROLL for (int s = 0; s < SLICE; s++) {
-            unit4 weights[VECTORS];
-            EACH_VECTOR(v) {
-                const BITS4(W) bits = fetch_w(w, tile, first + s, (v * LANES_ACROSS + across) * 4);
-                weights[v] = UNITS(W, bits);
-            }
-            EACH_ROW(r) {
-                const int quad = r * X_QUADS + s / 4;
-#if SUB_GROUPS
-                const unit value = sub_group_broadcast(component(own[quad / LANES_ACROSS], s % 4), quad % LANES_ACROSS);
-#else
-                const unit value = component(shared[down][quad], s % 4);
-#endif
-                accumulate(&sums, r, value, weights);
-            }
-        }
+        /* Intel's compiler would not unroll a loop this long, and would then keep the quads in memory. */
+#define STEP(s) multiply_step(&sums, quads, w, tile, first, s, across);
+#define FOUR_STEPS(s) if (s < SLICE) { STEP(s) STEP(s + 1) STEP(s + 2) STEP(s + 3) }
+        FOUR_STEPS(0) FOUR_STEPS(4) FOUR_STEPS(8) FOUR_STEPS(12)
         settle(&sums, STEPS_AFTER(first, tile));
     }
     store(&sums, tile, down, across, bias, residual, y, items);
