@@ -79,7 +79,7 @@ def test_intels_runtime_keeps_the_contract(intel):
 @slow
 def test_intels_runtime_runs_real_sub_groups_halves_and_dot_products(intel):
     assert all(fact in described(**intel) for fact in ("sub_groups='intel'", "half_arithmetic=True", "dot='khronos'"))
-    passed(f"{__file__}::test_every_tile_stays_between_the_guards", **intel)
+    python("-m", "tests.support.every_tile", **intel)
 
 
 @slow

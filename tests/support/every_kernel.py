@@ -115,33 +115,32 @@ def optimise_gpu_products():
     runtime.built = optimised
 
 
+def check_network(opened, family, **options):
+    proto, items = network(), np.random.default_rng(1).standard_normal((2, *SHAPE), np.float32)
+    # A simulator takes as long for an idle work-item as for a busy one.
+    found, launches = opencl.run(opened, proto, items, family, channels_last=True, traits={"work_items": 8}, **options)
+    allowed = tolerance("fp16") if options.get("half") else 1e-3
+    assert relative_difference(found, reference(proto, items)) < allowed, (family, options)
+    return opencl.kernels(launches)
+
+
 def check_every_kernel(adapter, path):
     proto, launched = network(), {"probe"}
-    items = np.random.default_rng(1).standard_normal((2, *SHAPE), np.float32)
-    expected = reference(proto, items)
-    for family, side in [("vector", 0), ("tiled", 0), ("vector", 4), ("tiled", 2), ("tiled", 4)]:
-        found, launches = opencl.run(adapter.runtime, proto, items, family, channels_last=True, side=side, sparse=3)
-        assert relative_difference(found, expected) < 1e-3, (family, side)
-        launched |= opencl.kernels(launches)
-    for family in ("vector", "tiled"):
-        found, _ = opencl.run(adapter.runtime, proto, items, family, channels_last=True, half=True)
-        assert relative_difference(found, expected) < tolerance("fp16"), family
-    for tile, kind in zip(every_tile.ONE_OF_EACH, itertools.cycle(every_tile.KINDS)):
+    for family, side in [("vector", 0), ("vector", 4), ("tiled", 2)]:
+        launched |= check_network(adapter.runtime, family, side=side, sparse=3)
+    for tile, kind in every_tile.IN_MINIATURE:
         launched |= opencl.kernels(every_tile.check(adapter.runtime, tile, kind))
     with open(path, "wb") as file:
         file.write(proto.SerializeToString())
     image = ImageInput(name="x", height=7, width=6, scale=(0.01,), bias=(-1,), bgr=True)
-    outputs = expected.shape[1]
-    session = adapter.load(
-        Model(name="pixels", input=image, outputs=outputs, onnx_path=path, fixed_batch=1, max_batch=2)
-    )
+    session = adapter.load(Model(name="pixels", input=image, outputs=120, onnx_path=path, fixed_batch=1, max_batch=2))
     pixels = image.sample(2)
     assert relative_difference(session.run(pixels), reference(proto, image.tensor(pixels)[:, None])) < 1e-3
     assert all_kernels() - launched == {"normalise"}, all_kernels() - launched
 
 
 def main(path=None):
-    """Without a path for its model, it checks every tile instead."""
+    """Without a path for its model, it checks every tile and number format instead."""
     adapter = OpenClAdapter.open("opencl", Limits())
     print(adapter.device.name, adapter.runtime.traits.local_bytes)
     keep_shadows_true(adapter.runtime)
@@ -149,6 +148,9 @@ def main(path=None):
     if path:
         check_every_kernel(adapter, path)
     else:
+        check_network(adapter.runtime, "tiled", side=4)
+        for family in ("vector", "tiled"):
+            check_network(adapter.runtime, family, half=True)
         for tile, kind in itertools.product(every_tile.TILES, every_tile.KINDS):
             every_tile.check(adapter.runtime, tile, kind)
 

@@ -16,7 +16,7 @@ TILES = [
     tiles.MATRIX_VECTOR,
     tiles.SMALLEST,
 ]
-ONE_OF_EACH = [tiles.TILED[-1], tiles.SHUFFLED[8][-1], tiles.DIRECT[-1], tiles.TILED[-2]]
+IN_MINIATURE = [(tiles.GroupTile("tiled", 2, 4, 4, 1, 4), "dots"), (tiles.SHUFFLED[8][-1], "fp16")]
 KINDS = ["fp32", "fp16", "int8", "dots"]
 SHAPE = (1, 16, 3, 4)
 
@@ -58,3 +58,14 @@ def check(runtime, tile, kind):
     wanted = {"fp32": "float", "fp16": "half", "int8": "char", "dots": "int"}[kind]
     assert [each.defines["W_TYPE"] for each in launches if each.flops][:2] == [wanted] * 2
     return launches
+
+
+if __name__ == "__main__":  # For Intel's CPU runtime, which takes minutes to build a large tile.
+    guarded = opencl.Guarded()
+    for case in [
+        *IN_MINIATURE[:1],
+        (tiles.SHUFFLED[8][-1], "fp32"),
+        (tiles.SHUFFLED_HALVES[-1], "fp16"),
+        (tiles.DIRECT[-1], "fp16"),
+    ]:
+        check(guarded, *case)

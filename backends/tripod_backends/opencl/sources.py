@@ -24,8 +24,10 @@ def _expanded(name: str) -> str:
 
 def build_options(defines: Defines) -> list[str]:
     named = [f"-D{key}={_literal(value)}" for key, value in sorted(defines.items())]
+    # Drivers declare the standard dot product only from OpenCL C 3.0 on.
+    language = "3.0" if defines.get("DOT") == "DOT_KHRONOS" else "1.2"
     # Arithmetic on denormals is a hundred times slower on CPUs, and dead channels are full of them.
-    return [*named, "-cl-std=CL1.2", "-cl-denorms-are-zero", "-w"]
+    return [*named, f"-cl-std=CL{language}", "-cl-denorms-are-zero", "-w"]
 
 
 def _literal(value: int | float | str) -> str:

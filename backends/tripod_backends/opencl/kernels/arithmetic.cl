@@ -39,7 +39,7 @@ typedef int unit;
 typedef int4 unit4;
 typedef int4 total4;
 #define UNITS(T, bits) (bits)
-#define PADDING as_int((char4)((char)X_ZERO))
+#define PADDING ((int)(((int)X_ZERO & 255) * 0x01010101u))
 
 INLINE int add_dot(int a, int b, int sum)
 {

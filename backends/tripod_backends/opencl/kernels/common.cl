@@ -1,4 +1,4 @@
-/* Put before every kernel. All of them are OpenCL C 1.2.
+/* Put before every kernel. All of them are OpenCL C 1.2, but for one way to take a dot product.
  *
  * Every kernel runs over a one-dimensional range that covers the whole batch, and takes the number of batch items as
  * its last argument, so one build serves every batch size. For a tensor T, T_OFFSET is where it starts in its buffer
