@@ -15,6 +15,7 @@ from urllib.parse import quote
 from pydantic import SecretStr
 
 from tripod.api.fronts import Fronts, open_fronts
+from tripod.api.systemd import Notifier
 from tripod.config import Settings
 from tripod.devices.routes import VersionRoute
 from tripod.devices.supervisor import Supervisor
@@ -65,6 +66,7 @@ async def serve(settings: Settings) -> int:
     """The exit status."""
     if key := settings.key():  # Its file is read once, so that a front started later asks for the same.
         settings = settings.model_copy(update={"api_key": SecretStr(key)})
+    systemd = Notifier()
     listener = _listen(settings)
     address, port = listener.getsockname()[:2]
     warn_if_open(address, settings)
@@ -98,6 +100,7 @@ async def serve(settings: Settings) -> int:
         await together(supervisor.start(), start_fronts())
         gc.freeze()  # What start-up made is never garbage, and walking it would pause every request.
         _greet(settings, supervisor, url)
+        systemd.tell("READY=1", f"STATUS=Serving on {url}")
         return await _until_too_long_on_fallback(settings, supervisor)
 
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -109,6 +112,7 @@ async def serve(settings: Settings) -> int:
         await asyncio.wait([running, signalled], return_when=asyncio.FIRST_COMPLETED)
         status = running.result() if running.done() else 0
         supervisor.drain()
+        systemd.tell("STOPPING=1", "STATUS=Answering the accepted requests")
         if supervisor.routes.started:
             log.info("Stopping, once accepted requests are answered")
             with suppress(TimeoutError):
