@@ -1,6 +1,8 @@
 """`/metrics`."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import get_args
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
@@ -10,11 +12,17 @@ from prometheus_client.registry import Collector
 
 from tripod.api.intake import front_of
 from tripod.api.openapi import documented
-from tripod.devices.fronts import Census
+from tripod.devices.fronts import Census, Series
+from tripod.errors import Code
 from tripod.inference.front import Front
 from tripod.inference.metrics import DECODER_RESTARTS
 
 router = APIRouter(tags=["Health, devices and models"])
+
+# `rate` sees only the change between two scrapes, so a series that began with its first burst would hide that burst.
+_NO_ERRORS: dict[Series, float] = {
+    ("tripod_errors", "tripod_errors_total", (("code", code),)): 0 for code in get_args(Code)
+}
 
 
 class Everything(Collector):
@@ -25,7 +33,7 @@ class Everything(Collector):
 
     def collect(self) -> Iterator[Metric]:
         front, census, tally = self._front, self._census, self._census.tally
-        yield from front.metrics.families(tally)
+        yield from front.metrics.families(replace(tally, counts={**_NO_ERRORS, **tally.counts}))
         yield GaugeMetricFamily("tripod_ready", "1 while /health/ready answers 200", front.is_ready)
         yield GaugeMetricFamily("tripod_admitted_requests", "Requests being worked on", front.admission.requests)
         yield GaugeMetricFamily("tripod_admitted_bytes", "Bytes that they hold", front.admission.size_bytes)
