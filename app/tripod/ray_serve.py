@@ -7,13 +7,9 @@ from typing import Any
 
 from tripod.errors import UserError
 
-# Ray's default of 5 would cap every batch at 5.
-_OPTIONS: dict[str, Any] = {
-    "name": "tripod",
-    "max_ongoing_requests": 64,
-    "health_check_period_s": 5,
-    "health_check_timeout_s": 10,
-}
+_OPTIONS: dict[str, Any] = {"name": "tripod", "health_check_period_s": 5, "health_check_timeout_s": 10}
+# By Ray's defaults a batch could not pass 5, and each proxy would queue without end what the replicas cannot take.
+_ADMISSION = {"max_ongoing_requests": 64, "max_queued_requests": 256}
 _RESOURCES = {"num_gpus": 0, "num_cpus": 1}
 _SCALING = {"min_replicas": 1, "max_replicas": 4, "target_ongoing_requests": 32}
 # Tripod restarts its own workers. Ray replaces the replica only when that has not helped.
@@ -24,7 +20,7 @@ _services: list[Any] = []
 
 
 def ray_app(args: Mapping[str, Any]) -> Any:
-    """A Serve application builder. `args` are Tripod's settings, and those named in `_RESOURCES` and `_SCALING`."""
+    """A Serve application builder. `args` are Tripod's settings, and Ray's that are named above."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")  # Takes effect if this process starts the cluster.
     try:
         from ray import serve
@@ -33,6 +29,7 @@ def ray_app(args: Mapping[str, Any]) -> Any:
     given = dict(args)
     resources = {key: float(given.pop(key, default)) for key, default in _RESOURCES.items()}
     scaling = {key: int(given.pop(key, default)) for key, default in _SCALING.items()}
+    admission = {key: int(given.pop(key, default)) for key, default in _ADMISSION.items()}
     if given.get("allow_model_control"):
         raise UserError("model control would reach one replica only; change the Serve config and deploy it again")
 
@@ -52,7 +49,7 @@ def ray_app(args: Mapping[str, Any]) -> Any:
                 raise RuntimeError(problem[1])
 
     deployment = serve.deployment(serve.ingress(build)(Replica))
-    return deployment.options(**_OPTIONS, autoscaling_config=scaling, ray_actor_options=resources).bind()
+    return deployment.options(**_OPTIONS, **admission, autoscaling_config=scaling, ray_actor_options=resources).bind()
 
 
 def _application(given: Mapping[str, Any], has_gpu: bool) -> Any:

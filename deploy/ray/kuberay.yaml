@@ -14,6 +14,7 @@ spec:
           num_gpus: 1
           num_cpus: 4
           decoders: 4
+          max_queued_requests: 256
   rayClusterConfig:
     enableInTreeAutoscaling: true
     headGroupSpec:

@@ -16,6 +16,8 @@ applications:
     deployments:
       - name: tripod
         max_ongoing_requests: 64
+        # For each proxy. Any more get 503.
+        max_queued_requests: 256
         autoscaling_config:
           min_replicas: 1
           max_replicas: 4
