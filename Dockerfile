@@ -1,6 +1,6 @@
-# docker build --target cpu|opencl|cuda -t tripod:TARGET .
+# docker build --target cpu|opencl|cuda -t tripod:VERSION-TARGET .
 # BASE is any Debian or Ubuntu image whose python3 is 3.11 or newer.
-ARG BASE=debian:bookworm-slim
+ARG BASE=debian:trixie-slim
 
 FROM ${BASE} AS runtime
 SHELL ["/bin/bash", "-o", "pipefail", "-c"]
@@ -28,11 +28,14 @@ RUN apt-get update \
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_PYTHON=/opt/tripod/bin/python PATH=$PATH:/opt/pip/bin
 WORKDIR /source
 COPY pyproject.toml constraints.txt ./
-# OPENVINO=1 adds the engine for bf16, and for faster int8, on the CPU.
+# EXTRAS=tflite,keras adds those of pyproject.toml's extras; gRPC is always there. OPENVINO=1 is the same as EXTRAS=openvino.
+ARG EXTRAS=""
 ARG OPENVINO=0
-RUN python3 -c "import tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
-open('base.txt', 'w').write('\n'.join(p['dependencies'] + p['optional-dependencies']['grpc'] + p['optional-dependencies']['openvino'] * ('$OPENVINO' == '1'))); \
-open('cuda.txt', 'w').write('\n'.join(p['optional-dependencies']['torch'] + p['optional-dependencies']['cuda'][1:]))"
+RUN python3 -c "import sys, tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['project']; extras = p['optional-dependencies']; \
+wanted = ['grpc', *sys.argv[1].replace(',', ' ').split(), *['openvino'] * (sys.argv[2] == '1')]; known = sorted(extras.keys() - {'cuda'}); \
+set(wanted) <= set(known) or sys.exit('EXTRAS takes ' + ', '.join(known) + '; for CUDA use --target cuda'); \
+open('base.txt', 'w').write('\n'.join(sum((extras[name] for name in wanted), p['dependencies']))); \
+open('cuda.txt', 'w').write('\n'.join(extras['torch'] + extras['cuda'][1:]))" "$EXTRAS" "$OPENVINO"
 
 # The dependencies are layers of their own, which a change to Tripod's code leaves alone.
 FROM build AS small-dependencies
@@ -70,7 +73,8 @@ ARG MODEL=""
 ENV TRIPOD_MODEL=${MODEL:+/baked}
 VOLUME /cache
 WORKDIR /cache
-EXPOSE 8000
+# 8001 is the usual choice for TRIPOD_GRPC_PORT.
+EXPOSE 8000 8001
 HEALTHCHECK --interval=10s --timeout=5s --start-period=10m CMD ["python", "-m", "tripod.healthcheck"]
 ENTRYPOINT ["tripod"]
 CMD ["serve"]
@@ -85,11 +89,27 @@ COPY --from=package /package /opt/tripod
 USER 10001:10001
 
 FROM server AS opencl
+SHELL ["/bin/bash", "-o", "pipefail", "-c"]
+# Mesa's older driver, Clover, would offer an AMD card a second time, and cannot build OpenCL C 1.2.
 RUN apt-get update \
     && apt-get install -y --no-install-recommends pocl-opencl-icd mesa-opencl-icd \
-    && if [ "$(dpkg --print-architecture)" = amd64 ]; then apt-get install -y --no-install-recommends intel-opencl-icd; fi \
-    && rm -rf /var/lib/apt/lists/* \
+    && rm -rf /var/lib/apt/lists/* /etc/OpenCL/vendors/mesa.icd /usr/lib/*/gallium-pipe \
     && echo libnvidia-opencl.so.1 > /etc/OpenCL/vendors/nvidia.icd
+# Rusticl names radeonsi even where it is only a stub, as in Debian 12. The real one needs the kernel driver's library.
+# RADEONSI=0 is for a base that has another driver for AMD's cards, or needs none.
+ARG RADEONSI=1
+RUN if [ "$RADEONSI" != 0 ] && ! ldd /usr/lib/*/libRusticlOpenCL.so.1 | grep 'libdrm_amdgpu.* => /'; then \
+        echo "The Rusticl of this BASE has no radeonsi; use Debian 13 or newer, or pass --build-arg RADEONSI=0" >&2; exit 1; \
+    fi
+# Debian 13 has no Intel driver, so that one package and its compiler come from Debian 12.
+RUN if [ "$(dpkg --print-architecture)" = amd64 ]; then \
+        apt-get update \
+        && apt-get indextargets --format "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] \$(REPO_URI) bookworm main" 'Codename: trixie' \
+            | sort -u > /etc/apt/sources.list.d/intel.list \
+        && apt-get update \
+        && apt-get install -y --no-install-recommends intel-opencl-icd \
+        && rm -rf /var/lib/apt/lists/* /etc/apt/sources.list.d/intel.list; \
+    fi
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64 RUSTICL_ENABLE=radeonsi
 COPY --from=small-dependencies /opt/tripod /opt/tripod
 COPY --from=model /baked /baked
