@@ -1,20 +1,24 @@
 # docker compose up                                           the CPU
 # docker compose -f compose.yaml -f nvidia.yaml up            an NVIDIA card
 # docker compose -f compose.yaml -f dri.yaml [-f kfd.yaml] up an Intel or AMD card
-# Add --profile monitoring for Prometheus and Grafana.
+# Add -f grpc.yaml for gRPC, and --profile monitoring for Prometheus and Grafana.
 name: tripod
 
 services:
   tripod:
-    image: tripod:cpu
+    image: tripod:0.2.0-cpu
     build:
       context: ../..
       target: cpu
+      args:
+        EXTRAS: ${EXTRAS:-}
     ports:
       - ${LISTEN:-127.0.0.1}:8000:8000
+    # Each is passed on only if it is set.
     environment:
-      TRIPOD_MODEL: ${TRIPOD_MODEL:-}
-      TRIPOD_API_KEY: ${TRIPOD_API_KEY:-}
+      - TRIPOD_MODEL
+      - TRIPOD_API_KEY
+      - TRIPOD_FRONTS
     volumes:
       - ${MODELS:-./models}:/models:ro
       - cache:/cache

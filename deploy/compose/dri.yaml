@@ -1,6 +1,6 @@
 services:
   tripod:
-    image: tripod:opencl
+    image: tripod:0.2.0-opencl
     build:
       target: opencl
     devices:

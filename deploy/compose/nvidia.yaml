@@ -1,7 +1,7 @@
 # Needs the NVIDIA Container Toolkit. Set CUDA=12 for drivers before 580 or cards before Turing.
 services:
   tripod:
-    image: tripod:cuda
+    image: tripod:0.2.0-cuda
     build:
       target: cuda
       args:

@@ -6,19 +6,23 @@ spec:
   annotations:
     prometheus.kserve.io/port: "8080"
     prometheus.kserve.io/path: /metrics
-  protocolVersions: [v2]
+  protocolVersions: [v2, grpc-v2]
   # Not chosen automatically, since the stock runtimes claim these formats too.
+  # A service that gives its format's version is refused unless the same text stands here.
   supportedModelFormats:
-    - name: onnx
-    - name: pytorch
-    - name: huggingface
+    - {name: onnx, version: "1"}
+    - {name: pytorch, version: "1"}
+    - {name: pytorch, version: "2"}
+    - {name: huggingface, version: "1"}
+    # These need an image built with EXTRAS=tflite,keras.
+    - {name: tflite, version: "2"}
+    - {name: keras, version: "2"}
+    - {name: keras, version: "3"}
   containers:
     - name: kserve-container
-      image: tripod:cuda
-      args: [serve, "{{.Name}}=/mnt/models", --port=8080, --drain-delay=10]
-      ports:
-        - containerPort: 8080
-          protocol: TCP
+      image: tripod:0.2.0-cuda
+      # No port is declared: KServe takes 8080 unless a service names one, and Knative allows only one in all.
+      args: [serve, "{{.Name}}=/mnt/models", --port=8080, --grpc-port=9000, --drain-delay=10]
       # KServe's own probe only opens a connection, which succeeds while the model is still loading.
       readinessProbe:
         httpGet: {path: /v2/health/ready, port: 8080}
@@ -34,6 +38,8 @@ spec:
         runAsNonRoot: true
         allowPrivilegeEscalation: false
         readOnlyRootFilesystem: true
+        seccompProfile:
+          type: RuntimeDefault
         capabilities:
           drop: [ALL]
       volumeMounts:

@@ -11,7 +11,10 @@ spec:
         name: onnx
       # A folder with one model and, if it needs them, its settings and labels.
       storageUri: pvc://models/birds
-      args: [--ready=primary]
+      # Added to the runtime's.
+      args: [--ready=primary, --fronts=2]
+      # For gRPC in place of HTTP:
+      # ports: [{name: h2c, containerPort: 9000, protocol: TCP}]
       resources:
         limits:
           nvidia.com/gpu: 1

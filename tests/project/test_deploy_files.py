@@ -17,9 +17,10 @@ from tripod.config import KEYS, Settings, load_settings
 from tripod.inference.service import Service
 
 DEPLOY = ROOT / "deploy"
+CHART = yaml.safe_load((DEPLOY / "helm/tripod/Chart.yaml").read_text())
 EVERYTHING = (
     "autoscaling.enabled=true,serviceMonitor.enabled=true,apiKey.secretName=key,gpu.renderGroup=109,surge=false,"
-    "service.grpcPort=9001"
+    "service.grpcPort=9001,fronts=3,decoders=6"
 )
 VOLUMES = "modelVolume.persistentVolumeClaim.claimName=models,cacheVolume.persistentVolumeClaim.claimName=cache"
 OTHER_PROGRAMS_FLAGS = {"--config.file", "--profile"}
@@ -47,7 +48,8 @@ def test_gpu_images_look_for_the_driver_where_gke_mounts_it(target):
 
 @pytest.mark.needs("docker-compose")
 @pytest.mark.parametrize(
-    ("overrides", "target"), [([], "cpu"), (["nvidia"], "cuda"), (["dri"], "opencl"), (["dri", "kfd"], "opencl")]
+    ("overrides", "target"),
+    [([], "cpu"), (["nvidia", "grpc"], "cuda"), (["dri"], "opencl"), (["dri", "kfd"], "opencl")],
 )
 def test_compose(overrides, target):
     files = [part for name in ["compose", *overrides] for part in ("-f", f"{name}.yaml")]
@@ -56,6 +58,8 @@ def test_compose(overrides, target):
         subprocess.check_output(command, cwd=DEPLOY / "compose", env={**os.environ, "RENDER_GID": "109"})
     )["services"]
     assert services["tripod"]["build"]["target"] == target
+    assert services["tripod"]["image"] == f"tripod:{CHART['appVersion']}-{target}"
+    assert [port["target"] for port in services["tripod"]["ports"]] == [8000] + [8001] * ("grpc" in overrides)
     assert all(
         Path(volume["source"]).is_file() for name in ("prometheus", "grafana") for volume in services[name]["volumes"]
     )
@@ -79,8 +83,18 @@ def test_the_chart_fits_the_kubernetes_schemas(vendor, resource):
         assert all(len(volume) == 2 for volume in pod["volumes"])
     assert pod["containers"][0]["args"][1] == "/models"
     assert f"--grpc-port={pod['containers'][0]['ports'][1]['containerPort']}" in pod["containers"][0]["args"]
+    assert {"--fronts=3", "--decoders=6"} < set(pod["containers"][0]["args"])
     assert objects["Deployment"]["spec"]["strategy"]["rollingUpdate"] == {"maxSurge": 0, "maxUnavailable": 1}
     assert objects["ServiceMonitor"]["spec"]["endpoints"][0]["authorization"]["credentials"]["name"] == "key"
+
+
+def test_kserves_runtime_takes_the_example_service_and_has_this_releases_image():
+    runtime, service = (yaml.safe_load((DEPLOY / f"kserve/{name}.yaml").read_text()) for name in ("runtime", "service"))
+    model, (container,) = service["spec"]["predictor"]["model"], runtime["spec"]["containers"]
+    assert model["runtime"] == runtime["metadata"]["name"]
+    assert model["protocolVersion"] in runtime["spec"]["protocolVersions"]
+    assert any(model["modelFormat"].items() <= each.items() for each in runtime["spec"]["supportedModelFormats"])
+    assert container["image"] == f"tripod:{CHART['appVersion']}-cuda"
 
 
 def test_every_flag_variable_route_and_metric_exists():
@@ -106,6 +120,5 @@ def test_rays_arguments_are_settings():
     kuberay = yaml.safe_load((DEPLOY / "ray/kuberay.yaml").read_text())["spec"]["serveConfigV2"]
     for text in (kuberay, (DEPLOY / "ray/serve.yaml").read_text()):
         arguments = yaml.safe_load(text)["applications"][0]["args"]
-        assert (
-            load_settings({key: value for key, value in arguments.items() if not key.startswith("num_")}).decoders == 4
-        )
+        rays = "num_gpus", "num_cpus", "max_queued_requests"
+        assert load_settings({key: value for key, value in arguments.items() if key not in rays}).decoders == 4

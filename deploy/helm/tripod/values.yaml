@@ -1,7 +1,7 @@
 image:
   # Build the image from the Dockerfile and push it where the cluster can pull it.
   repository: tripod
-  # Empty means the Dockerfile's target for the vendor: cuda, opencl or cpu.
+  # Such as 0.2.0-cuda. Empty means the Dockerfile's target for the vendor (cuda, opencl or cpu), which a rollback cannot take back.
   tag: ""
   pullPolicy: IfNotPresent
   pullSecrets: []
@@ -30,6 +30,9 @@ requestTimeoutSeconds: 60
 drainDelaySeconds: 10
 # How long the first download and load may take.
 startupSeconds: 900
+# HTTP and decoder processes in each pod. Tripod sizes them by the CPU limit, or by the whole node if there is none.
+fronts: null
+decoders: null
 extraArgs: []
 extraEnv: []
 

@@ -62,6 +62,12 @@ spec:
             {{- if .Values.service.grpcPort }}
             - --grpc-port=8001
             {{- end }}
+            {{- with .Values.fronts }}
+            - --fronts={{ . }}
+            {{- end }}
+            {{- with .Values.decoders }}
+            - --decoders={{ . }}
+            {{- end }}
             {{- range .Values.extraArgs }}
             - {{ quote . }}
             {{- end }}
