@@ -1,144 +1,125 @@
-"""Builds each image with buildah and runs it. BASE names the base image; without it, one is made with debootstrap."""
+"""Builds each image and runs it."""
 
 import json
-import os
 import subprocess
+import sys
 
-import psutil
+import httpx
+import numpy as np
 import pytest
+from PIL import Image
 
+from tests.deploy import engine
+from tests.deploy.clients import CAT, over_http
+from tests.deploy.engine import podman, started, status_of
 from tests.support.pictures import photo
-from tests.support.processes import ROOT, Server
+from tests.support.processes import ROOT, until
 from tripod_backends import host
 
-pytestmark = [pytest.mark.deploy, pytest.mark.needs("buildah", "debootstrap")]
+pytestmark = pytest.mark.deploy
 
-BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
-
-
-def buildah(*arguments):
-    return subprocess.check_output(["buildah", *map(str, arguments)], text=True).strip()
+STRANGER = "--user=54321:54321", "--read-only", "--cap-drop=ALL"
+URL = "http://127.0.0.1:8123"
 
 
-@pytest.fixture(scope="module")
-def base(tmp_path_factory):
-    if "BASE" in os.environ:
-        return os.environ["BASE"]
-    root = tmp_path_factory.mktemp("root")
-    subprocess.run(["debootstrap", "--variant=minbase", "bookworm", root], check=True)
-    # As Debian's slim image does.
-    subprocess.run(
-        "rm -rf var/cache/apt/* var/lib/apt/lists/* usr/share/{doc,locale,man}/*",
-        shell=True,
-        executable="bash",
-        cwd=root,
-    )
-    container = buildah("from", "scratch")
-    buildah("copy", container, root, "/")
-    # The build has to trust what this host trusts, and to reach the hub as it does.
-    buildah("copy", container, BUNDLE, "/etc/host-ca.crt")
-    trust = [f"--env={name}=/etc/host-ca.crt" for name in ("PIP_CERT", "SSL_CERT_FILE")]
-    hub = [f"--env={name}={value}" for name, value in os.environ.items() if name.startswith("HF_HUB_")]
-    buildah(
-        "config", "--env=PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", *trust, *hub, container
-    )
-    buildah("commit", "--rm", "--format", "docker", container, "tripod-test-base")
-    return "localhost/tripod-test-base"
+def run(*arguments):
+    return podman("run", "--rm", "--network=none", "--read-only-tmpfs=false", "--passwd=false", *arguments)
 
 
-def build(base, target, tag, *settings):
-    arguments = [f"--build-arg={each}" for each in (f"BASE={base}", "MODEL=microsoft/resnet-50", *settings)]
-    subprocess.run(
-        ["buildah", "build", "--format=docker", *arguments, f"--target={target}", f"--tag=tripod:{tag}", ROOT],
-        check=True,
-    )
-
-
-def size_bytes(container):
-    excluded = [f"--exclude=/{name}" for name in ("baked", "proc", "sys")]
-    size = int(buildah("run", "--user=0", container, "du", "-sxb", *excluded, "/").split()[0])
-    print(f"{container}: {size / 1e6:.0f} MB without the model")
+def size_bytes(image):
+    size = int(run("--user=0", "--entrypoint=du", image, "-sxb", "--exclude=/baked", "/").split()[0])
+    print(f"{image}: {size / 1e6:.0f} MB without the model")
     return size
 
 
-def test_openvino_can_be_built_in(base, tmp_path):
-    build(base, "cpu", "openvino", "OPENVINO=1")
-    container = buildah("from", "localhost/tripod:openvino")
-    try:
-        size_bytes(container)
-        tmp_path.chmod(0o777)
-        for name in ("chelsea.png", "coffee.png", "astronaut.png", "rocket.jpg"):
-            (tmp_path / name).write_bytes(photo(name).read_bytes())
-        run = ["run", "--user=54321:54321", f"--volume={tmp_path}:/work", container, "--"]
-        buildah(*run, "python", "-c", "import tripod_backends.engines.open_vino.session")
-        buildah(*run, "tripod", "quantize", "/baked/resnet-50", "--images=/work", "-o", "/work/int8.onnx")
-        report = buildah(*run, "tripod", "bench", "/work/int8.onnx", "--device=cpu", "--seconds=0")
-        assert ("openvino" if host.has_vnni() else "onnxruntime") in report
-    finally:
-        buildah("rm", container)
+@pytest.fixture(scope="module")
+def image(base, request):
+    return engine.build(base, request.param)
 
 
 @pytest.mark.parametrize(
-    ("target", "flags", "device"),
+    ("image", "flags", "device"),
     [
         ("cpu", [], "cpu"),
-        ("opencl", ["--device", "opencl"], "opencl:0"),
-        ("cuda", ["--device", "cuda", "--fallback", "cpu"], "cpu"),
+        ("opencl", ["--device=opencl"], "opencl:0"),
+        ("cuda", ["--device=cuda", "--fallback=cpu"], "cpu"),
     ],
+    indirect=["image"],
+    ids=["cpu", "opencl", "cuda"],
 )
-def test_an_image_classifies_as_a_stranger_and_stops_cleanly(base, tmp_path, target, flags, device):
-    build(base, target, target)
-    config = json.loads(buildah("inspect", "--type=image", f"tripod:{target}"))["Docker"]["config"]
-    container = buildah("from", f"localhost/tripod:{target}")
-    try:
-        assert size_bytes(container) < 600e6 or target != "cpu"
-        (cache := tmp_path / "cache").mkdir()
-        cache.chmod(0o777)
-        run = ["buildah", "run", "--user=54321:54321", f"--volume={cache}:/cache", "--env=HF_HUB_OFFLINE=1"]
-        # This user can write nowhere but in the cache and the temporary folders, which are checked below.
-        command = [*config["Entrypoint"], *config["Cmd"], "--host=127.0.0.1", "--port=0", "--log-format=text", *flags]
-        with (tmp_path / "log").open("w") as log:
-            process = psutil.Popen([*run, container, "--", *command], stderr=log)
-        try:
-            server = Server(process, tmp_path / "log")
-            server.wait_until_started()
-            answer = server.classify(photo("chelsea.png").read_bytes())
-            assert (answer["predictions"][0]["index"], answer["device"], answer["fallback"]) == (
-                285,
-                device,
-                target == "cuda",
-            )
-            assert target != "cuda" or "NVIDIA driver" in server.device("cuda")["reason"]
-            check = [*run, f"--env=TRIPOD_PORT={server.port}", container, "--", *config["Healthcheck"]["Test"][1:]]
-            assert subprocess.run(check).returncode == 0
-            next(
-                each
-                for each in process.children(recursive=True)
-                if each.uids().real == 54321 and each.name() == "tripod"
-            ).terminate()
-            assert process.wait(60) == 0
-            assert subprocess.run(check).returncode == 1
-        finally:
-            if process.poll() is None:
-                for each in [*process.children(recursive=True), process]:
-                    each.kill()
-        assert (
-            buildah(
-                "run",
-                "--user=0",
-                container,
-                "find",
-                "/",
-                "-xdev",
-                "-path",
-                "/cache",
-                "-prune",
-                "-o",
-                "-uid",
-                "54321",
-                "-print",
-            )
-            == ""
-        )
-    finally:
-        buildah("rm", container)
+def test_an_image_classifies_as_a_stranger_and_stops_cleanly(image, isolated, flags, device):
+    assert size_bytes(image) < 600e6 or not image.endswith(":cpu")
+    with started(*STRANGER, "--network=host", "--env=TRIPOD_PORT=8123", image, "serve", *flags) as container:
+        until(lambda: not engine.is_running(container) or status_of(f"{URL}/health/ready") == 200, 900)
+        answer, has_fallen_back = over_http(URL), "--fallback=cpu" in flags
+        assert (answer["predictions"][0]["index"], answer["device"]) == (CAT, device)
+        assert answer["fallback"] == has_fallen_back
+        assert not has_fallen_back or "NVIDIA driver" in httpx.get(f"{URL}/v1/devices", trust_env=False).text
+        podman("healthcheck", "run", container)
+        podman("stop", "--time=60", container)
+        assert engine.exit_status(container) == 0
+        entrypoint, *check = engine.inspect(container)["Config"]["Healthcheck"]["Test"][1:]
+        with pytest.raises(subprocess.CalledProcessError) as unhealthy:
+            run(f"--entrypoint={entrypoint}", image, *check)
+        assert unhealthy.value.returncode == 1
+
+
+def test_openvino_can_be_built_in(base, tmp_path):
+    size_bytes(image := engine.build(base, "cpu", "OPENVINO=1"))
+    tmp_path.chmod(0o777)
+    for name in ("chelsea.png", "coffee.png", "astronaut.png", "rocket.jpg"):
+        (tmp_path / name).write_bytes(photo(name).read_bytes())
+    options = *STRANGER, f"--volume={tmp_path}:/work"
+    run(*options, "--entrypoint=python", image, "-c", "import tripod_backends.engines.open_vino.session")
+    run(*options, image, "quantize", "/baked/resnet-50", "--images=/work", "-o", "/work/int8.onnx")
+    report = run(*options, image, "bench", "/work/int8.onnx", "--device=cpu", "--seconds=0")
+    assert ("openvino" if host.has_vnni() else "onnxruntime") in report
+
+
+def test_tensorflows_formats_can_be_built_in(base, tmp_path):
+    size_bytes(image := engine.build(base, "cpu", "EXTRAS=tflite,keras"))
+    tmp_path.chmod(0o755)
+    subprocess.run([sys.executable, "-m", "tests.support.keras_files", tmp_path], cwd=ROOT, check=True)
+    known = json.loads((tmp_path / "scores.json").read_text())
+    Image.fromarray(np.uint8(known["pixels"])).save(tmp_path / "image.png")
+    for model in ("teachable", "teachable-lite"):
+        command = "classify", "/work/image.png", f"--model=/work/{model}", "--device=cpu", "--format=jsonl"
+        best = json.loads(run(*STRANGER, f"--volume={tmp_path}:/work:ro", image, *command))["predictions"][0]
+        assert (best["index"], best["score"]) == (np.argmax(known[model]), pytest.approx(max(known[model]), abs=1e-3))
+
+
+def refusal(*arguments):
+    done = subprocess.run([*engine.building(*arguments), ROOT], capture_output=True, text=True)
+    assert done.returncode != 0
+    return [line for line in (done.stdout + done.stderr).splitlines() if "STEP" not in line]
+
+
+def test_an_unknown_extra_stops_the_build(base):
+    assert any(line.startswith("EXTRAS takes grpc, keras,") for line in refusal(base, "cpu", "EXTRAS=tflight"))
+
+
+def test_a_base_whose_mesa_lacks_radeonsi_stops_the_build(base, tmp_path):
+    assert any("has no radeonsi" in line for line in refusal(engine.debian("bookworm", tmp_path), "opencl"))
+
+
+def test_radeonsi_offers_an_amd_card_once(base, tmp_path):
+    """Mesa's shim plays the kernel's driver. The card that it shows computes nothing."""
+    image = engine.with_packages(engine.build(base, "opencl"), ["mesa-drm-shim"], tmp_path)
+    shim = "--env=LD_PRELOAD=libamdgpu_noop_drm_shim.so", "--env=AMDGPU_GPU_ID=navi21"
+    listed = json.loads(run(*STRANGER, *shim, image, "devices", "--json"))["devices"]
+    (card,) = (each for each in listed if each["kind"] == "gpu")
+    assert (card["id"], "radeonsi, navi21" in card["name"]) == ("opencl:0", True)
+
+
+def test_intels_compiler_from_the_older_debian_works(base, tmp_path):
+    (tmp_path / "kernel.cl").write_text("kernel void twice(global float *x) { x[get_global_id(0)] *= 2; }")
+    command = "compile", "-file", "kernel.cl", "-device", "dg2"
+    run(
+        "--user=0",
+        f"--volume={tmp_path}:/work",
+        "--workdir=/work",
+        "--entrypoint=ocloc",
+        engine.build(base, "opencl"),
+        *command,
+    )
+    assert next(tmp_path.glob("*.bin")).read_bytes().startswith(b"\x7fELF")

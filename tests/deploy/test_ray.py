@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -6,23 +7,18 @@ import pytest
 from tests.support import graphs
 from tests.support.processes import ROOT
 
-pytestmark = [pytest.mark.deploy, pytest.mark.needs("ray")]
+pytestmark = [pytest.mark.deploy, pytest.mark.needs("ray"), pytest.mark.usefixtures("isolated")]
+
+
+def run(module, model, env=None):
+    """In a process namespace too, so that none of Ray's processes outlives it."""
+    command = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc", sys.executable, "-m", module, model]
+    return subprocess.run(command, cwd=ROOT, env={**os.environ, **(env or {})}, timeout=600).returncode
 
 
 def test_two_nodes_answer_and_losing_one_heals_itself(tmp_path):
-    """In a network namespace with only loopback, where Ray can reach nothing else."""
-    script = 'ip link set lo up && exec "$0" -m tests.deploy.ray_cluster "$1"'
-    command = [
-        "unshare",
-        "--net",
-        "--pid",
-        "--fork",
-        "--kill-child",
-        "--mount-proc",
-        "sh",
-        "-c",
-        script,
-        sys.executable,
-        graphs.save(tmp_path),
-    ]
-    assert subprocess.run(command, cwd=ROOT, timeout=600).returncode == 0
+    assert run("tests.deploy.ray_cluster", graphs.save(tmp_path)) == 0
+
+
+def test_overload_is_refused_and_not_queued(tmp_path, faulty):
+    assert run("tests.deploy.ray_overload", graphs.save(tmp_path), faulty) == 0
