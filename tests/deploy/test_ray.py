@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+import yaml
 
 from tests.support import graphs
 from tests.support.processes import ROOT
@@ -22,3 +23,14 @@ def test_two_nodes_answer_and_losing_one_heals_itself(tmp_path):
 
 def test_overload_is_refused_and_not_queued(tmp_path, faulty):
     assert run("tests.deploy.ray_overload", graphs.save(tmp_path), faulty) == 0
+
+
+def test_the_files_fit_rays_schema_and_bound_the_queue():
+    from ray.serve.schema import ServeDeploySchema
+
+    kuberay = yaml.safe_load((ROOT / "deploy/ray/kuberay.yaml").read_text())["spec"]["serveConfigV2"]
+    plain, on_kubernetes = (
+        ServeDeploySchema(**yaml.safe_load(text)).applications[0]
+        for text in ((ROOT / "deploy/ray/serve.yaml").read_text(), kuberay)
+    )
+    assert plain.deployments[0].max_queued_requests == on_kubernetes.args["max_queued_requests"] > 0

@@ -28,7 +28,7 @@ def run(image, isolated, tmp_path):
     (settings / "environment").chmod(0o600)
     mounts = {ROOT / "deploy/systemd/tripod.service": UNIT, settings: "/etc/tripod", models: "/srv/models"}
     # systemd needs this capability for the unit's private mounts.
-    options = "--systemd=always", "--cap-add=SYS_ADMIN", "--network=host", "--no-healthcheck", "--unsetenv-all"
+    options = "--systemd=always", "--cap-add=SYS_ADMIN", "--network=host", "--no-healthcheck"
     volumes = (f"--volume={source}:{target}:ro" for source, target in mounts.items())
     boot = "--env=container=podman", "--entrypoint=/usr/lib/systemd/systemd", image, "--unit=basic.target"
     with engine.started(*options, *volumes, *boot) as container:
