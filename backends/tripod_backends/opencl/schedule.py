@@ -14,6 +14,7 @@ from tripod_backends.graph.memory import MemoryPlan, plan_memory
 from tripod_backends.graph.steps import Step
 from tripod_backends.graph.views import Storage
 from tripod_backends.model import ImageInput
+from tripod_backends.opencl.bottlenecks import bottleneck_launch, bottlenecks
 from tripod_backends.opencl.launch import Family, Launch, Traits
 from tripod_backends.opencl.products import Held, product_launches
 from tripod_backends.opencl.simple import normalise_launch, simple_launch
@@ -41,6 +42,7 @@ class Policy:
     traits: Traits
     family: Family
     winograd: bool = True
+    fuses: bool = True
     frugal: bool = False
     refused: frozenset[Tile] = frozenset()
     tuned: Mapping[str, str] = field(default_factory=dict)
@@ -69,6 +71,8 @@ class Policy:
         """The next smaller thing to try; None when there is nothing smaller."""
         if launch.defines.get("DOT") or launch.defines.get("HALF_ARITHMETIC"):
             return replace(self, traits=replace(self.traits, dot="", half_arithmetic=False))
+        if launch.file == "bottleneck":
+            return replace(self, fuses=False)
         if variant and launch.file == "winograd":
             return replace(self, winograd=False)
         if variant and launch.flops and variant.tile not in LAST_RESORTS:
@@ -139,7 +143,10 @@ def schedule(program: Program, policy: Policy, image: ImageInput | None = None, 
         pixels = Storage(program.input.size, element="int8")
         entries = [(pixels, 0), (program.input.storage, 1)]
         first = [normalise_launch(image, pixels, program.input, policy.traits)]
-    simple = {step: simple_launch(step, policy.traits, policy.family) for step in program.steps if not is_product(step)}
+    simple = {s: [simple_launch(s, policy.traits, policy.family)] for s in program.steps if not is_product(s)}
+    if policy.fuses and policy.family == "vector" and policy.traits.is_cpu:
+        for block in bottlenecks(program, policy.traits):
+            simple |= {step: [] for step in block.steps} | {block.steps[-1]: [bottleneck_launch(block, policy.traits)]}
     held: dict[Step, Held] = defaultdict(dict)
 
     def plan(batch: int) -> Plan:
@@ -147,7 +154,7 @@ def schedule(program: Program, policy: Policy, image: ImageInput | None = None, 
         choices: list[Choice | None] = [None] * len(first)
         for step in program.steps:
             variant = None if step in simple else policy.choose(step, batch)
-            made = product_launches(step, variant, policy.traits, held[step]) if variant else [simple[step]]
+            made = product_launches(step, variant, policy.traits, held[step]) if variant else simple[step]
             launches += made
             choices += [Choice(policy.key(step, batch), variant) if variant else None] * len(made)
         touched = [[entries[0][0]], *(launch.storages for launch in launches), [program.output.storage]]

@@ -86,7 +86,7 @@ def _weights_element(step: Step) -> str:
     return step.held_as if isinstance(step, Conv) else step.operands[1].storage.element
 
 
-def _is_plain(step: Step) -> bool:
+def is_plain(step: Step) -> bool:
     """Winograd and the skipping of zeros are for fp32: they would undo the memory that a narrower type saves."""
     return _weights_element(step) == "float32" and all(view.is_plain for view in (*step.operands, step.y))
 
@@ -140,7 +140,7 @@ def _depth(step: Step, winograd: int) -> int:
 
 
 def _winograd_order(step: Step, traits: Traits, family: Family) -> list[int]:
-    if not isinstance(step, Conv) or step.groups > 1 or min(step.weights.shape[:2]) < 16 or not _is_plain(step):
+    if not isinstance(step, Conv) or step.groups > 1 or min(step.weights.shape[:2]) < 16 or not is_plain(step):
         return [0]
     window = step.window
     if (window.kernel, window.stride, window.dilation) != ((3, 3), (1, 1), (1, 1)):
@@ -153,7 +153,7 @@ def _winograd_order(step: Step, traits: Traits, family: Family) -> list[int]:
 
 def _sparse_tiles(step: Conv, traits: Traits) -> list[SparseTile]:
     (columns, depth), width = step.weights.shape[:2], traits.vector_width
-    if not (traits.is_cpu and step.rectified and _is_plain(step)) or step.groups > 1 or depth % 4 or columns % width:
+    if not (traits.is_cpu and step.rectified and is_plain(step)) or step.groups > 1 or depth % 4 or columns % width:
         return []
     # Unlike a dense layer, this one cannot be cut to fit the device's largest buffer.
     if 8 * step.weights[0].size * max(columns, step.window.pixels) > traits.buffer_bytes:

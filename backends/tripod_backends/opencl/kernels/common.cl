@@ -119,33 +119,35 @@ INLINE vec normal_cdf(vec x)
     return x < 0.0f ? tail : 1.0f - tail;
 }
 
-INLINE vec activate(vec x)
+INLINE vec activated(vec x, int kind, float alpha, float beta)
 {
-    switch (ACTIVATION) {
+    switch (kind) {
     case ACT_ABS: return fabs(x);
-    case ACT_CLIP: return limited(x, ALPHA, BETA);
-    case ACT_ELU: return x < 0.0f ? ALPHA * expm1(x) : x;
+    case ACT_CLIP: return limited(x, alpha, beta);
+    case ACT_ELU: return x < 0.0f ? alpha * expm1(x) : x;
     case ACT_ERF: return erf(x);
     case ACT_EXP: return exp(x);
     case ACT_GELU: return x * normal_cdf(x);
     case ACT_GELU_TANH: return x * logistic(1.5957691216f * (x + 0.044715f * x * x * x));
-    case ACT_HARD_SIGMOID: return limited(ALPHA * x + BETA, 0.0f, 1.0f);
+    case ACT_HARD_SIGMOID: return limited(alpha * x + beta, 0.0f, 1.0f);
     case ACT_HARD_SWISH: return x * limited(x * (1.0f / 6.0f) + 0.5f, 0.0f, 1.0f);
-    case ACT_LEAKY_RELU: return x < 0.0f ? ALPHA * x : x;
+    case ACT_LEAKY_RELU: return x < 0.0f ? alpha * x : x;
     case ACT_LOG: return log(x);
     case ACT_MISH: return x * tanh(softplus(x));
     case ACT_NEG: return -x;
     case ACT_RECIPROCAL: return 1.0f / x;
     case ACT_RELU: return x < 0.0f ? ZERO : x;
-    case ACT_REPLACE_NAN: return x == x ? x : (vec)(ALPHA);
-    case ACT_SELU: return BETA * (x < 0.0f ? ALPHA * expm1(x) : x);
+    case ACT_REPLACE_NAN: return x == x ? x : (vec)(alpha);
+    case ACT_SELU: return beta * (x < 0.0f ? alpha * expm1(x) : x);
     case ACT_SIGMOID: return logistic(x);
-    case ACT_SILU: return x * logistic(ALPHA * x);
+    case ACT_SILU: return x * logistic(alpha * x);
     case ACT_SOFTPLUS: return softplus(x);
     case ACT_SQRT: return sqrt(x);
     case ACT_TANH: return tanh(x);
     default: return x;
     }
 }
+
+INLINE vec activate(vec x) { return activated(x, ACTIVATION, ALPHA, BETA); }
 
 #endif
