@@ -185,7 +185,7 @@ TOPICS = {
     "ready": "Readiness and logs",
 }
 """The first key of each run of `KEYS` that has one topic."""
-_OTHER_VARIABLES = ("config", "cache_dir", "opencl_kernels")
+_OTHER_VARIABLES = ("config", "cache_dir", "opencl_kernels", "opencl_tune_seconds")
 # What Kubernetes and Docker set for each service whose name begins with tripod.
 _SERVICE_LINK = re.compile(r"TRIPOD_(\w+_)?(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_(TCP|UDP|SCTP)(_\w+)?)")
 

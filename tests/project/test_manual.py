@@ -53,7 +53,10 @@ def test_requests_with_words(tmp_path):
     (tmp_path / "photo.jpg").write_bytes(photo("chelsea.png").read_bytes())
     with serving("google/siglip-base-patch16-224") as server:
         lines = [line.replace(":8000", f":{server.port}") for line in CURLS if "classes=" in line]
-        bodies = [subprocess.check_output(["sh", "-c", line], cwd=tmp_path, env={**os.environ, "no_proxy": "*"}) for line in lines]
+        bodies = [
+            subprocess.check_output(["sh", "-c", line], cwd=tmp_path, env={**os.environ, "no_proxy": "*"})
+            for line in lines
+        ]
     assert {json.loads(body)["results"][0]["predictions"][0]["label"] for body in bodies} == {"cat"}
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import pyopencl as cl
 
 from tests.support import every_tile, opencl
+from tests.support.bottleneck import bottleneck
 from tests.support.graphs import graph, node, reference
 from tripod_backends import ImageInput, Limits, Model
 from tripod_backends.opencl import runtime
@@ -124,8 +125,17 @@ def check_network(opened, family, **options):
     return opencl.kernels(launches)
 
 
+def check_bottleneck(opened):
+    rng, shape = np.random.default_rng(0), (1, 5, 7, 15)
+    proto, items = bottleneck(rng, shape, 8, 5, pads=[1] * 4), rng.standard_normal((2, *shape), np.float32)
+    traits = {"is_cpu": True, "compute_units": 1, "vector_width": 4}
+    found, launches = opencl.run(opened, proto, items, channels_last=True, traits=traits)
+    assert relative_difference(found, reference(proto, items)) < 1e-3
+    return opencl.kernels(launches)
+
+
 def check_every_kernel(adapter, path):
-    proto, launched = network(), {"probe"}
+    proto, launched = network(), {"probe", *check_bottleneck(adapter.runtime)}
     for family, side in [("vector", 0), ("vector", 4), ("tiled", 2)]:
         launched |= check_network(adapter.runtime, family, side=side, sparse=3)
     for tile, kind in every_tile.IN_MINIATURE:

@@ -81,7 +81,8 @@ class OpenClAdapter(Adapter):
         return ManagedSession(session, on_close=_free_host_copies)
 
     def _session(self, model: Model, items: int) -> Session:
-        program, notes = lower_model(model), []
+        program = lower_model(model)
+        notes: list[str] = []
         if not self.runtime.traits.is_cpu and not model.memo.brief:
             self.policy, notes = tune_at_load(self.runtime, model, program, self.policy, items)
         compiled = compile_program(self.runtime, model.name, program, self.policy, max_items=items, image=model.input)

@@ -20,24 +20,25 @@ def built(context: cl.Context, source: str, options: list[str]) -> cl.Program:
     """A binary that is damaged, or that the driver will not take, is built again from source."""
     (device,) = context.devices
     if device.platform.name in _UNKEPT_PLATFORMS:
-        return _from_source(context, source, options)
+        return _build(cl.Program(context, source), options)
     key = [_FORMAT, device.platform.version, device.name, device.driver_version, source, options]
     path = cache_folder() / "kernels" / hashlib.sha256(repr(key).encode()).hexdigest()[:32]
     with suppress(OSError, cl.Error):
         content = path.read_bytes()
         # Drivers trust a binary, and crash on a damaged one.
         if hashlib.sha256(binary := content[_DIGEST_BYTES:]).digest() == content[:_DIGEST_BYTES]:
-            return cl.Program(context, [device], [binary]).build(options)
-    program = _from_source(context, source, options)
+            return _build(cl.Program(context, [device], [binary]), options)
+    program = _build(cl.Program(context, source), options)
     with suppress(OSError, cl.Error):  # A cache may be read-only.
-        (binary,) = program.get_info(cl.program_info.BINARIES)
+        (binary,) = program.binaries
         write_whole(path, hashlib.sha256(binary).digest() + binary)
     return program
 
 
-def _from_source(context: cl.Context, source: str, options: list[str]) -> cl.Program:
+def _build(program: cl.Program, options: list[str]) -> cl.Program:
     # Whoever imported pyopencl before this package did has left its cache on, and False turns that off.
-    return cl.Program(context, source).build(options, cache_dir=False)  # type: ignore[arg-type]
+    program.build(options, cache_dir=False)  # type: ignore[arg-type]
+    return program
 
 
 def write_whole(path: Path, content: bytes) -> None:

@@ -77,7 +77,9 @@ def _suits(step: Conv, traits: Traits) -> bool:
 
 
 def _pointwise(step: Step | None, traits: Traits) -> Conv | None:
-    if not (isinstance(step, Conv) and step.groups == 1 and is_plain(step) and len(step.weights) >= traits.vector_width):
+    if not (
+        isinstance(step, Conv) and step.groups == 1 and is_plain(step) and len(step.weights) >= traits.vector_width
+    ):
         return None
     return step if step.window == Window(input=step.window.input, output=step.window.input) else None
 
