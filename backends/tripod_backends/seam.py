@@ -86,8 +86,8 @@ class Adapter(ABC):
     """
 
     api_version: ClassVar[int]
-    taps_modules: ClassVar[bool] = False
-    """Private to the built-in adapters: whether it follows `TorchSource.features`."""
+    gives_features: ClassVar[bool] = False
+    """Private to the built-in adapters: they give the features of a graph, and `TorchSource.features`."""
     device: Device
 
     @classmethod

@@ -79,7 +79,7 @@ def _set_environment(values):
 def _at_size(pools, images, precision, rounds, seconds):
     found = {label: pool.submit(contenders.scores, images).result() for label, pool in pools.items()}
     for label, scores in found.items():
-        difference = relative_difference(scores, found[_PEER])
+        difference = relative_difference(scores[:, : found[_PEER].shape[1]], found[_PEER])  # Features follow them.
         assert difference <= tolerance(precision), f"{label} differs from plain torch by {difference:.2g}"
     times = {label: [] for label in pools}
     for _ in range(rounds):

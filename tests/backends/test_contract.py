@@ -4,6 +4,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from importlib import import_module
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -141,8 +142,9 @@ def test_a_damaged_model_is_refused_and_costs_nothing(adapter, model):
 def test_a_precision_is_real_or_refused(adapter, model, precision):
     try:
         session = adapter.load(replace(model, precision=precision))
-    except UnsupportedModel:
-        assert precision != adapter.precisions()[0]
+    except UnsupportedModel as error:
+        lacks_extra = "[openvino]" in str(error) and not find_spec("openvino")
+        assert precision != adapter.precisions()[0] or lacks_extra
         return
     assert precision in adapter.precisions()
     assert session.precision == precision

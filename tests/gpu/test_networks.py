@@ -5,10 +5,12 @@ from contextlib import closing
 from dataclasses import replace
 from functools import cache
 
+import numpy as np
 import pytest
 
 from kit import networks
 from kit.checks import Run
+from tests.support.outputs import judge
 from tripod_backends import Limits
 from tripod_backends.registry import adapter_class
 from tripod_backends.selection import backend_of
@@ -71,13 +73,15 @@ def test_scores_are_the_originals(adapter, network, record_property, name, way, 
     if precision not in adapter.precisions():
         pytest.skip(f"{adapter.device.id} has no {precision}")
     model, pixels, expected = network(name)
-    before_bytes = adapter.memory().used_bytes
+    if way == "module" and not model.torch.features:
+        model = replace(model, outputs=expected.shape[1])
+    difference, before_bytes = judge(model, pixels, expected), adapter.memory().used_bytes
     with closing(adapter.load(replace(model, precision=precision, max_batch=8, **WAYS[way]))) as session:
-        found = [(session.run(pixels[-images:]), expected[-images:]) for images in (1, 3, 8)]
-        found.append((session.run(model.input.tensor(pixels[:2])), expected[:2]))
-        started = [(session.start(pixels[at::2]), expected[at::2]) for at in range(min(2, session.in_flight))]
-        found += [(collect(), scores) for collect, scores in started]
-    worst = max(relative_difference(*pair) for pair in found)
+        found = [(session.run(pixels[-images:]), np.s_[-images:]) for images in (1, 3, 8)]
+        found.append((session.run(model.input.tensor(pixels[:2])), np.s_[:2]))
+        started = [(session.start(pixels[at::2]), np.s_[at::2]) for at in range(min(2, session.in_flight))]
+        found += [(collect(), rows) for collect, rows in started]
+    worst = max(difference(*pair) for pair in found)
     record_property("found", "; ".join([f"differs by {worst:.2g}", *session.notes]))
     assert worst <= tolerance(precision)
     assert adapter.memory().used_bytes == before_bytes

@@ -12,10 +12,11 @@ import onnxruntime
 import pytest
 
 from tests.support import architectures, graphs
+from tests.support.outputs import judge
 from tripod.models.prepare import prepare
 from tripod_backends import Limits
 from tripod_backends.registry import adapter_class
-from tripod_backends.tolerance import relative_difference, tolerance
+from tripod_backends.tolerance import tolerance
 
 slow, needs = pytest.mark.slow, pytest.mark.needs
 TIMM = ["mobilenetv2_100", "mobilenetv3_large_100", "efficientnet_b0", "regnety_004", "convnext_tiny"]
@@ -39,27 +40,28 @@ def source(name, folder):
 
 @pytest.fixture(scope="module", params=CASES)
 def case(request, tmp_path_factory):
-    """The model as Tripod prepared it, nine images, and nine single runs of the original on ONNX Runtime."""
+    """The model as Tripod prepared it, nine images, and a judge that knows nine single runs of the original."""
     location = source(request.param, tmp_path_factory.mktemp("model"))
-    model = replace(asyncio.run(prepare("model", str(location))).model, max_batch=9)
+    prepared = asyncio.run(prepare("model", str(location)))
+    model = replace(prepared.model, max_batch=9)
     original = location if str(location).endswith(".onnx") else model.onnx_path
     session = onnxruntime.InferenceSession(original, providers=["CPUExecutionProvider"])
     pixels = model.input.sample(9, seed=3)
     expected = np.stack(
         [session.run(None, {model.input.name: each[None]})[0].ravel() for each in model.input.tensor(pixels)]
-    )
+    )[:, : prepared.facts.outputs]
     gaps = [np.abs(expected[i] - expected[j]).max() for i in range(9) for j in range(i)]
     assert min(gaps) > 1e-2 * np.abs(expected).max(), "the images must matter, or matching proves nothing"
-    yield model, pixels, expected
+    yield model, pixels, judge(model, pixels, expected)
     if str(location).endswith(".onnx"):
         location.unlink()
 
 
 def test_nine_images_run_as_one_real_batch(case):
-    model, pixels, expected = case
+    model, pixels, difference = case
     assert model.fixed_batch is None
     assert not onnx.load(model.onnx_path).graph.input[0].type.tensor_type.shape.dim[0].dim_value
-    assert relative_difference(adapter_class("cpu").open("cpu", Limits()).load(model).run(pixels), expected) < 1e-3
+    assert difference(adapter_class("cpu").open("cpu", Limits()).load(model).run(pixels)) < 1e-3
 
 
 @needs("openvino")
@@ -67,43 +69,43 @@ def test_weights_rounded_to_bf16_keep_the_answers(case):
     """Computed in fp32, which every processor has."""
     from tripod_backends.engines.open_vino.bf16 import openvino, round_convolutions
 
-    model, pixels, expected = case
+    model, pixels, difference = case
     core = openvino.Core()
     graph = core.read_model(model.onnx_path)
     graph.reshape([-1, *model.input.shape(1)[1:]])
     round_convolutions(core, graph, model, threads=2)
     scores = core.compile_model(graph, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})([model.input.tensor(pixels)])[0]
-    assert relative_difference(scores.reshape(9, -1), expected) < tolerance("bf16")
+    assert difference(scores.reshape(9, -1)) < tolerance("bf16")
 
 
 @needs("torch")
 def test_torch_matches_onnx_runtime(case):
-    model, pixels, expected = case
+    model, pixels, difference = case
     session = adapter_class("cpu").open("cpu", Limits()).load(replace(model, engine="torch", max_batch=3, torch=None))
     for images in (1, 3):
-        assert relative_difference(session.run(pixels[-images:]), expected[-images:]) < 1e-3
+        assert difference(session.run(pixels[-images:]), np.s_[-images:]) < 1e-3
     session.close()
 
 
 @needs("opencl")
 @pytest.mark.parametrize("family", ["vector", pytest.param("tiled", marks=slow)])
 def test_opencl_matches_onnx_runtime(case, family, monkeypatch):
-    model, pixels, expected = case
+    model, pixels, difference = case
     monkeypatch.setenv("TRIPOD_OPENCL_KERNELS", family)
     monkeypatch.setenv("TRIPOD_OPENCL_TUNE_SECONDS", "0")
     session = adapter_class("opencl").open("opencl", Limits()).load(replace(model, max_batch=8))
     for images in (1, 3, 8):
-        assert relative_difference(session.run(pixels[-images:]), expected[-images:]) < 1e-3
+        assert difference(session.run(pixels[-images:]), np.s_[-images:]) < 1e-3
     session.close()
 
 
 @slow
 @needs("opencl")
 def test_opencl_keeps_the_answers_at_fp16(case, monkeypatch):
-    model, pixels, expected = case
+    model, pixels, difference = case
     monkeypatch.setenv("TRIPOD_OPENCL_TUNE_SECONDS", "0")
     session = adapter_class("opencl").open("opencl", Limits()).load(replace(model, max_batch=3, precision="fp16"))
-    assert relative_difference(session.run(pixels[:3]), expected[:3]) < tolerance("fp16")
+    assert difference(session.run(pixels[:3]), np.s_[:3]) < tolerance("fp16")
     session.close()
 
 

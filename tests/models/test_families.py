@@ -22,6 +22,7 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES,
 )
 
+from tests.support.outputs import as_module
 from tests.support.pictures import encoded, photo
 from tripod import UserError
 from tripod.images.decode import decode
@@ -92,7 +93,8 @@ def assert_agrees(folder, preprocess, forward):
     levels = np.abs(image.tensor(pixels) - expected.numpy()) / np.reshape(image.scale, (-1, 1, 1))
     assert levels.mean() < 0.5
     with torch.no_grad():
-        found = module_pipeline(prepared.model, torch.device("cpu")).run(pixels[:1])
+        classes = prepared.facts.outputs
+        found = module_pipeline(as_module(prepared.model, classes), torch.device("cpu")).run(pixels[:1])[:, :classes]
         assert relative_difference(found, forward(expected[:1]).numpy()) < 0.03
 
 

@@ -12,6 +12,7 @@ import pytest
 from PIL import Image
 
 from tests.support import architectures
+from tests.support.outputs import as_module, judge
 from tests.support.pictures import photo
 from tripod import Classifier, UserError
 from tripod.models.prepare import prepare
@@ -36,11 +37,13 @@ def assert_serves_as(module, model):
     with torch.no_grad():
         expected = module(torch.from_numpy(model.input.tensor(pixels))).numpy()
     assert relative_difference(expected[0], expected[1]) > 1e-2
-    assert relative_difference(adapter_class("cpu").open("cpu", Limits()).load(model).run(pixels), expected) < 1e-3
-    assert relative_difference(module_pipeline(model, torch.device("cpu")).run(pixels), expected) < 1e-3
+    difference, own = judge(model, pixels, expected), as_module(model, expected.shape[1])
+    assert difference(adapter_class("cpu").open("cpu", Limits()).load(model).run(pixels)) < 1e-3
+    found = module_pipeline(own, torch.device("cpu")).run(pixels)
+    assert (difference(found) if own.torch.features else relative_difference(found, expected)) < 1e-3
     on_torch = adapter_class("cpu").open("cpu", Limits()).load(replace(model, engine="torch", max_batch=3))
     assert on_torch.engine == "torch"
-    assert relative_difference(on_torch.run(pixels), expected) < 1e-3
+    assert difference(on_torch.run(pixels)) < 1e-3
 
 
 @pytest.mark.parametrize("kind", ["torchscript", "export"])

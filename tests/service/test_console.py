@@ -106,7 +106,7 @@ def test_the_chosen_model_outlasts_a_freeze_a_restart_and_a_reload(page, expect,
     graphs.save(tmp_path, "first")
     for number in ("1", "2"):
         (tmp_path / "second" / number).mkdir(parents=True)
-        graphs.save(tmp_path / "second" / number, "model")
+        graphs.save(tmp_path / "second" / number, "model", settings='activation = "softmax"')
     with serving(tmp_path, "--device", "cpu") as server:
         page.goto(server.url)
         page.select_option("#model", "second")

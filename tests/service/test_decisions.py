@@ -34,7 +34,10 @@ LOADED = Loaded(
 
 def assignment(name, **changes):
     model = Model(name=name, input=ImageInput(name="x", height=8, width=8), outputs=2, onnx_path=name)
-    prepared = SimpleNamespace(model=model, activation="softmax", label_offset=0, framing=None, facts=model)
+    facts = SimpleNamespace(outputs=2, feature_count=0)
+    prepared = SimpleNamespace(
+        model=model, activation="softmax", label_offset=0, framing=None, facts=facts, embedding=None
+    )
     entry = SimpleNamespace(name=name, precision="fp32", decode="cpu")
     deployment = Deployment(key=name, entry=entry, prepared=prepared)
     return Assignment(**{"deployment": deployment, "fallback": False, "max_batch": 8, "memo": Memo(), **changes})

@@ -1,5 +1,7 @@
 """Which device a real server picks, and how much memory it takes there."""
 
+import onnx
+import onnxruntime
 import pytest
 
 from tests.support import graphs
@@ -57,8 +59,9 @@ def test_a_model_that_opencl_cannot_run_goes_to_the_fallback_at_fp32(tmp_path):
 
 @pytest.mark.needs("opencl")
 def test_a_precision_is_never_emulated(probe):
-    assert "offers only fp32" in tripod("serve", probe, "--port", 0, "--device", "opencl", "--precision", "fp16").stderr
-    with serving(probe, "--device", "cuda", "--fallback", "opencl", "--precision", "fp16", env=NO_GPU) as server:
+    refused = tripod("serve", probe, "--port", 0, "--device", "opencl", "--precision", "bf16")
+    assert "offers only fp32, fp16" in refused.stderr
+    with serving(probe, "--device", "cuda", "--fallback", "opencl", "--precision", "bf16", env=NO_GPU) as server:
         assert server.get("/v1/models/probe").json()["placements"][0]["precision"] == "fp32"
 
 
@@ -92,3 +95,17 @@ def test_each_model_runs_on_the_engine_that_is_named(probe, tmp_path):
             assert placement["engine"] == name
             assert ("has no effect" in " ".join(placement["notes"])) == (name == "opencl")
             assert server.classify(flat(3), model=name, top_k=0)["scores"] == pytest.approx([3] * 12)
+
+
+def test_an_adapter_that_cannot_give_features_gets_the_bare_graph(faulty, tmp_path):
+    path, cache = (
+        graphs.save(tmp_path, proto=graphs.heavy(1, 2), settings=graphs.PLAIN_SETTINGS.replace("none", "softmax")),
+        tmp_path / "cache",
+    )
+    with serving(path, "--device", "faulty,cpu", env=faulty | {"TRIPOD_CACHE_DIR": str(cache)}) as server:
+        assert server.classify(flat(1), device="faulty:0")["device"] == "faulty:0"
+        assert "runs without its features" in server.log
+        assert {server.post("/v1/embed", content=flat(1)).json()["results"][0]["device"] for _ in range(4)} == {"cpu"}
+    (bare,) = cache.rglob("scores.onnx")
+    assert [each.op_type for each in onnx.load(bare).graph.node][-3:] == ["MatMul", "Relu", "MatMul"]
+    assert onnxruntime.InferenceSession(bare).get_outputs()[0].name == "scores"

@@ -125,8 +125,8 @@ class ServedModel:
             return others
         raise RequestError(
             "bad_request",
-            f"{self.name} runs as its own torch module on {', '.join(sorted(lacking))}, and so gives no embedding; "
-            "use --engine onnxruntime",
+            f"{self.name} runs without its features on {', '.join(sorted(lacking))}, and so gives no embedding; "
+            "use another device, or --engine onnxruntime",
         )
 
     def unavailable(self, pin: Pin) -> RequestError | None:

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -31,23 +32,35 @@ def load_checked(adapter: Adapter, order: Order) -> tuple[Session, Loaded]:
 
 
 def _load_with_features(adapter: Adapter, order: Order) -> tuple[Session, Loaded]:
-    """A torch module that cannot give its features is the last resort, and then gives only its scores."""
+    """The last resort gives only scores: a module that cannot be hooked, or for a plug-in the bare graph."""
     model, source = order.model, order.model.torch
-    if not (order.features and source) or (source.features and adapter.taps_modules):
+    if not order.features or (adapter.gives_features and (not source or source.features)):
         return _load_at_precision(adapter, order)
     try:
         return _load_at_precision(adapter, replace(order, model=replace(model, torch=None)))
     except UnsupportedModel as error:
         refusal = error
-    own = replace(model, onnx_path=None, torch=replace(source, features=None), outputs=model.outputs - order.features)
     try:
+        own = replace(
+            model,
+            onnx_path=None if adapter.gives_features else _bare_graph(model),
+            torch=source and replace(source, features=None),
+            outputs=model.outputs - order.features,
+        )
         session, loaded = _load_at_precision(adapter, replace(order, model=own))
-    except UnsupportedModel:
+    except (UnsupportedModel, OSError):
         raise refusal from None
     embeds = order.embedding is not None and order.embedding[1] <= own.outputs
-    note = f"runs the model's own module, because {str(refusal).partition('; ')[0]}"
-    note += "" if embeds else "; it gives no embedding"
+    form = "the model's own module" if adapter.gives_features else "without its features"
+    note = f"runs {form}, because {str(refusal).partition('; ')[0]}" + "; it gives no embedding" * (not embeds)
     return session, replace(loaded, embeds=embeds, notes=(*loaded.notes, note))
+
+
+def _bare_graph(model: Model) -> Path:
+    from tripod.models.importers.features import without  # Other workers need no ONNX Runtime.
+
+    assert model.onnx_path
+    return without(model.onnx_path)
 
 
 def _load_at_precision(adapter: Adapter, order: Order) -> tuple[Session, Loaded]:

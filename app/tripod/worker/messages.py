@@ -55,7 +55,7 @@ class Loaded:
     size_bytes: int = 0
     scores: int | None = None
     embeds: bool = True
-    """False where the model runs as a torch module whose features are out of reach."""
+    """False where the model runs in a form whose features are out of reach."""
 
     def difference(self, found: Scores, rows: Sequence[int] | slice = slice(None)) -> float:
         """From those rows of `sample`. The scores also count by themselves, since what follows may dwarf them."""

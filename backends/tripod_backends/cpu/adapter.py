@@ -25,7 +25,7 @@ _ROOMY_FACTOR = 8
 
 class CpuAdapter(Adapter):
     api_version = 1
-    taps_modules = True
+    gives_features = True
 
     def __init__(self, device: Device, limits: Limits) -> None:
         self.device = device

@@ -25,7 +25,7 @@ class CudaAdapter(Adapter):
     """The budget holds the context, each ONNX Runtime arena and each torch model. torch is capped at the rest."""
 
     api_version = 1
-    taps_modules = True
+    gives_features = True
 
     def __init__(self, device: Device, card: Card, limits: Limits) -> None:
         self.device = device

@@ -54,6 +54,7 @@ class OpenClSession(Session):
 
 class OpenClAdapter(Adapter):
     api_version = 1
+    gives_features = True
 
     def __init__(self, device: Device, runtime: Runtime) -> None:
         self.device = device

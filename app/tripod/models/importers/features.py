@@ -2,16 +2,18 @@
 
 import copy
 import math
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import onnx
 
 from tripod.models.importers.extension import Extension
 from tripod.text import nearest
 from tripod_backends import UnsupportedModel
-from tripod_backends.toolkit.onnx_files import Graph, Node
+from tripod_backends.toolkit.onnx_files import Graph, Node, repair
 
 MOST_FEATURES = 1 << 15
 
@@ -126,3 +128,17 @@ def _append(model: onnx.ModelProto, found: Features, outputs: int) -> None:
     if axes := [axis for axis in found.pooled if found.shape[axis - 1] > 1]:
         name = new.mean(name, axes)
     new.end(new.node("Concat", new.rows(model.graph.output[0].name, outputs), new.rows(name, found.count), axis=1))
+
+
+def without(path: Path) -> Path:
+    """A copy beside it of a graph that `appended` has changed, as it was before."""
+    if not (bare := path.with_stem("scores")).exists():
+        model = onnx.load(path, load_external_data=False)
+        makers, name = {node.output[0]: node for node in model.graph.node}, model.graph.output[0].name
+        for _ in ("Concat", "Cast", "Reshape"):
+            name = makers[name].input[0]
+        model.graph.output[0].CopyFrom(onnx.helper.make_empty_tensor_value_info(name))
+        repair.keep_only(model, model.graph.input[0].name, name)
+        onnx.save(model, partial := bare.with_name(f"{os.getpid()}.partial"))
+        partial.replace(bare)
+    return bare
