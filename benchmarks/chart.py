@@ -8,8 +8,8 @@ def chart(results):
     for title, rows in results.items():
         rates = {}
         for row in sorted(rows, key=lambda row: -row["rate"]):
-            precision = row["setting"].partition("precision=")[2]
-            rates.setdefault(_NAMES[row["server"]] + (precision and f", {precision}"), row["rate"])
+            way = row["setting"].partition("=")[2] if row["server"] == "tripod" else ""
+            rates.setdefault(_NAMES[row["server"]] + (way and f", {way}"), row["rate"])
         y += 30
         parts.append(f'<text x="14" y="{y}" font-weight="600">{title}: requests a second</text>')
         for name, rate in rates.items():

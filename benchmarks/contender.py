@@ -56,7 +56,7 @@ class Contender:
         for (path, _), (data, _) in zip(self._cases, cases, strict=True):
             path.write_bytes(_FORM % data if takes_forms else data)
         command = {
-            "tripod": f"tripod serve {model} --device cpu --port {port} {' '.join(flags)}",
+            "tripod": f"tripod serve {model} --device {setting.get('device', 'cpu')} --port {port} {' '.join(flags)}",
             "mosec": f"benchmarks.peers --address 127.0.0.1 --port {port} --timeout 60000 --log-level error",
         }.get(server, "benchmarks.peers")
         peer = json.dumps({"server": server, "model": str(model), "port": port, **setting})

@@ -1,4 +1,4 @@
-"""Tripod beside LitServe, mosec and plain FastAPI, on the CPU. Needs wrk."""
+"""Tripod beside LitServe, mosec and plain FastAPI, on the CPU. Needs wrk and PoCL."""
 
 import argparse
 import asyncio
@@ -86,6 +86,7 @@ def entrants(scene, models, source):
     yield ("tripod", DEFAULT_MODEL if scene == "fp32" else model), {}
     if scene == "fp32":
         yield ("tripod", models["int8"]), {"precision": "int8"}
+        yield ("tripod", DEFAULT_MODEL), {"device": "opencl"}
         if host.has_bf16():
             yield ("tripod", DEFAULT_MODEL, "--precision=fast"), {"precision": "fast"}
         yield ("fastapi", source), {"threads": cores}

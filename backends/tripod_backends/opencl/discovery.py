@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import sys
 from contextlib import suppress
 
 import pyopencl as cl
@@ -19,9 +20,7 @@ _PCI_BUS_INFO_KHR = 0x410F
 
 
 def inventory() -> dict[Device, cl.Device]:
-    # PoCL starts a thread for every processor of the host, whatever the container's quota.
-    for name in ("POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT"):
-        os.environ.setdefault(name, str(host.compute_threads()))
+    _set_pocl_threads()
     try:
         platforms = cl.get_platforms()
     except cl.Error as error:
@@ -35,6 +34,16 @@ def inventory() -> dict[Device, cl.Device]:
         raise Unavailable(f"the OpenCL drivers ({names}) see no device; {INSTALL_HINT}")
     found.sort(key=lambda device: (("gpu", "accelerator", "cpu").index(kind_of(device)), _shares_host_memory(device)))
     return {_describe(index, device): device for index, device in enumerate(found)}
+
+
+def _set_pocl_threads() -> None:
+    # PoCL starts a thread for every processor of the host, whatever the container's quota.
+    names = "POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT"
+    counts = {os.environ.setdefault(name, str(host.compute_threads())) for name in names}
+    # Its threads sleep between launches, and often wake on one core. It can only pin thread n to processor n.
+    allowed = os.sched_getaffinity(0) if sys.platform == "linux" else set()
+    if counts == {str(len(allowed))} and allowed == set(range(len(allowed))):
+        os.environ.setdefault("POCL_AFFINITY", "1")
 
 
 def _shares_host_memory(device: cl.Device) -> bool:

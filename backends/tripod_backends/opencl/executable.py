@@ -1,8 +1,9 @@
 """Launches bound to built kernels and allocated buffers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import cycle
 
 import numpy as np
 import pyopencl as cl
@@ -43,6 +44,7 @@ class _Route:
     """One plan on the device. `items` is what its kernels' last argument holds now."""
 
     most_items: int
+    queue: cl.CommandQueue
     bound: Sequence[_Bound]
     entries: Sequence[tuple[cl.Buffer, int]]
     output: cl.Buffer
@@ -66,17 +68,18 @@ class Executable:
         self._output_size = planned.output.size
         self._buffers: list[cl.Buffer] = []
         self._flights: Flights | None = None
-        kernels = [[_build(runtime, launch) for launch in plan.launches] for plan in planned.plans]
+        self._queues: list[cl.CommandQueue] = []
+        lanes = range(min(planned.lanes, max_items))
+        kernels = [[[_build(runtime, each) for each in plan.launches] for plan in planned.plans] for _ in lanes]
         self.size_bytes = planned.size_bytes(max_items)
         runtime.budget.reserve(name, self.size_bytes)
         try:
             with runtime.translated(f"allocating {name}"):
-                self._queue = cl.CommandQueue(runtime.context)
+                self._queues = [cl.CommandQueue(runtime.context) for _ in lanes]
+                self._queue = self._queues[0]
                 constants = {storage: self._constant(storage) for storage in planned.constants}
-                slots = [self._scratch(size) for size in planned.slot_bytes(max_items)]
-                self._routes = [
-                    self._route(planned, plan, own, constants | {s: slots[i] for s, i in plan.memory.slot_of.items()})
-                    for plan, own in zip(planned.plans, kernels, strict=True)
+                self._lanes = [
+                    self._lane(planned, *each, constants) for each in zip(self._queues, kernels, strict=True)
                 ]
                 if planned.queued:
                     waiting, *results = map(self._scratch, planned.queue_bytes(max_items))
@@ -97,15 +100,26 @@ class Executable:
         cl.enqueue_copy(self._queue, self._buffers[-1], np.zeros(1, np.uint8))
         return self._buffers[-1]
 
-    def _route(
-        self, planned: Schedule, plan: Plan, kernels: Sequence[cl.Kernel], buffers: dict[Storage, cl.Buffer]
-    ) -> _Route:
-        return _Route(
-            most_items=plan.most_items,
-            bound=[self._bind(*pair, buffers) for pair in zip(plan.launches, kernels, strict=True)],
-            entries=[(buffers[storage], first) for storage, first in planned.entries],
-            output=buffers[planned.output],
-        )
+    def _lane(
+        self,
+        planned: Schedule,
+        queue: cl.CommandQueue,
+        kernels: Sequence[Sequence[cl.Kernel]],
+        constants: dict[Storage, cl.Buffer],
+    ) -> list[_Route]:
+        slots = [self._scratch(size) for size in planned.slot_bytes(ceil_div(self.max_items, len(self._queues)))]
+
+        def route(plan: Plan, own: Sequence[cl.Kernel]) -> _Route:
+            buffers = constants | {storage: slots[index] for storage, index in plan.memory.slot_of.items()}
+            return _Route(
+                most_items=plan.most_items,
+                queue=queue,
+                bound=[self._bind(*pair, buffers) for pair in zip(plan.launches, own, strict=True)],
+                entries=[(buffers[storage], first) for storage, first in planned.entries],
+                output=buffers[planned.output],
+            )
+
+        return [route(*pair) for pair in zip(planned.plans, kernels, strict=True)]
 
     def _bind(self, launch: Launch, kernel: cl.Kernel, buffers: dict[Storage, cl.Buffer]) -> _Bound:
         for index, argument in enumerate(launch.arguments):
@@ -125,30 +139,47 @@ class Executable:
 
     def start(self, data: Array, items: int, entry: int = 0) -> Callable[[], Array]:
         """Returns what collects the batch. `in_flight` may be started before the first is collected."""
-        route = next(route for route in self._routes if items <= route.most_items)
-        (buffer, first), data = route.entries[entry], np.ascontiguousarray(data)
-        result = np.empty((items, self._output_size), np.float32)
+        data, result = np.ascontiguousarray(data).reshape(items, -1), np.empty((items, self._output_size), np.float32)
         with self._runtime.translated("running a batch"):
-            route.set_items(items)
             if self._flights:
+                ((route, _),) = self._pieces(items)
+                buffer, first = route.entries[entry]
                 return self._flights.start(data, buffer, lambda: self._launch(route, first), route.output, result)
-            # pyopencl waits for an upload when its event is dropped, so the event is held until the end.
-            upload = cl.enqueue_copy(self._queue, buffer, data, is_blocking=False)
-            events = self._launch(route, first)
-            cl.enqueue_copy(self._queue, result, route.output)
-            check_statuses(self._runtime, [("the upload", upload), *events])
+            # pyopencl waits for a transfer when its event is dropped, so the events are held until the end.
+            events: list[tuple[str, cl.Event]] = []
+            try:
+                for route, part in self._pieces(items):
+                    (buffer, first), queue = route.entries[entry], route.queue
+                    events.append(("the upload", cl.enqueue_copy(queue, buffer, data[part], is_blocking=False)))
+                    events += self._launch(route, first)
+                    events.append(
+                        ("the download", cl.enqueue_copy(queue, result[part], route.output, is_blocking=False))
+                    )
+                    queue.flush()
+            finally:
+                for queue in self._queues:
+                    queue.finish()
+            check_statuses(self._runtime, events)
         return lambda: result
+
+    def _pieces(self, items: int) -> Iterator[tuple[_Route, slice]]:
+        """Each route is set for its part of the batch as it is given."""
+        size = min(self._lanes[0][-1].most_items, ceil_div(items, len(self._lanes)))
+        for start, lane in zip(range(0, items, size), cycle(self._lanes)):
+            route = next(route for route in lane if size <= route.most_items)
+            route.set_items(min(size, items - start))
+            yield route, slice(start, start + size)
 
     def _launch(self, route: _Route, first: int) -> list[tuple[str, cl.Event]]:
         events = []
         for count, bound in enumerate(route.bound[first:], 1):
             try:
-                events.append((bound.label, bound.enqueue(self._queue, route.items)))
+                events.append((bound.label, bound.enqueue(route.queue, route.items)))
             except cl.Error:
                 with self._runtime.translated(f"at {bound.label}"):
                     raise
             if self.flush_every and count % self.flush_every == 0:
-                self._queue.flush()
+                route.queue.flush()
         return events
 
     def warm(self, data: Array, items: int, plan: int, launches: Sequence[Launch]) -> None:
@@ -164,19 +195,20 @@ class Executable:
                 raise Refused(launch, reason, lacks_resources="OUT_OF_" in str(error)) from error
 
     def profile(self, data: Array, items: int) -> list[float]:
-        """The seconds of each launch of the largest plan, by the device's clock. Waits would idle a CPU's threads."""
-        launches = self._uploaded(data, items, -1)
+        """The seconds of each launch for a batch, by the device's clock. Waits would idle a CPU's threads."""
+        piece = min(items, self._lanes[0][-1].most_items)
+        launches = self._uploaded(data.reshape(items, -1)[:piece], piece, -1)
         with self._runtime.translated("timing a batch"):
             queue = cl.CommandQueue(self._runtime.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
             events = []
             for bound in launches:
-                events.append(bound.enqueue(queue, items))
+                events.append(bound.enqueue(queue, piece))
                 queue.flush()
             queue.finish()
-            return [1e-9 * (event.profile.end - event.profile.start) for event in events]
+            return [1e-9 * (event.profile.end - event.profile.start) * items / piece for event in events]
 
     def _uploaded(self, data: Array, items: int, plan: int) -> Sequence[_Bound]:
-        route = self._routes[plan]
+        route = self._lanes[0][plan]
         with self._runtime.translated("uploading a batch"):
             route.set_items(items)
             cl.enqueue_copy(self._queue, route.entries[0][0], np.ascontiguousarray(data))
@@ -184,12 +216,13 @@ class Executable:
         return route.bound
 
     def close(self) -> None:
-        with suppress(cl.Error, AttributeError):  # The context may be dead, or the queue never made.
-            self._queue.finish()
+        with suppress(cl.Error):  # The context may be dead.
+            for queue in self._queues:
+                queue.finish()
         for buffer in self._buffers:
             with suppress(cl.Error):
                 buffer.release()
-        self._buffers, self._routes, self._flights = [], [], None
+        self._buffers, self._lanes, self._flights = [], [], None
         self._runtime.budget.release(self.size_bytes)
         self.size_bytes = 0
 

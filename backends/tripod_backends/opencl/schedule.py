@@ -15,12 +15,15 @@ from tripod_backends.graph.steps import Step
 from tripod_backends.graph.views import Storage
 from tripod_backends.model import ImageInput
 from tripod_backends.opencl.bottlenecks import bottleneck_launch, bottlenecks
-from tripod_backends.opencl.launch import Family, Launch, Traits
+from tripod_backends.opencl.launch import Family, Launch, Traits, ceil_div
 from tripod_backends.opencl.products import Held, product_launches
 from tripod_backends.opencl.simple import normalise_launch, simple_launch
 from tripod_backends.opencl.variants import LAST_RESORTS, Tile, Variant, is_product, signature, variants_for
 
 IN_FLIGHT = 2
+# On a CPU, each core's part of a tensor should stay near it until the next layer has read it.
+_TENSOR_BYTES_FOR_A_CORE = 2 << 20
+_LANES = 2
 
 
 def family_for(traits: Traits) -> Family:
@@ -103,13 +106,15 @@ class Schedule:
     """Plans, the smallest first, that share their weights and buffers.
 
     `entries` are where data may be uploaded, each with the index of the launch that reads it first. With `queued`, a
-    batch is uploaded while the one before it runs.
+    batch is uploaded while the one before it runs. With several `lanes`, a batch runs in pieces of the plan's size, and
+    each lane has a queue and slots of its own, so a CPU's threads have one to work on while the other ends a launch.
     """
 
     plans: Sequence[Plan]
     entries: Sequence[tuple[Storage, int]]
     output: Storage
     queued: bool
+    lanes: int = 1
 
     @property
     def launches(self) -> list[Launch]:
@@ -124,6 +129,7 @@ class Schedule:
         return list(dict.fromkeys(storage for plan in self.plans for storage in plan.memory.constants))
 
     def slot_bytes(self, items: int) -> list[int]:
+        """For one lane."""
         sizes = ([size * min(items, plan.most_items) for size in plan.memory.slot_bytes] for plan in self.plans)
         return [max(each) for each in itertools.zip_longest(*sizes, fillvalue=0)]
 
@@ -133,7 +139,9 @@ class Schedule:
         return [items * waiting, *[items * self.output.size_bytes] * IN_FLIGHT] if self.queued else []
 
     def size_bytes(self, items: int) -> int:
-        return sum([*(each.size_bytes for each in self.constants), *self.slot_bytes(items), *self.queue_bytes(items)])
+        lanes = min(self.lanes, items)
+        slots = self.slot_bytes(ceil_div(items, lanes)) * lanes
+        return sum([*(each.size_bytes for each in self.constants), *slots, *self.queue_bytes(items)])
 
 
 def schedule(program: Program, policy: Policy, image: ImageInput | None = None, max_items: int = 1) -> Schedule:
@@ -144,7 +152,8 @@ def schedule(program: Program, policy: Policy, image: ImageInput | None = None, 
         entries = [(pixels, 0), (program.input.storage, 1)]
         first = [normalise_launch(image, pixels, program.input, policy.traits)]
     simple = {s: [simple_launch(s, policy.traits, policy.family)] for s in program.steps if not is_product(s)}
-    if policy.fuses and policy.family == "vector" and policy.traits.is_cpu:
+    on_cpu = policy.family == "vector" and policy.traits.is_cpu
+    if on_cpu and policy.fuses:
         for block in bottlenecks(program, policy.traits):
             simple |= {step: [] for step in block.steps} | {block.steps[-1]: [bottleneck_launch(block, policy.traits)]}
     held: dict[Step, Held] = defaultdict(dict)
@@ -162,8 +171,14 @@ def schedule(program: Program, policy: Policy, image: ImageInput | None = None, 
         most_items = max_items if batch == max_items else max(1, math.isqrt(max_items) // 2)
         return Plan(most_items=most_items, launches=launches, choices=choices, memory=plan_memory(touched))
 
+    plans, lanes = [plan(batch) for batch in policy.batches(max_items)], 1
+    if on_cpu and max_items > 1:
+        cached = _TENSOR_BYTES_FOR_A_CORE * policy.traits.compute_units // plans[0].memory.slot_bytes[0]
+        lanes = min(_LANES, policy.traits.compute_units)
+        plans = [replace(plans[0], most_items=max(1, min(cached, ceil_div(max_items, lanes))))]
     return Schedule(
-        plans=[plan(batch) for batch in policy.batches(max_items)],
+        plans=plans,
+        lanes=lanes,
         entries=entries,
         output=program.output.storage,
         queued=not policy.traits.is_cpu and not policy.frugal,

@@ -16,18 +16,28 @@ from tripod_backends.opencl.launch import (
 )
 from tripod_backends.opencl.variants import SparseTile
 
-# The lists that stay in one core's own cache beside a panel of weights, counted at their longest.
-_BAND_BYTES = 200 << 10
+# Two thirds of a core's first cache, which is 48 KiB on most with AVX-512 and 32 KiB on most others.
+_CHUNK_BYTES = {16: 32 << 10, 8: 20 << 10, 4: 20 << 10}
+_MOST_IN_A_BAND = 49
 _LINE_FLOATS = 16
 
 
 def sparse_launches(step: Conv, tile: SparseTile, traits: Traits) -> list[Launch]:
     (columns, depth), steps = step.weights.shape[:2], step.weights[0].size
     tiles, blocks = ceil_div(step.window.pixels, tile.rows), ceil_div(columns, tile.columns)
-    lists = View.new((tiles, steps * (tile.rows + 1) + _LINE_FLOATS))  # The spare line holds the length and the end.
-    shape = {**window_defines(step.window), "LIST": lists.strides[0], "BLOCK": tile.columns}
-    # Each band reads all the weights again, so there are several only where the lists outweigh them.
-    bands = ceil_div(4 * lists.size, _BAND_BYTES) if lists.size > 1.5 * step.weights.size else 1
+    chunks = ceil_div(4 * steps * tile.columns, _CHUNK_BYTES[tile.width])
+    chunk = 4 * ceil_div(steps, 4 * chunks)
+    # The spare line holds the length and the end.
+    lists = View.new((ceil_div(steps, chunk) * tiles, chunk * (tile.rows + 1) + _LINE_FLOATS))
+    shape = {
+        **window_defines(step.window),
+        "DEPTH": depth,
+        "CHUNK": chunk,
+        "LIST": lists.strides[0],
+        "BLOCK": tile.columns,
+    }
+    most = max(1, min(_MOST_IN_A_BAND, traits.local_bytes // (4 * tile.rows * tile.columns)))
+    bands = max(ceil_div(tiles, most), ceil_div(2 * traits.compute_units, blocks))
     band = ceil_div(tiles, bands)
 
     def panels() -> Array:
@@ -41,7 +51,7 @@ def sparse_launches(step: Conv, tile: SparseTile, traits: Traits) -> list[Launch
         layer=step.layer,
         file="product_sparse",
         kernel="list_nonzero",
-        defines={**shape, **places(X=step.x, Y=lists), "DEPTH": depth, "WIDTH": 4},
+        defines={**shape, **places(X=step.x, Y=lists), "WIDTH": 4},
         arguments=[step.x.storage, Storage.holding(np.zeros(depth)), lists.storage],
         work_items=each_item(tiles),
         group_size=traits.heavy_group,
@@ -60,8 +70,7 @@ def sparse_launches(step: Conv, tile: SparseTile, traits: Traits) -> list[Launch
             "BAND": band,
             "RESIDUAL": step.residual is not None,
             "PREFETCH": traits.is_cpu,
-            # Enough for a tile to fetch its share even if its list keeps only one entry in five.
-            "AHEAD": min(_LINE_FLOATS, ceil_div(10 * tile.columns, band)),
+            "WEIGHTS_OUTSIDE": step.weights.size > lists.size,
         },
         arguments=[
             lists.storage,
@@ -70,7 +79,7 @@ def sparse_launches(step: Conv, tile: SparseTile, traits: Traits) -> list[Launch
             (step.residual or lists).storage,
             step.y.storage,
         ],
-        work_items=each_item(blocks * ceil_div(tiles, band) * band),
+        work_items=each_item(blocks * ceil_div(tiles, band)),
         group_size=traits.heavy_group,
         flops=2 * step.weights.size * step.window.pixels,
     )

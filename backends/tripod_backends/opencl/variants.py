@@ -148,7 +148,10 @@ def _winograd_order(step: Step, traits: Traits, family: Family) -> list[int]:
     # The transforms pay off over many channels, and the larger weights only when each serves enough tiles.
     if min(step.weights.shape[:2]) < 48 or min(window.output) < (12 if family == "tiled" else 7):
         return [0, 2, 4]
-    return [4, 2, 0] if min(window.output) >= 12 else [2, 0, 4]
+    if min(window.output) >= 12:
+        return [4, 2, 0]
+    skips = family == "vector" and _sparse_tiles(step, traits) and _skipping_pays(step, traits)
+    return [0, 2, 4] if skips else [2, 0, 4]
 
 
 def _sparse_tiles(step: Conv, traits: Traits) -> list[SparseTile]:
@@ -158,10 +161,8 @@ def _sparse_tiles(step: Conv, traits: Traits) -> list[SparseTile]:
     # Unlike a dense layer, this one cannot be cut to fit the device's largest buffer.
     if 8 * step.weights[0].size * max(columns, step.window.pixels) > traits.buffer_bytes:
         return []
-    # Long panels are made narrower, so that one and the next fit in the cache together.
-    order = (2, 3) if step.weights[0].size >= 2048 else (3, 2)
     return [
-        SparseTile(vectors, width) for vectors in ((4, *order) if width != 8 else order) if vectors * width <= columns
+        SparseTile(vectors, width) for vectors in ((3, 2) if width == 8 else (4, 3, 2)) if vectors * width <= columns
     ]
 
 

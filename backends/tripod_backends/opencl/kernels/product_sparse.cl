@@ -1,17 +1,21 @@
 /* Convolution for CPU devices that skips the zeros a ReLU leaves: over a third of the arithmetic in a trained ResNet.
  *
- * `list_nonzero` makes a list for each tile of four output pixels, LIST floats apart. A list holds its length, then an
- * entry for every tap and channel at which some pixel of the tile reads anything but zero: the four values, and where
- * the weights that they multiply start in a panel. The length and the start are ints.
+ * The sum over taps and channels is cut into chunks of CHUNK steps, whose weights fit a core's first cache.
+ * `list_nonzero` makes a list for each chunk and each tile of four output pixels, as [chunk][tile] and LIST floats apart.
+ * A list holds its length, then an entry for every step at which some pixel of the tile reads anything but zero: the four
+ * values, and where the weights that they multiply start in the chunk. The length and the start are ints.
  *
- * In `product_sparse` one work-item runs down one list for BLOCK columns, whose weights are one panel of PANEL floats.
- * x and y are dense and channels-last. DEPTH is a multiple of 4 and COLUMNS of WIDTH.
+ * In `product_sparse` one work-item computes BLOCK columns of a band of BAND tiles, a chunk at a time. A block's weights
+ * are one panel of PANEL floats. x and y are dense and channels-last. DEPTH and CHUNK are multiples of 4, and COLUMNS of
+ * WIDTH.
  */
 
 #define ROWS 4
 #define ENTRY (ROWS + 1)
 #define PIXELS (OUT_H * OUT_W)
 #define TILES CEIL_DIV(PIXELS, ROWS)
+#define STEPS (KERNEL_H * KERNEL_W * DEPTH)
+#define CHUNKS CEIL_DIV(STEPS, CHUNK)
 
 /* Close pixels are zero together more often, so tiles are squares where those fit, and otherwise runs. */
 #define SQUARES (OUT_H % 2 == 0 && OUT_W % 2 == 0)
@@ -51,15 +55,19 @@ kernel void list_nonzero(global const float *restrict x, global const float *res
             const float4 a = vload4(0, from[0] + k), b = vload4(0, from[1] + k);
             const float4 c = vload4(0, from[2] + k), d = vload4(0, from[3] + k);
             const int4 needed = a != 0.0f | b != 0.0f | c != 0.0f | d != 0.0f;
-            const int start = (tap * DEPTH + k) * BLOCK;
+            const uint step = tap * DEPTH + k, start = step % CHUNK * BLOCK;
             end = append(end, (float4)(a.s0, b.s0, c.s0, d.s0), start, needed.s0);
             end = append(end, (float4)(a.s1, b.s1, c.s1, d.s1), start + BLOCK, needed.s1);
             end = append(end, (float4)(a.s2, b.s2, c.s2, d.s2), start + 2 * BLOCK, needed.s2);
             end = append(end, (float4)(a.s3, b.s3, c.s3, d.s3), start + 3 * BLOCK, needed.s3);
+            if ((step + 4) % CHUNK == 0 || step + 4 == STEPS) {
+                *(global int *)y = end - (y + 1);
+                append(end, 0.0f, 0, 0); /* Entries are read in pairs. */
+                y += TILES * LIST;
+                end = y + 1;
+            }
         }
     }
-    *(global int *)y = end - (y + 1);
-    append(end, 0.0f, 0, 0); /* Entries are read in pairs. */
 }
 
 #else
@@ -68,46 +76,56 @@ kernel void list_nonzero(global const float *restrict x, global const float *res
 #define BLOCKS CEIL_DIV(COLUMNS, BLOCK)
 #define LAST_VECTORS (COLUMNS / WIDTH - (BLOCKS - 1) * VECTORS)
 #define BANDS CEIL_DIV(TILES, BAND)
+#define SHARE (CEIL_DIV(CHUNK * BLOCK, 16 * BAND) * 16)
+#define AHEAD (CEIL_DIV(SHARE * 4, 16 * CHUNK) * 16)
 
 /* `vectors` is known only after inlining, and loops are unrolled before that. */
 #define EACH_VECTOR(v) UNROLL for (int v = 0; v < VECTORS; v++) if (v < vectors)
 #define EACH_ROW(r) UNROLL for (int r = 0; r < ROWS; r++)
 
-INLINE void multiply(int vectors, int rows, global const float *list, global const float *w, global const float *ahead,
-                     global const float *bias, global const float *residual, global float *y)
+/* One list. Sums start at the bias, wait in `kept` between chunks, and end in y. */
+INLINE void multiply(int vectors, int rows, int chunk, global const float *list, global const float *w,
+                     global const float *ahead, global const float *bias, local vec *kept, global const float *residual,
+                     global float *y)
 {
     vec sum[ROWS][VECTORS];
-    EACH_ROW(r) {
-        EACH_VECTOR(v) {
-            sum[r][v] = LOAD(bias + v * WIDTH);
+    if (chunk == 0) {
+        EACH_ROW(r) EACH_VECTOR(v) sum[r][v] = LOAD(bias + v * WIDTH);
+    } else {
+        EACH_ROW(r) EACH_VECTOR(v) sum[r][v] = kept[r * VECTORS + v];
+    }
+    if (chunk == CHUNKS - 1) {
+        EACH_ROW(r) EACH_VECTOR(v) {
             FETCH_SOON(y + NEXT_PIXEL(r) * COLUMNS + v * WIDTH);
             if (RESIDUAL)
                 FETCH_SOON(residual + NEXT_PIXEL(r) * COLUMNS + v * WIDTH);
         }
     }
 
-    global const float *entry = list + 1, *end = entry + *(global const int *)list;
+    global const float *entry = list + 1, *end = entry + *(global const int *)list, *fetched = ahead + SHARE;
     _Pragma("nounroll") while (entry < end) {
-        FETCH_SOON(ahead);
-        ahead += AHEAD;
+        FETCH_SOON(entry + LIST);
+        UNROLL for (int i = 0; i < AHEAD; i += 16)
+            FETCH_SOON(ahead + i);
+        ahead = MIN(ahead + AHEAD, fetched);
         UNROLL for (int pair = 0; pair < 2; pair++, entry += ENTRY) {
             global const float *row = w + *(global const uint *)(entry + ROWS);
             vec weight[VECTORS];
-            EACH_VECTOR(v)
-                weight[v] = LOAD(row + v * WIDTH);
-            EACH_ROW(r) {
-                EACH_VECTOR(v)
-                    sum[r][v] += entry[r] * weight[v];
-            }
+            EACH_VECTOR(v) weight[v] = LOAD(row + v * WIDTH);
+            EACH_ROW(r) EACH_VECTOR(v) sum[r][v] += entry[r] * weight[v];
         }
     }
+    _Pragma("nounroll") for (; PREFETCH && ahead < fetched; ahead += 16)
+        FETCH_SOON(ahead);
 
-    EACH_ROW(r) {
-        EACH_VECTOR(v) {
-            const int at = NEXT_PIXEL(r) * COLUMNS + v * WIDTH;
-            if (r < rows)
-                STORE(activate(RESIDUAL ? sum[r][v] + LOAD(residual + at) : sum[r][v]), y + at);
-        }
+    if (chunk < CHUNKS - 1) {
+        EACH_ROW(r) EACH_VECTOR(v) kept[r * VECTORS + v] = sum[r][v];
+        return;
+    }
+    EACH_ROW(r) EACH_VECTOR(v) {
+        const int at = NEXT_PIXEL(r) * COLUMNS + v * WIDTH;
+        if (r < rows)
+            STORE(activate(RESIDUAL ? sum[r][v] + LOAD(residual + at) : sum[r][v]), y + at);
     }
 }
 
@@ -115,23 +133,33 @@ kernel void product_sparse(global const float *restrict x, global const float *r
                            global const float *restrict bias, global const float *restrict residual,
                            global float *restrict y, int items)
 {
-    /* A band of BAND lists stays in the cache while the panels pass over it. */
-    const uint id = get_global_id(0), place = id % BAND, block = id / BAND % BLOCKS;
-    const uint tile = id / (BAND * BLOCKS) % BANDS * BAND + place, item = id / (BAND * BLOCKS * BANDS);
-    if (item >= items || tile >= TILES)
+    local vec kept[CHUNKS > 1 ? BAND : 1][ROWS * VECTORS];
+    const uint id = get_global_id(0);
+#if WEIGHTS_OUTSIDE
+    const uint first = id % BANDS * BAND, item = id / BANDS % items, block = id / BANDS / items;
+#else
+    const uint block = id % BLOCKS, first = id / BLOCKS % BANDS * BAND, item = id / (BLOCKS * BANDS);
+#endif
+    if (id >= items * (BLOCKS * BANDS))
         return;
-    const int corner = FIRST_PIXEL(tile) * COLUMNS + block * BLOCK, rows = PIXELS % ROWS ? PIXELS - tile * ROWS : ROWS;
-    x += X_OFFSET + item * X_ITEM + tile * LIST;
+    x += X_OFFSET + item * X_ITEM;
     w += block * PANEL;
     bias += block * BLOCK;
-    residual += RESIDUAL ? R_OFFSET + item * R_ITEM + corner : 0;
-    y += Y_OFFSET + item * Y_ITEM + corner;
-    /* While a band works on one panel, each of its tiles fetches a share of the next. */
-    global const float *ahead = w + PANEL + place * (PANEL / BAND);
-    if (LAST_VECTORS == VECTORS || block < BLOCKS - 1)
-        multiply(VECTORS, rows, x, w, ahead, bias, residual, y);
-    else
-        multiply(LAST_VECTORS, rows, x, w, ahead, bias, residual, y);
+    residual += RESIDUAL ? R_OFFSET + item * R_ITEM + block * BLOCK : 0;
+    y += Y_OFFSET + item * Y_ITEM + block * BLOCK;
+    _Pragma("nounroll") for (int chunk = 0; chunk < CHUNKS; chunk++, w += CHUNK * BLOCK, x += TILES * LIST) {
+        _Pragma("nounroll") for (uint tile = first; tile < MIN(first + BAND, TILES); tile++) {
+            const int corner = FIRST_PIXEL(tile) * COLUMNS, rows = PIXELS % ROWS ? PIXELS - tile * ROWS : ROWS;
+            global const float *own_residual = RESIDUAL ? residual + corner : residual;
+            /* While a band works on one chunk, each of its tiles fetches a share of the next. */
+            global const float *ahead = w + CHUNK * BLOCK + (tile - first) * SHARE;
+            local vec *own = kept[CHUNKS > 1 ? tile - first : 0];
+            if (LAST_VECTORS == VECTORS || block < BLOCKS - 1)
+                multiply(VECTORS, rows, chunk, x + tile * LIST, w, ahead, bias, own, own_residual, y + corner);
+            else
+                multiply(LAST_VECTORS, rows, chunk, x + tile * LIST, w, ahead, bias, own, own_residual, y + corner);
+        }
+    }
 }
 
 #endif
