@@ -53,3 +53,10 @@ def test_a_tensor_that_something_else_reads_is_still_written(launched):
     proto.graph.node.append(node("Mul", "y b", "z"))
     proto.graph.output[0].CopyFrom(helper.make_empty_tensor_value_info("z"))
     assert launched(proto, shape) >= {"bottleneck", "product_vector"}
+
+
+@pytest.mark.parametrize(("inner", "side", "stride"), [(36, 7, 1), (16, 15, 2), (20, 9, 1), (4, 8, 1)])
+def test_a_small_map_is_shared_by_its_channels(launched, inner, side, stride):
+    shape = (1, 5, side, side)
+    proto = bottleneck(np.random.default_rng(0), shape, inner, 6, pads=[1] * 4, strides=[stride] * 2)
+    assert launched(proto, shape) - {"map"} == {"bottleneck", "product_vector"}

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 
@@ -30,11 +31,12 @@ _SPAN = 7
 
 @dataclass(frozen=True, slots=True)
 class Bottleneck:
-    """At least one of the 1 x 1 convolutions is there."""
+    """At least one of the 1 x 1 convolutions is there. With several `slices` of its channels, only the first is."""
 
     expand: Conv | None
     depthwise: Conv
     project: Conv | None
+    slices: int = 1
 
     @property
     def steps(self) -> list[Conv]:
@@ -57,23 +59,30 @@ def bottlenecks(program: Program, traits: Traits) -> list[Bottleneck]:
         is_free = not (found and before is found[-1].project)
         expand = first if is_free and (first := _pointwise(before, traits)) and feeds(first, step) else None
         project = last if (last := _pointwise(after, traits)) and feeds(step, last) else None
-        if expand or project:
+        if _has_strips(step, traits) and (expand or project):
             found.append(Bottleneck(expand, step, project))
+        elif expand:
+            vecs = step.groups // traits.vector_width
+            found.append(Bottleneck(expand, step, None, vecs // next(n for n in (3, 2, 1) if vecs % n == 0)))
     return found
 
 
 def _suits(step: Conv, traits: Traits) -> bool:
-    window, (height, width) = step.window, step.window.output
+    window, width = step.window, step.window.output[1]
     if is_product(step) or not is_plain(step) or step.residual or step.groups % traits.vector_width:
         return False
     pitch = max((width - 1) * window.stride[1] + window.kernel[1], window.before[1] + window.input[1])
     return (
         window.dilation == (1, 1)
         and max(window.kernel) <= _LARGEST_KERNEL
-        and height >= _FEWEST_LINES * traits.compute_units
-        and width >= _FEWEST_PIXELS
+        and width >= _SPAN
         and 4 * step.groups * (window.kernel[0] * pitch + width) <= traits.local_bytes
     )
+
+
+def _has_strips(step: Conv, traits: Traits) -> bool:
+    height, width = step.window.output
+    return height >= _FEWEST_LINES * traits.compute_units and width >= _FEWEST_PIXELS
 
 
 def _pointwise(step: Step | None, traits: Traits) -> Conv | None:
@@ -97,27 +106,34 @@ def _tile(pixels: int, columns: int, traits: Traits) -> tuple[int, int]:
     return min(tiles, key=cycles)
 
 
-def _panels(step: Conv, vectors: int, width: int) -> Array:
+def _panels(step: Conv, channels: slice, vectors: int, width: int) -> Array:
     """Each starts with its biases."""
-    columns = len(step.weights)
+    matrix = np.concatenate([step.bias[None], step.weights[:, :, 0, 0].T])[:, channels]
+    columns = matrix.shape[1]
     starts = np.minimum(np.arange(0, ceil_div(columns, vectors * width) * vectors) * width, columns - width)
-    matrix = np.concatenate([step.bias[None], step.weights[:, :, 0, 0].T])
-    return matrix[:, (starts[:, None] + np.arange(width)).reshape(-1, vectors * width)].transpose(1, 0, 2)
+    return matrix[:, (starts[:, None] + np.arange(width)).reshape(-1, vectors * width)].transpose(1, 0, 2).ravel()
 
 
 def bottleneck_launch(block: Bottleneck, traits: Traits) -> Launch:
     middle, first, last, width = block.depthwise, block.steps[0], block.steps[-1], traits.vector_width
-    (height, across), strip = middle.window.output, ceil_div(middle.window.output[0], traits.compute_units)
+    height, inner = middle.window.output[0], middle.groups // block.slices
+    strip = ceil_div(height, ceil_div(traits.compute_units, block.slices))
     defines: dict[str, int | float | str] = {}
-    panels = {}
-    for name, step in (("E", block.expand), ("P", block.project)):
-        panels[name] = np.empty(0, np.float32)
-        if step:
-            rows, vectors = _tile(step.window.output[1], len(step.weights), traits)
-            own: Defines = {"ROWS": rows, "VECTORS": vectors, **activation_defines(step.activation)}
-            defines |= {f"{name}_{key}": value for key, value in own.items()}
-            panels[name] = _panels(step, vectors, width).ravel()
-    taps = np.concatenate([middle.bias, middle.weights[:, 0].transpose(1, 2, 0).ravel()])
+
+    def product(name: str, step: Conv | None, channels: slice) -> Array:
+        if not step:
+            return np.empty(0, np.float32)
+        rows, vectors = _tile(step.window.output[1], len(step.bias[channels]), traits)
+        own: Defines = {"ROWS": rows, "VECTORS": vectors, **activation_defines(step.activation)}
+        defines.update({f"{name}_{key}": value for key, value in own.items()})
+        return _panels(step, channels, vectors, width)
+
+    def parts(channels: slice) -> list[Array]:
+        taps = np.concatenate([middle.bias[channels], middle.weights[channels, 0].transpose(1, 2, 0).ravel()])
+        return [product("E", block.expand, channels), taps, product("P", block.project, slice(None))]
+
+    weights = [each for start in range(0, middle.groups, inner) for each in parts(slice(start, start + inner))]
+    filter_start, project_start, slice_weights = accumulate(map(len, weights[:3]))
     return Launch(
         layer=middle.layer,
         file="bottleneck",
@@ -129,23 +145,25 @@ def bottleneck_launch(block: Bottleneck, traits: Traits) -> Launch:
             **places(X=first.x, Y=last.y, R=last.residual),
             "WIDTH": width,
             "DEPTH": first.weights.shape[1] * first.groups,
-            "INNER": middle.groups,
+            "INNER": inner,
+            "SLICES": block.slices,
             "COLUMNS": len(last.weights),
             "EXPANDS": block.expand is not None,
             "PROJECTS": block.project is not None,
             "RESIDUAL": last.residual is not None,
             "STRIP": strip,
-            "SPAN": min(across, _SPAN),
-            "FILTER_START": len(panels["E"]),
-            "PROJECT_START": len(panels["E"]) + len(taps),
+            "SPAN": _SPAN,
+            "FILTER_START": filter_start,
+            "PROJECT_START": project_start,
+            "SLICE_WEIGHTS": slice_weights,
         },
         arguments=[
             first.x.storage,
-            Storage.holding(np.concatenate([panels["E"], taps, panels["P"]])),
+            Storage.holding(np.concatenate(weights)),
             (last.residual or first.x).storage,
             last.y.storage,
         ],
-        work_items=each_item(ceil_div(height, strip)),
+        work_items=each_item(block.slices * ceil_div(height, strip)),
         group_size=1,
         flops=sum(2 * step.weights.size * step.window.pixels for step in block.steps),
     )

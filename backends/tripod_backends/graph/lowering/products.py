@@ -20,7 +20,8 @@ def _conv(builder: Builder, node: Node, shape: Shape) -> View:
     x, order, groups = builder.view(node.inputs[0]), channels_last(len(shape)), node.attributes.get("group", 1)
     window = window_of(node, x.shape, shape, weights.shape[2:])
     if window.padded and x.shape[1] < _FEW_CHANNELS and groups == 1 and len(shape) == 4 and not builder.for_library:
-        height, width = (sum(parts) for parts in zip(window.before, window.input, window.after, strict=True))
+        sides = map(sum, zip(window.before, window.input, window.after, strict=True))
+        height, width = (side + -side % 4 for side in sides)  # So that whole vectors can clear it.
         x = builder.pad(x, (0, 0, *window.before), (*x.shape[:2], height, width), 0.0, order)
         window = replace(window, input=(height, width), before=(0, 0), after=(0, 0))
     x, y = builder.dense(x, order), View.new(shape, order)

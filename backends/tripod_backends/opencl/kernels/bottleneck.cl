@@ -7,6 +7,9 @@
  * Both products work on register tiles of so many ROWS of pixels by VECTORS vecs, with weights packed as one panel for
  * each block of columns. As in product_vector.cl, a last tile or vec is moved back to end at the edge.
  * `w` holds the expanding panels, the depthwise weights as [down][across][channel], and the projecting panels.
+ *
+ * A map with too few lines to share is cut into SLICES of INNER channels instead, each with its own SLICE_WEIGHTS. Those
+ * cannot be projected here.
  */
 
 #define PITCH ((OUT_W - 1) * STRIDE_W + KERNEL_W > PAD_W + IN_W ? (OUT_W - 1) * STRIDE_W + KERNEL_W : PAD_W + IN_W)
@@ -78,7 +81,7 @@ INLINE void filter(local const float *ring, int top, global const float *w, FILT
                     }
                 }
             }
-            EACH(s, SPAN) STORE(activate(sum[s]), to + (pixel + s) * INNER + channel);
+            EACH(s, SPAN) STORE(activate(sum[s]), to + (pixel + s) * (SLICES * INNER) + channel);
         }
     }
 }
@@ -107,11 +110,13 @@ kernel void bottleneck(global const float *restrict x, global const float *restr
 {
     local vec ring_vecs[KERNEL_H * LINE / WIDTH], filtered_vecs[PROJECTS ? OUT_W * INNER / WIDTH : 1];
     local float *ring = (local float *)ring_vecs, *filtered = (local float *)filtered_vecs;
-    const int item = get_global_id(0) / STRIPS, first = get_global_id(0) % STRIPS * STRIP;
+    const uint id = get_global_id(0);
+    const int first = id % STRIPS * STRIP, slice = id / STRIPS % SLICES, item = id / (STRIPS * SLICES);
     if (item >= items)
         return;
     x += X_OFFSET + item * X_ITEM;
-    y += Y_OFFSET + item * Y_ITEM;
+    w += slice * SLICE_WEIGHTS;
+    y += Y_OFFSET + item * Y_ITEM + slice * INNER;
     residual += RESIDUAL ? R_OFFSET + item * R_ITEM : 0;
     LOOP (int i = 0; i < KERNEL_H; i++) {
         clear(ring + i * LINE, PAD_W * INNER);
