@@ -96,7 +96,7 @@ def _pointwise(step: Step | None, traits: Traits) -> Conv | None:
 def _tile(pixels: int, columns: int, traits: Traits) -> tuple[int, int]:
     """Rows and vectors, by the same reckoning as for `product_vector.cl`."""
     registers, vecs = 16 if traits.vector_width == 8 else 32, ceil_div(columns, traits.vector_width)
-    tiles = [(r, v) for r in range(1, min(pixels, 14) + 1) for v in range(1, 5) if (r + 1) * v < registers]
+    tiles = [(r, v) for r in range(1, min(pixels, _SPAN) + 1) for v in range(1, 5) if (r + 1) * v < registers]
 
     def cycles(tile: tuple[int, int]) -> float:
         rows, vectors = tile
