@@ -4,6 +4,7 @@ import csv
 import errno
 import json
 import os
+import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -61,8 +62,11 @@ def test_a_killed_run_ends_with_each_image_once_and_sorted(folder):
     asked = "classify", "photos", *MODEL, "--top-k", "1", "-o", "r.csv", "--resume", "--sort-into", "photos/sorted"
     with subprocess.Popen([*COMMAND, *asked], cwd=folder) as process:
         until(lambda: (folder / "r.csv").exists() and (folder / "r.csv").stat().st_size > 500)
+        process.send_signal(signal.SIGSTOP)
+        second = tripod(*asked, cwd=folder)
         process.kill()
-    assert tripod(*asked, cwd=folder).returncode == 0
+    assert "another run is writing r.csv" in second.stderr
+    assert tripod(*asked, cwd=folder).returncode == 0 and not (folder / "r.csv.lock").exists()
     rows = list(csv.DictReader((folder / "r.csv").read_text().splitlines()))
     assert len(rows) == len({row["name"] for row in rows}) == 1504
     sorted_files = {each.name: sorted(os.listdir(each)) for each in (folder / "photos/sorted").iterdir()}

@@ -15,7 +15,7 @@ from tripod import loop
 from tripod.api import reports
 from tripod.cli.images import FLAGS, FromList, ImagesArgument, RegionFlag, named_images, sources
 from tripod.cli.options import MODEL_FLAGS, settings_from, with_settings
-from tripod.cli.resume import Progress, cut, progress_in
+from tripod.cli.resume import Progress, cut, only_writer, progress_in
 from tripod.cli.sorting import Sorter
 from tripod.cli.writers import WRITERS, Heading, Table
 from tripod.config import Settings
@@ -91,17 +91,19 @@ def classify(
         names = [*dict.fromkeys(names)]
     ending = output.suffix.lower().lstrip(".") if output else ""
     chosen = Format.JSON if as_json else output_format or Format(ending if ending in WRITERS else "table")
-    progress = _progress(output, names, chosen, question, resume=resume)
-    if server:
-        server_flags = *MODEL_FLAGS, "precision", "engine", "memory_limit", "max_batch", "fallback"
-        if local := [key for key in server_flags if flags[key]]:
-            raise UserError(f"--{local[0].replace('_', '-')} has no effect with --server; give it to tripod serve")
-        query = {"model": model, "device": ",".join(flags["device"] or ()) or None}
-        results = _remote(settings, server, query, question, progress.left)
-    else:
-        results = _local(settings, question, progress.left)
-    writing = partial(_writing, output, chosen, question, progress)
-    failures = progress.failures + (loop.run(_write(results, progress.left, writing, sorter)) if progress.left else 0)
+    server_flags = *MODEL_FLAGS, "precision", "engine", "memory_limit", "max_batch", "fallback"
+    if server and (local := [key for key in server_flags if flags[key]]):
+        raise UserError(f"--{local[0].replace('_', '-')} has no effect with --server; give it to tripod serve")
+    with only_writer(output):
+        progress = _progress(output, names, chosen, question, resume=resume)
+        if server:
+            query = {"model": model, "device": ",".join(flags["device"] or ()) or None}
+            results = _remote(settings, server, query, question, progress.left)
+        else:
+            results = _local(settings, question, progress.left)
+        failures, writing = progress.failures, partial(_writing, output, chosen, question, progress)
+        if progress.left:
+            failures += loop.run(_write(results, progress.left, writing, sorter))
     if sorter and sorter.counts:
         log.info("In %s: %s", sort_into, ", ".join(f"{count} {how}" for how, count in sorter.counts.items()))
     if failures:

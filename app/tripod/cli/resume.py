@@ -4,9 +4,12 @@ import csv
 import json
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from tripod.cli.writers import columns, inert
 from tripod.errors import UserError
@@ -19,6 +22,28 @@ class Progress:
     left: Sequence[str]
     failures: int = 0
     end: int = 0
+
+
+@contextmanager
+def only_writer(path: Path | None) -> Iterator[None]:
+    """Two runs on one file would write its rows twice. A killed run's lock goes with it."""
+    if path is None or (path.exists() and not path.is_file()):
+        yield
+        return
+    lock = FileLock(f"{path.resolve()}.lock")
+    try:
+        path.parent.stat()  # Locking would make a mistyped folder.
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise UserError(f"another run is writing {path}; wait for it to end, or give another -o") from None
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}; give -o a file in a writable folder") from error
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            os.unlink(lock.lock_file)
+        lock.release()
 
 
 def progress_in(path: Path, names: Sequence[str], *, is_csv: bool, has_regions: bool) -> Progress:
