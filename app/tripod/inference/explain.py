@@ -1,4 +1,4 @@
-"""Finds which parts of an image a model relies on, by masking one part after another."""
+"""Finds which parts of an image a model relies on, by hiding some parts and showing others alone."""
 
 import asyncio
 import itertools
@@ -70,21 +70,24 @@ async def explain(
     return Explanation(pixels=pixels, heat=_heat(evidence), prediction=prediction, answers=answers)
 
 
-def _windows() -> list[tuple[slice, slice]]:
-    """In cells. Those at the edges hang over, so that a corner is masked by itself too."""
-    spans = [slice(max(start, 0), min(start + _MASK, _CELLS)) for start in _CORNERS]
-    return list(itertools.product(spans, spans))
+def _windows() -> list[tuple[slice, slice, bool]]:
+    """In cells, and whether it is shown alone. Those at the edges hang over, so that a corner is tried by itself too.
+
+    Hiding finds what a class cannot do without. Showing finds a large thing, of which no one part is needed.
+    """
+    spans = {start: slice(max(start, 0), min(start + _MASK, _CELLS)) for start in _CORNERS}
+    return [(spans[top], spans[left], (top + left) % 2 == 1) for top, left in itertools.product(spans, spans)]
 
 
 def _masked(pixels: memoryview, framing: Framing) -> list[Pixels]:
     """Masks have the image's mean colour, which adds the fewest edges."""
     image = np.frombuffer(pixels, np.uint8).reshape(framing.height, framing.width, framing.channels)
-    colour, found = image.mean(axis=(0, 1)).round(), []
-    for rows, columns in _windows():
+    blank, found = np.full_like(image, image.mean(axis=(0, 1)).round()), []
+    for rows, columns, is_shown in _windows():
         top, bottom = (cell * framing.height // _CELLS for cell in (rows.start, rows.stop))
         left, right = (cell * framing.width // _CELLS for cell in (columns.start, columns.stop))
-        masked = image.copy()
-        masked[top:bottom, left:right] = colour
+        masked, inside = (blank.copy(), image) if is_shown else (image.copy(), blank)
+        masked[top:bottom, left:right] = inside[top:bottom, left:right]
         found.append(Pixels(masked.tobytes()))
     return found
 
@@ -98,11 +101,12 @@ def _evidence(rows: np.ndarray, index: int, activation: str, applied: str | None
 
 
 def _heat(evidence: np.ndarray) -> list[list[float]]:
-    """For each cell, the mean loss of evidence under the masks that covered it. The largest is 1."""
-    lost, masks = np.zeros((_CELLS, _CELLS)), np.zeros((_CELLS, _CELLS))
-    for window, left in zip(_windows(), evidence[1:], strict=True):
-        lost[window] += evidence[0] - left
-        masks[window] += 1
-    heat = np.maximum(lost / masks, 0)
+    """For each cell, the evidence that is lost when it is hidden and gained when it is shown. The largest is 1."""
+    totals, counts = np.zeros((2, 2, _CELLS, _CELLS))
+    for (down, across, is_shown), left in zip(_windows(), evidence[1:], strict=True):
+        totals[int(is_shown), down, across] += left
+        counts[int(is_shown), down, across] += 1
+    hidden, shown = totals / counts
+    heat = np.maximum(evidence[0] - hidden + shown - np.median(shown), 0)
     rows: list[list[float]] = (heat / (heat.max() or 1)).round(3).tolist()
     return rows
