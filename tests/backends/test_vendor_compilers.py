@@ -82,6 +82,14 @@ def test_every_kernel_builds_without_a_spill_in_every_format(target):
     assert_no_spill(target, [*one_of_each_kernel(target.traits).values(), *narrow])
 
 
+def test_a_sum_of_one_slice_does_not_spill():
+    shape, target = (1, 16, 112, 112), vendors.TARGETS[1]
+    nodes = [node("Conv", "x w", "a"), node("Relu", "a", "y")]
+    proto = graph(nodes, {"x": list(shape)}, {"y": None}, {"w": np.ones((96, 16, 1, 1), np.float32)})
+    plans = schedule(lower(specialise(proto, shape), (0, 2, 3, 1)), Policy(traits=target.traits, family="tiled"))
+    assert_no_spill(target, [each for each in plans.launches if each.flops])
+
+
 def test_the_network_leaves_out_no_kernel_of_a_gpu():
     from tests.support.every_kernel import all_kernels
 

@@ -117,7 +117,9 @@ def ranked(work: Work, traits: Traits) -> list[tuple[GroupTile, int]]:
 
 
 def _offered(work: Work, traits: Traits) -> list[GroupTile]:
-    tiles = [*(TILED if traits.local_memory else ()), *DIRECT, MATRIX_VECTOR]
+    # With one slice there is no loop, and compilers then hold all of it in registers beside the sums.
+    tiled = [tile for tile in TILED if work.steps > tile.slice or tile.vectors == 1]
+    tiles = [*(tiled if traits.local_memory else ()), *DIRECT, MATRIX_VECTOR]
     if not traits.sub_groups:
         return tiles
     # Intel's compiler runs other kernels 16 wide where it can, and 4 x 4 sums are all that it then has registers for.
