@@ -82,12 +82,17 @@ def test_every_kernel_builds_without_a_spill_in_every_format(target):
     assert_no_spill(target, [*one_of_each_kernel(target.traits).values(), *narrow])
 
 
-def test_a_sum_of_one_slice_does_not_spill():
-    shape, target = (1, 16, 112, 112), vendors.TARGETS[1]
-    nodes = [node("Conv", "x w", "a"), node("Relu", "a", "y")]
-    proto = graph(nodes, {"x": list(shape)}, {"y": None}, {"w": np.ones((96, 16, 1, 1), np.float32)})
+@pytest.mark.parametrize(
+    ("target", "shape", "columns", "activation"),
+    [(vendors.TARGETS[1], (1, 16, 112, 112), 96, "Relu"), (vendors.TARGETS[3], (1, 768, 14, 14), 3072, "Gelu")],
+    ids=["a sum of one slice", "a long activation"],
+)
+def test_sums_stay_in_registers(target, shape, columns, activation):
+    nodes, weights = [node("Conv", "x w", "a"), node(activation, "a", "y")], np.ones((columns, shape[1], 1, 1))
+    proto = graph(nodes, {"x": list(shape)}, {"y": None}, {"w": np.float32(weights)}, opset=20)
     plans = schedule(lower(specialise(proto, shape), (0, 2, 3, 1)), Policy(traits=target.traits, family="tiled"))
-    assert_no_spill(target, [each for each in plans.launches if each.flops])
+    products = [each for each in plans.launches if each.flops]
+    assert all(each.spilled_bytes == 0 and each.waits <= 4 for each in kernels.counted(target, products).values())
 
 
 def test_the_network_leaves_out_no_kernel_of_a_gpu():

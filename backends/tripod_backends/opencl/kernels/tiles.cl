@@ -114,16 +114,24 @@ INLINE BITS4(W) fetch_w(global const BITS(W) *w, Tile tile, uint step, uint colu
                       w[row + MIN(column + 3, last)]);
 }
 
+INLINE void store_row(const total4 *totals, Tile tile, uint row, uint across, global const float4 *bias,
+                      global const R_TYPE *residual, global Y_TYPE *y, int items)
+{
+    const uint item = row / ITEM_ROWS, pixel = row % ITEM_ROWS;
+    EACH_VECTOR(v) {
+        const uint column = tile.column + (v * LANES_ACROSS + across) * 4;
+        if (item < items && pixel < PIXELS && (COLUMNS % TILE_COLUMNS == 0 || column < COLUMNS))
+            finish(convert_float4(totals[v]), item, tile.part * GROUPS + tile.group, pixel, column, bias, residual, y);
+    }
+}
+
+/* With a long activation, Intel's compiler would not unroll a loop over the rows, and would keep the sums in memory. */
 INLINE void store(const Sums *sums, Tile tile, uint down, uint across, global const float4 *bias,
                   global const R_TYPE *residual, global Y_TYPE *y, int items)
 {
-    EACH_ROW(r) {
-        const uint row = tile.row + down * ROWS + r, item = row / ITEM_ROWS, pixel = row % ITEM_ROWS;
-        EACH_VECTOR(v) {
-            const uint column = tile.column + (v * LANES_ACROSS + across) * 4;
-            if (item < items && pixel < PIXELS && (COLUMNS % TILE_COLUMNS == 0 || column < COLUMNS))
-                finish(convert_float4(sums->total[r][v]), item, tile.part * GROUPS + tile.group, pixel, column, bias,
-                       residual, y);
-        }
-    }
+#define STORE_ROW(r) \
+    if (r < ROWS) \
+        store_row(sums->total[(r) % ROWS], tile, tile.row + down * ROWS + r, across, bias, residual, y, items);
+#define STORE_FOUR(r) STORE_ROW(r) STORE_ROW(r + 1) STORE_ROW(r + 2) STORE_ROW(r + 3)
+    STORE_FOUR(0) STORE_FOUR(4) STORE_FOUR(8) STORE_FOUR(12)
 }
