@@ -17,7 +17,9 @@ URL = "http://127.0.0.1:8000"
 
 @pytest.fixture(scope="module")
 def image(base, tmp_path_factory):
-    return engine.with_packages(engine.build(base, "opencl"), ["systemd", "dbus"], tmp_path_factory.mktemp("systemd"))
+    return engine.with_packages(
+        engine.build(base, "opencl"), ["systemd", "dbus", "udev"], tmp_path_factory.mktemp("systemd")
+    )
 
 
 @pytest.fixture

@@ -24,11 +24,12 @@ SHAPE = (1, 16, 3, 4)
 def network(quantised):
     """An aligned, padded layer with a residual, one ragged in depth and columns, and a product of two tensors."""
     rng = np.random.default_rng(0)
-    shapes = {"w1": (16, 16, 2, 2), "b1": (16,), "w2": (18, 8, 1, 3), "b2": (18,)}
+    height = 4 if quantised else 2  # Dot products take four steps at once, and a split needs two slices.
+    shapes = {"w1": (16, 16, height, 2), "b1": (16,), "w2": (18, 8, 1, 3), "b2": (18,)}
     constants = {name: rng.standard_normal(shape, np.float32) / 8 for name, shape in shapes.items()}
     made = Quantised(constants | {"rows": np.array([1, 18, 3])}, enabled=quantised)
     made.rounded("x", "in", 0.04, 120)
-    made.nodes.append(node("Conv", f"in {made.weights('w1')} b1", "a", pads=[1, 0, 0, 1]))
+    made.nodes.append(node("Conv", f"in {made.weights('w1')} b1", "a", pads=[height // 2, 0, height // 2 - 1, 1]))
     made.nodes += [node("Add", "a in", "b"), node("Relu", "b", "c")]
     made.rounded("c", "d", 0.03, 5)
     made.nodes.append(node("Conv", f"d {made.weights('w2')} b2", "e", group=2, strides=[1, 3]))
