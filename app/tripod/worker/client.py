@@ -55,13 +55,13 @@ class WorkerClient(Child):
         silence may last ten times as long.
         """
         silent_seconds = used_seconds = 0.0
-        answer = self.send("ping")
+        answer = self._ping()
         while silent_seconds < seconds:
             await asyncio.wait([self.lost], timeout=1)
             if self.lost.done():
                 break
             if answer.done():
-                silent_seconds, answer = 0, self.send("ping")
+                silent_seconds, answer = 0, self._ping()
                 continue
             with suppress(psutil.Error):
                 before_seconds, used_seconds = used_seconds, sum(psutil.Process(self.pid).cpu_times()[:2])
@@ -70,3 +70,9 @@ class WorkerClient(Child):
         if not answer.cancel():
             answer.exception()  # Seen, so that asyncio does not report it.
         self.kill("it froze")
+
+    def _ping(self) -> asyncio.Future[object]:
+        """Its only error is the worker's loss, which `lost` tells. It is read here, or asyncio would log it."""
+        answer = self.send("ping")
+        answer.add_done_callback(asyncio.Future.exception)
+        return answer
