@@ -67,8 +67,6 @@ class WorkerClient(Child):
                 before_seconds, used_seconds = used_seconds, sum(psutil.Process(self.pid).cpu_times()[:2])
                 share = used_seconds - before_seconds
                 silent_seconds = 0 if share > _WORKING_SHARE else silent_seconds + (0.1 if share else 1)
-        if not answer.cancel():
-            answer.exception()  # Seen, so that asyncio does not report it.
         self.kill("it froze")
 
     def _ping(self) -> asyncio.Future[object]:
