@@ -78,7 +78,7 @@ def test_the_unit_is_ready_when_started_reloads_restarts_and_drains(run, tmp_pat
 
     def upload_that_spans_the_stop():
         yield flat(2)[:20]
-        until(lambda: "tripod_admitted_requests 1" in httpx.get(f"{URL}/metrics", headers={"X-API-Key": "sesame"}).text)
+        until(lambda: "tripod_admitted_bytes 20" in httpx.get(f"{URL}/metrics", headers={"X-API-Key": "sesame"}).text)
         run("systemctl stop --no-block tripod")
         until(lambda: show("StatusText") == "Answering the accepted requests")
         yield flat(2)[20:]
