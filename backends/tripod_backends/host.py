@@ -9,10 +9,14 @@ from pathlib import Path
 import psutil
 
 
+def affinity() -> set[int]:
+    """The processors that this process may run on. Empty where the system does not say."""
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+
+
 def cpu_count(root: Path = Path("/")) -> int:
     """The smallest of the affinity mask and the CPU quotas of this process's cgroup and its ancestors."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    counts = [len(affinity(0)) if affinity else os.cpu_count() or 1]
+    counts = [len(affinity()) or os.cpu_count() or 1]
     for folder in _cgroups(root, "cpu"):
         quota = _numbers(folder / "cpu.max") or [
             *_numbers(folder / "cpu.cfs_quota_us"),

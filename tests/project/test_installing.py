@@ -25,9 +25,10 @@ pathlib.Path.read_text = lambda self, *more, **options: read(
 """
 
 
-def test_it_serves_without_linuxs_calls(tmp_path):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("opencl", marks=pytest.mark.needs("opencl"))])
+def test_it_serves_without_linuxs_calls(tmp_path, device):
     (tmp_path / "sitecustomize.py").write_text(NOT_LINUX)
-    with serving(graphs.save(tmp_path), "--device", "cpu", env={"PYTHONPATH": str(tmp_path)}) as server:
+    with serving(graphs.save(tmp_path), "--device", device, env={"PYTHONPATH": str(tmp_path)}) as server:
         assert server.classify(flat(3), top_k=0)["scores"] == [3] * 12
         assert "sitecustomize" not in server.log
         assert not any("uvloop" in each.path for each in server.family()[0].memory_maps())

@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import sys
 from contextlib import suppress
 
 import pyopencl as cl
@@ -41,7 +40,7 @@ def _set_pocl_threads() -> None:
     names = "POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT"
     counts = {os.environ.setdefault(name, str(host.compute_threads())) for name in names}
     # Its threads sleep between launches, and often wake on one core. It can only pin thread n to processor n.
-    allowed = os.sched_getaffinity(0) if sys.platform == "linux" else set()
+    allowed = host.affinity()
     if counts == {str(len(allowed))} and allowed == set(range(len(allowed))):
         os.environ.setdefault("POCL_AFFINITY", "1")
 
