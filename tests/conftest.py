@@ -27,7 +27,7 @@ def _lacking(need):
 
         has_provider = "CUDAExecutionProvider" in onnxruntime.get_available_providers()
         return None if has_provider else "this onnxruntime has no CUDA provider; install onnxruntime-gpu"
-    if need in ("oclgrind", "chromium", "curl", "openssl", "buildah", "debootstrap"):
+    if need in ("oclgrind", "chromium", "curl", "openssl"):
         return None if shutil.which(need) else f"{need} is not installed; run: apt-get install {need}"
     if need in ("helm", "docker-compose"):
         return None if shutil.which(need) else f"{need} is not installed; see .ci/run for one way to get it"

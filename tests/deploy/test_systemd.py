@@ -11,6 +11,7 @@ from tests.support.repository import put
 
 pytestmark = pytest.mark.deploy
 
+KEY = {"X-API-Key": "sesame"}
 UNIT = "/etc/systemd/system/tripod.service"
 URL = "http://127.0.0.1:8000"
 
@@ -46,9 +47,9 @@ def run(image, isolated, tmp_path):
 
 
 def scores(model, content=None):
-    headers, query = {"X-API-Key": "sesame"}, {"model": model, "top_k": 0}
+    query = {"model": model, "top_k": 0}
     response = httpx.post(
-        f"{URL}/v1/classify", content=content or flat(2), params=query, headers=headers, timeout=60, trust_env=False
+        f"{URL}/v1/classify", content=content or flat(2), params=query, headers=KEY, timeout=60, trust_env=False
     )
     return response.status_code == 200 and response.json()["results"][0]["scores"]
 
@@ -78,7 +79,7 @@ def test_the_unit_is_ready_when_started_reloads_restarts_and_drains(run, tmp_pat
 
     def upload_that_spans_the_stop():
         yield flat(2)[:20]
-        until(lambda: "tripod_admitted_bytes 20" in httpx.get(f"{URL}/metrics", headers={"X-API-Key": "sesame"}).text)
+        until(lambda: "tripod_admitted_bytes 20" in httpx.get(f"{URL}/metrics", headers=KEY, trust_env=False).text)
         run("systemctl stop --no-block tripod")
         until(lambda: show("StatusText") == "Answering the accepted requests")
         yield flat(2)[20:]

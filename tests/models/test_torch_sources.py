@@ -71,7 +71,8 @@ def test_a_model_traced_in_training_mode_is_refused(tmp_path):
         prepared(architectures.scripted(torch.nn.Sequential(*layers).train(), tmp_path / "a.pt", 32))
 
 
-@pytest.mark.parametrize("name", ["resnet18", pytest.param("efficientnet_b0", marks=slow)])
+@slow
+@pytest.mark.parametrize("name", ["resnet18", "efficientnet_b0"])
 def test_a_fine_tuned_checkpoint_matches_torchvision(tmp_path, name):
     import torch
     import torchvision
@@ -79,8 +80,6 @@ def test_a_fine_tuned_checkpoint_matches_torchvision(tmp_path, name):
     torch.manual_seed(0)
     module = architectures.seeded(torchvision.models.get_model(name, num_classes=7))
     torch.save(module.state_dict(), tmp_path / "a.pth")
-    with pytest.raises(UserError, match="--architecture"):
-        prepared(tmp_path / "a.pth")
     found = prepared(tmp_path / "a.pth", architecture=f"torchvision:{name}")
     assert found.classes == 7
     assert_serves_as(module, found.model)
@@ -121,6 +120,8 @@ def test_a_training_scripts_checkpoint_gives_its_head_and_its_class_names(tmp_pa
     module = architectures.seeded(module)
     extras = {"accuracy": np.float64(0.9), "losses": np.zeros(2, "f4"), "class_to_idx": {"b": 1, "a": 0, "c": 2}}
     torch.save({"model_state_dict": module.state_dict(), **extras}, tmp_path / "a.pth")
+    with pytest.raises(UserError, match="--architecture"):
+        prepared(tmp_path / "a.pth")
     found = prepared(tmp_path / "a.pth", architecture="torchvision:shufflenet_v2_x0_5")
     assert found.labels == ["a", "b", "c"]
     assert_serves_as(module, found.model)
@@ -180,7 +181,12 @@ def library_scores(hub_id, image):
 
 
 @pytest.mark.parametrize(
-    "hub_id", ["microsoft/resnet-50", "timm/resnet18.a1_in1k", pytest.param("google/vit-base-patch16-224", marks=slow)]
+    "hub_id",
+    [
+        "microsoft/resnet-50",
+        pytest.param("timm/resnet18.a1_in1k", marks=slow),
+        pytest.param("google/vit-base-patch16-224", marks=slow),
+    ],
 )
 def test_a_hub_model_answers_as_its_own_library_does_and_then_starts_offline(hub_id, monkeypatch):
     data = photo("chelsea.png").read_bytes()

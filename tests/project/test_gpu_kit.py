@@ -85,10 +85,13 @@ def failures(written):
     return [check for checks in written["stages"].values() for check in checks if check["status"] == "failed"]
 
 
-def test_on_a_cpu_it_runs_what_a_cpu_can_and_passes_nothing_else(run_kit, tmp_path):
-    done, written = run_kit("--device", "cpu", "--quick")
+@pytest.mark.parametrize(
+    "stages", [("host", "answers", "faults"), pytest.param(STAGES, marks=pytest.mark.slow)], ids=["some", "all"]
+)
+def test_on_a_cpu_it_runs_what_a_cpu_can_and_passes_nothing_else(run_kit, tmp_path, stages):
+    done, written = run_kit("--device", "cpu", "--quick", *(f"--stage={stage}" for stage in stages))
     assert (done.returncode, failures(written), written["verdict"]) == (0, [], "incomplete"), done.stderr
-    for stage in STAGES:
+    for stage in stages:
         found = statuses(written, stage)
         assert ("recorded" if "speed" in stage else "passed") in found.values(), stage
         # The contract's fp16 case passes on a CPU, by being refused.
@@ -97,7 +100,8 @@ def test_on_a_cpu_it_runs_what_a_cpu_can_and_passes_nothing_else(run_kit, tmp_pa
             set() if stage in ("host", "server-speed", "fronts") else {"not run"}
         )
     assert list(statuses(written, "faults").values()) == ["passed", "not run", "passed", "not run"]
-    assert list(statuses(written, "fronts").values()) == ["passed", "passed", "recorded"]
+    of_fronts = ["passed", "passed", "recorded"] if "fronts" in stages else ["not run"]
+    assert list(statuses(written, "fronts").values()) == of_fronts
     assert "| a sticky CUDA error | not run | needs --device cuda |" in (tmp_path / "gpu-report/report.md").read_text()
 
     done, again = run_kit("--device", "cpu", "--quick", "--stage", "faults", "--stage", "host", "--seconds", "0.01")

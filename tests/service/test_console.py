@@ -9,7 +9,7 @@ import signal
 import pytest
 
 from tests.support import graphs
-from tests.support.pictures import encoded, flat, photo
+from tests.support.pictures import encoded, flat
 from tests.support.processes import serving
 
 pytestmark = pytest.mark.needs("playwright", "chromium")
@@ -53,25 +53,28 @@ def press(page, name):
     page.get_by_role("button", name=name).first.click()
 
 
-@pytest.mark.needs("opencl")
-def test_a_photo_is_labelled_compared_and_a_dead_worker_comes_back(page, expect):
-    with serving("--device", "cpu", "--fallback", "opencl", "--max-batch", "1", wait=False) as server:
+def test_a_photo_is_labelled_compared_and_a_dead_worker_comes_back(page, expect, probe, faulty, tmp_path):
+    (loading := tmp_path / "loading").touch()
+    with serving(probe, "--device", "faulty", "--fallback", "cpu", env=faulty, wait=False) as server:
         page.goto(server.url)
         expect(page.locator("#health")).to_have_text("starting")
-        page.set_input_files("#files", photo("chelsea.png"))
+        add(page, ("photo.png", encoded()))
         expect(page.locator(".result")).to_contain_text("Waiting for the server to start")
+        loading.unlink()
         server.wait_until_started()
         expect(page.locator("#health")).to_have_text("ok")
-        expect(page.locator(".label").first).to_have_text("Egyptian cat")
-        expect(page.locator("#crop img")).to_have_js_property("naturalWidth", 224)
+        expect(page.locator(".label").first).to_have_text("red ↘")
+        expect(page.locator("#crop img")).to_have_js_property("naturalWidth", graphs.SIDE)
         page.get_by_role("button", name="Compare devices").press("Enter")
         press(page, "Copy as curl")
-        expect(page.locator(".comparison td:first-child")).to_have_text(["cpu", "opencl:0"])
+        expect(page.locator(".comparison td:first-child")).to_have_text(["faulty:0", "cpu"])
         expect(page.locator("pre")).to_be_visible()
         assert float(page.locator(".comparison td").last.inner_text()) < 0.001
-        state = page.locator(".device", has=page.get_by_role("heading", name="opencl:0")).locator(".badge")
-        os.kill(server.device("opencl:0")["pid"], signal.SIGKILL)
+        state = page.locator(".device", has=page.get_by_role("heading", name="faulty:0")).locator(".badge")
+        loading.touch()
+        os.kill(server.device("faulty:0")["pid"], signal.SIGKILL)
         expect(state).to_have_text("recovering")
+        loading.unlink()
         expect(state).to_have_text("ready")
         page.set_viewport_size({"width": 320, "height": 700})
         assert page.evaluate("() => document.documentElement.scrollWidth") <= 320

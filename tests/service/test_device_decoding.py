@@ -100,7 +100,7 @@ def test_the_check_at_load_turns_it_off_where_pixels_differ(monkeypatch, spoil, 
     assert ("--decode device is off" in loaded.notes[-1]) != works
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.slow)])
 def test_a_server_gives_the_same_answers_and_the_same_errors(probe, tmp_path, device):
     env = plugins(tmp_path, cuda="fake_cuda:Adapter")
     flags = "--device", device, "--engine", "torch", "--max-batch", "4", "--decode", "device"

@@ -216,6 +216,7 @@ def test_cuda_faults(probe, tmp_path):
                 served_by(answers, "cuda:0")
 
 
+@pytest.mark.slow
 @pytest.mark.needs("torch")
 def test_a_failed_capture_costs_one_worker_and_no_model(tmp_path):
     env = plugins(tmp_path, cuda="fake_cuda:Adapter")
