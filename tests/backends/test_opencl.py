@@ -88,29 +88,32 @@ def test_random_convolutions_that_skip_zeros(runtime, seed, monkeypatch):
     # From lists that keep every entry to lists that are all empty.
     constants["shift"] = np.full(inputs, (100, 0, -1, -2, -100)[seed % 5], np.float32)
     shape = (1, 2, *rng.integers(6, 20, 2).tolist())
-    kernels = assert_matches(
-        runtime, nodes, shape, constants, rng, sparse=(3 if width == 8 else 4) - seed % 2, channels_last=True
-    )
+    kernels = assert_matches(runtime, nodes, shape, constants, rng, sparse=4 - seed % 2, channels_last=True)
     assert "product_sparse" in kernels or not runtime.traits.is_cpu
 
 
-def test_skipping_zeros_keeps_a_nan_in_its_own_pixel(runtime):
+@pytest.fixture(params=[3, 4], ids=["four pixels", "two pixels"])
+def sparse(request):
+    return {"sparse": request.param, "traits": {"vector_width": 8}}
+
+
+def test_skipping_zeros_keeps_a_nan_in_its_own_pixel(runtime, sparse):
     from tests.support.opencl import run
 
     nodes = [node("Conv", "x first", "a"), node("Relu", "a", "r"), node("Conv", "r w", "y")]
     constants = {"first": np.ones((4, 1, 1, 1), np.float32), "w": np.ones((48, 4, 1, 1), np.float32)}
     items = np.zeros((1, 1, 1, 4, 6), np.float32)
     items[..., 1, 3] = np.nan
-    found, _ = run(runtime, graph(nodes, {"x": [1, 1, 4, 6]}, {"y": None}, constants), items, sparse=3)
+    found, _ = run(runtime, graph(nodes, {"x": [1, 1, 4, 6]}, {"y": None}, constants), items, **sparse)
     np.testing.assert_array_equal(found.reshape(48, 4, 6), np.broadcast_to(items[0, 0], (48, 4, 6)))
 
 
-def test_skipping_zeros_in_several_bands(runtime):
+def test_skipping_zeros_in_several_bands_and_chunks(runtime, sparse):
     rng = np.random.default_rng(0)
     nodes = [node("Conv", "x first", "a"), node("Relu", "a", "r"), node("Conv", "r w", "y")]
-    shapes = {"first": (64, 2, 1, 1), "w": (80, 64, 1, 1)}
+    shapes = {"first": (260, 2, 1, 1), "w": (80, 260, 1, 1)}
     constants = {name: rng.standard_normal(size, np.float32) for name, size in shapes.items()}
-    assert_matches(runtime, nodes, (1, 2, 38, 46), constants, rng, sparse=3, channels_last=True)
+    assert_matches(runtime, nodes, (1, 2, 38, 46), constants, rng, channels_last=True, **sparse)
 
 
 @pytest.mark.parametrize("family", ["vector", "tiled"])

@@ -116,10 +116,11 @@ def optimise_gpu_products():
     runtime.built = optimised
 
 
-def check_network(opened, family, **options):
+def check_network(opened, family, traits=None, **options):
     proto, items = network(), np.random.default_rng(1).standard_normal((2, *SHAPE), np.float32)
     # A simulator takes as long for an idle work-item as for a busy one.
-    found, launches = opencl.run(opened, proto, items, family, channels_last=True, traits={"work_items": 8}, **options)
+    traits = {"work_items": 8, **(traits or {})}
+    found, launches = opencl.run(opened, proto, items, family, channels_last=True, traits=traits, **options)
     allowed = tolerance("fp16") if options.get("half") else 1e-3
     assert relative_difference(found, reference(proto, items)) < allowed, (family, options)
     return opencl.kernels(launches)
@@ -136,7 +137,8 @@ def check_bottleneck(opened):
 
 def check_every_kernel(adapter, path):
     proto, launched = network(), {"probe", *check_bottleneck(adapter.runtime)}
-    for family, side in [("vector", 0), ("vector", 4), ("tiled", 2)]:
+    launched |= check_network(adapter.runtime, "vector", {"vector_width": 8}, sparse=4)
+    for family, side in [("vector", 4), ("tiled", 2)]:
         launched |= check_network(adapter.runtime, family, side=side, sparse=3)
     for tile, kind in every_tile.IN_MINIATURE:
         launched |= opencl.kernels(every_tile.check(adapter.runtime, tile, kind))

@@ -16,8 +16,8 @@ from tripod_backends.opencl.launch import (
 )
 from tripod_backends.opencl.variants import SparseTile
 
-# Two thirds of a core's first cache, which is 48 KiB on most with AVX-512 and 32 KiB on most others.
-_CHUNK_BYTES = {16: 32 << 10, 8: 20 << 10, 4: 20 << 10}
+# Up to two thirds of a core's first cache, which is 48 KiB on most with AVX-512 and 32 KiB on most others.
+_CHUNK_BYTES = {16: 32 << 10, 8: 16 << 10, 4: 20 << 10}
 _MOST_IN_A_BAND = 49
 _LINE_FLOATS = 16
 
@@ -31,6 +31,7 @@ def sparse_launches(step: Conv, tile: SparseTile, traits: Traits) -> list[Launch
     lists = View.new((ceil_div(steps, chunk) * tiles, chunk * (tile.rows + 1) + _LINE_FLOATS))
     shape = {
         **window_defines(step.window),
+        "ROWS": tile.rows,
         "DEPTH": depth,
         "CHUNK": chunk,
         "LIST": lists.strides[0],

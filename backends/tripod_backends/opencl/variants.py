@@ -1,7 +1,6 @@
 """The ways to run a convolution or matrix product, and the rules that rank them. Needs no device."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 from tripod_backends.graph.steps import Conv, MatMul, Step
 from tripod_backends.opencl.launch import Family, Traits, aligned, ceil_div
@@ -31,9 +30,9 @@ class VectorTile:
 class SparseTile:
     """What `product_sparse.cl` holds in registers."""
 
+    rows: int
     vectors: int
     width: int
-    rows: ClassVar[int] = 4
 
     @property
     def columns(self) -> int:
@@ -161,9 +160,9 @@ def _sparse_tiles(step: Conv, traits: Traits) -> list[SparseTile]:
     # Unlike a dense layer, this one cannot be cut to fit the device's largest buffer.
     if 8 * step.weights[0].size * max(columns, step.window.pixels) > traits.buffer_bytes:
         return []
-    return [
-        SparseTile(vectors, width) for vectors in ((3, 2) if width == 8 else (4, 3, 2)) if vectors * width <= columns
-    ]
+    # Two pixels are zero together more often than four, but load twice the weights for each multiplication.
+    shapes = ((2, 4), (4, 3), (4, 2)) if width == 8 else ((4, 4), (4, 3), (4, 2))
+    return [SparseTile(rows, vectors, width) for rows, vectors in shapes if vectors * width <= columns]
 
 
 def _skipping_pays(step: Conv, traits: Traits) -> bool:

@@ -1,33 +1,42 @@
 /* Convolution for CPU devices that skips the zeros a ReLU leaves: over a third of the arithmetic in a trained ResNet.
  *
  * The sum over taps and channels is cut into chunks of CHUNK steps, whose weights fit a core's first cache.
- * `list_nonzero` makes a list for each chunk and each tile of four output pixels, as [chunk][tile] and LIST floats apart.
- * A list holds its length, then an entry for every step at which some pixel of the tile reads anything but zero: the four
- * values, and where the weights that they multiply start in the chunk. The length and the start are ints.
+ * `list_nonzero` makes a list for each chunk and each tile of ROWS output pixels, as [chunk][tile] and LIST floats apart.
+ * A list holds its length, then an entry for every step at which some pixel of the tile reads anything but zero: the ROWS
+ * values, and where the weights that they multiply start in the chunk. The length and the start are ints. Entries of
+ * zeros follow, for the inner loop's last turn. ROWS is 2 or 4.
  *
  * In `product_sparse` one work-item computes BLOCK columns of a band of BAND tiles, a chunk at a time. A block's weights
  * are one panel of PANEL floats. x and y are dense and channels-last. DEPTH and CHUNK are multiples of 4, and COLUMNS of
  * WIDTH.
  */
 
-#define ROWS 4
 #define ENTRY (ROWS + 1)
+#define AT_ONCE (8 / ROWS) /* Entries in one turn of the inner loop. */
 #define PIXELS (OUT_H * OUT_W)
 #define TILES CEIL_DIV(PIXELS, ROWS)
 #define STEPS (KERNEL_H * KERNEL_W * DEPTH)
 #define CHUNKS CEIL_DIV(STEPS, CHUNK)
 
 /* Close pixels are zero together more often, so tiles are squares where those fit, and otherwise runs. */
-#define SQUARES (OUT_H % 2 == 0 && OUT_W % 2 == 0)
+#define SQUARES (ROWS == 4 && OUT_H % 2 == 0 && OUT_W % 2 == 0)
 #define FIRST_PIXEL(tile) (SQUARES ? (tile) * 2 + (tile) * 2 / OUT_W * OUT_W : (tile) * ROWS)
 #define NEXT_PIXEL(r) (SQUARES ? (r) / 2 * OUT_W + (r) % 2 : (r))
 
+#define EACH_ROW(r) UNROLL for (int r = 0; r < ROWS; r++)
+
 #ifndef ACTIVATION
 
+#if ROWS == 4
+#define LANE_OF_EACH(a, lane) (float4)(a[0].lane, a[1].lane, a[2].lane, a[3].lane)
+#else
+#define LANE_OF_EACH(a, lane) (float2)(a[0].lane, a[1].lane)
+#endif
+
 /* Writes the entry whatever it holds, and keeps it if `needed` is all ones: a branch here would be a coin toss. */
-INLINE global float *append(global float *end, float4 values, int start, int needed)
+INLINE global float *append(global float *end, JOIN(float, ROWS) values, int start, int needed)
 {
-    vstore4(values, 0, end);
+    JOIN(vstore, ROWS)(values, 0, end);
     *(global int *)(end + ROWS) = start;
     return end + (needed & ENTRY);
 }
@@ -52,17 +61,21 @@ kernel void list_nonzero(global const float *restrict x, global const float *res
             from[r] = inside ? x + (down * IN_W + across) * DEPTH : zeros;
         }
         _Pragma("nounroll") for (int k = 0; k < DEPTH; k += 4) {
-            const float4 a = vload4(0, from[0] + k), b = vload4(0, from[1] + k);
-            const float4 c = vload4(0, from[2] + k), d = vload4(0, from[3] + k);
-            const int4 needed = a != 0.0f | b != 0.0f | c != 0.0f | d != 0.0f;
+            float4 read[ROWS];
+            int4 needed = 0;
+            EACH_ROW(r) {
+                read[r] = vload4(0, from[r] + k);
+                needed |= read[r] != 0.0f;
+            }
             const uint step = tap * DEPTH + k, start = step % CHUNK * BLOCK;
-            end = append(end, (float4)(a.s0, b.s0, c.s0, d.s0), start, needed.s0);
-            end = append(end, (float4)(a.s1, b.s1, c.s1, d.s1), start + BLOCK, needed.s1);
-            end = append(end, (float4)(a.s2, b.s2, c.s2, d.s2), start + 2 * BLOCK, needed.s2);
-            end = append(end, (float4)(a.s3, b.s3, c.s3, d.s3), start + 3 * BLOCK, needed.s3);
+            end = append(end, LANE_OF_EACH(read, s0), start, needed.s0);
+            end = append(end, LANE_OF_EACH(read, s1), start + BLOCK, needed.s1);
+            end = append(end, LANE_OF_EACH(read, s2), start + 2 * BLOCK, needed.s2);
+            end = append(end, LANE_OF_EACH(read, s3), start + 3 * BLOCK, needed.s3);
             if ((step + 4) % CHUNK == 0 || step + 4 == STEPS) {
                 *(global int *)y = end - (y + 1);
-                append(end, 0.0f, 0, 0); /* Entries are read in pairs. */
+                UNROLL for (int i = 1; i < AT_ONCE; i++)
+                    end = append(end, 0.0f, 0, -1);
                 y += TILES * LIST;
                 end = y + 1;
             }
@@ -77,11 +90,10 @@ kernel void list_nonzero(global const float *restrict x, global const float *res
 #define LAST_VECTORS (COLUMNS / WIDTH - (BLOCKS - 1) * VECTORS)
 #define BANDS CEIL_DIV(TILES, BAND)
 #define SHARE (CEIL_DIV(CHUNK * BLOCK, 16 * BAND) * 16)
-#define AHEAD (CEIL_DIV(SHARE * 4, 16 * CHUNK) * 16)
+#define AHEAD (CEIL_DIV(SHARE * 2 * AT_ONCE, 16 * CHUNK) * 16)
 
 /* `vectors` is known only after inlining, and loops are unrolled before that. */
 #define EACH_VECTOR(v) UNROLL for (int v = 0; v < VECTORS; v++) if (v < vectors)
-#define EACH_ROW(r) UNROLL for (int r = 0; r < ROWS; r++)
 
 /* One list. Sums start at the bias, wait in `kept` between chunks, and end in y. */
 INLINE void multiply(int vectors, int rows, int chunk, global const float *list, global const float *w,
@@ -108,7 +120,7 @@ INLINE void multiply(int vectors, int rows, int chunk, global const float *list,
         UNROLL for (int i = 0; i < AHEAD; i += 16)
             FETCH_SOON(ahead + i);
         ahead = MIN(ahead + AHEAD, fetched);
-        UNROLL for (int pair = 0; pair < 2; pair++, entry += ENTRY) {
+        UNROLL for (int i = 0; i < AT_ONCE; i++, entry += ENTRY) {
             global const float *row = w + *(global const uint *)(entry + ROWS);
             vec weight[VECTORS];
             EACH_VECTOR(v) weight[v] = LOAD(row + v * WIDTH);
