@@ -15,9 +15,10 @@ def judge(model, pixels, scores):
         session = OrtSession(replace(model, precision="fp32"), threads=2, max_batch=len(pixels))
         parts.append(session.run(pixels)[:, count:])
 
-    def difference(found, rows=slice(None)):
+    def difference(found, rows=slice(None), features=True):
         pairs = zip(np.split(found, [count] * (len(parts) - 1), axis=1), parts, strict=True)
-        return max(relative_difference(own, expected[rows]) for own, expected in pairs)
+        differences = [relative_difference(own, expected[rows]) for own, expected in pairs]
+        return max(differences) if features else differences[0]
 
     return difference
 
