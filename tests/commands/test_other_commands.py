@@ -73,6 +73,7 @@ def test_inspect(tmp_path):
 
 
 @opencl
+@pytest.mark.slow
 def test_bench_and_tune(tmp_path, monkeypatch):
     monkeypatch.setenv("TRIPOD_CACHE_DIR", str(tmp_path / "cache"))
     path = graphs.save(tmp_path, proto=graphs.network())

@@ -33,6 +33,7 @@ def check_vectors(folder):
             assert (found * torch.nn.functional.normalize(own).numpy()).sum(axis=1).min() >= 0.99
 
 
+@pytest.mark.slow
 def test_a_small_backbone_gives_its_own_vectors_and_is_taught_from_its_tokens_too(tmp_path):
     check_vectors(backbone := towers.dino(tmp_path / "dino"))
     for name, picture in zip("ab", pictures(), strict=False):

@@ -110,6 +110,7 @@ def test_checkpoints_in_their_usual_wrappings(tmp_path, form, architecture):
     assert all(torch.equal(found[key], value) for key, value in weights.items())
 
 
+@slow
 def test_a_training_scripts_checkpoint_gives_its_head_and_its_class_names(tmp_path):
     import torch
     import torchvision

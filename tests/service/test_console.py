@@ -105,6 +105,7 @@ def test_photos_wait_for_the_key_and_names_stay_text(page, expect, tmp_path):
         expect(page.locator("pre + p")).to_have_text(re.compile("folder that holds the image, with TRIPOD_API_KEY set"))
 
 
+@pytest.mark.slow
 def test_the_chosen_model_outlasts_a_freeze_a_restart_and_a_reload(page, expect, tmp_path):
     graphs.save(tmp_path, "first")
     for number in ("1", "2"):

@@ -62,6 +62,7 @@ def test_the_embedding_setting_names_a_tensor_or_says_there_is_none(tmp_path):
 
 
 @pytest.mark.needs("torch", "onnxscript")
+@pytest.mark.slow
 def test_a_torch_module_gives_the_features_of_its_onnx_form(tmp_path):
     import asyncio
     from dataclasses import replace
@@ -180,6 +181,7 @@ def test_the_heat_is_where_the_class_is_read(server):
     assert "one image" in server.post("/v1/explain", files=[("f", encoded())] * 2).json()["detail"]
 
 
+@pytest.mark.slow
 def test_a_cup_in_one_corner_is_found_there():
     scene = Image.open(photo("brick.png")).convert("RGB")
     scene.paste(Image.open(photo("coffee.png")).crop((100, 0, 500, 400)).resize((200, 200)), (32, 280))

@@ -158,6 +158,7 @@ def test_a_device_that_fails_to_open_at_the_start_is_tried_again(probe, faulty, 
         assert (server.classify(flat(1))["device"], server.health()) == ("faulty:0", "ok")
 
 
+@pytest.mark.slow
 def test_a_worker_killed_or_frozen_during_a_load_costs_no_model(probe, faulty, tmp_path):
     flags = "--device", "faulty", "--fallback", "cpu", "--allow-model-control", "--batch-timeout", "1"
     (tmp_path / "killed").touch()

@@ -60,6 +60,7 @@ def test_words_are_classes_and_each_phrase_is_read_once(clip, expected, tmp_path
         assert len(server.classify(encoded(), model="bare", classes="new,words")["predictions"]) == 2
 
 
+@pytest.mark.slow
 def test_words_are_taught_to_a_model_that_needs_no_torch(clip, expected, tmp_path):
     done = tripod("teach", clip, "--classes", ",".join(CLASSES), "-o", tmp_path / "pets.onnx", "--json")
     assert list(json.loads(done.stdout)["classes"]) == CLASSES
