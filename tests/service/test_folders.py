@@ -1,5 +1,6 @@
 """What a served folder holds besides sound models, and following it as it changes."""
 
+import asyncio
 import os
 import shutil
 import time
@@ -9,6 +10,9 @@ import pytest
 from tests.support.pictures import flat
 from tests.support.processes import busy, serving, tripod, until
 from tests.support.repository import ask, loaded, put, rescan, states, truncated, versions
+from tripod.config import Settings
+from tripod.devices import catalogue
+from tripod.inference.service import Service
 
 FOREIGN = {
     "chain/config.pbtxt": ('platform: "ensemble"\nensemble_scheduling { step [{ model_name: "good" }] }', "ensemble"),
@@ -96,6 +100,24 @@ def test_a_file_that_cannot_be_imported_does_not_make_the_only_model_need_its_na
     truncated(tmp_path / "cut.onnx")
     with serving(tmp_path, "--device", "cpu") as server:
         assert server.post("/v1/classify", content=flat(1)).json()["model"] == "good"
+
+
+def test_an_unexpected_exception_in_one_import_fails_only_that_model(tmp_path, monkeypatch):
+    async def prepare(name, *arguments, real=catalogue.prepare, **options):
+        if name == "odd":
+            raise IndexError("list index out of range")
+        return await real(name, *arguments, **options)
+
+    async def defaults():
+        async with Service(Settings(model=[str(tmp_path)], device=["cpu"], decoders=1)) as front:
+            return {name: model.default for name, model in front.routes.models.items()}
+
+    put(tmp_path / "good.onnx")
+    put(tmp_path / "odd.onnx")
+    monkeypatch.setattr(catalogue, "prepare", prepare)
+    found = asyncio.run(defaults())
+    assert (found["good"].state, found["odd"].state) == ("ready", "failed")
+    assert "odd.onnx failed unexpectedly (IndexError: list index out of range)" in found["odd"].reason
 
 
 def test_a_failed_first_load_speaks_of_no_old_model(tmp_path):

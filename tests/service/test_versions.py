@@ -120,6 +120,8 @@ def test_a_version_is_shipped_and_rolled_back_under_load(tmp_path, flags):
             assert {ask(server, "pets") for _ in range(4)} == {(expected, int(expected))}
             enough = len(seen) + 20
             until(lambda enough=enough: len(seen) > enough)
+        absent = server.post("/v1/models/pets/load?version=1")
+        assert (absent.status_code, "it has: 2, 3" in absent.text) == (404, True)
         rescan(server)
         assert ask(server, "pets") == ("2", 2), "a rescan undid the roll-back"
         memory = server.device("cpu")["memory"]

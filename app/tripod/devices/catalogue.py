@@ -1,6 +1,7 @@
 """Which models the settings ask for, in which versions, and how each is to be placed."""
 
 import asyncio
+import logging
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
@@ -15,6 +16,8 @@ from tripod.models.sources import DEFAULT_MODEL, TENSORFLOW, Source, default_nam
 from tripod.models.triton import CONFIG, Signature
 from tripod.text import user_path
 from tripod_backends.toolkit import Memo
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -46,8 +49,21 @@ class Entry:
         return self.max_batch or min(usual, (self.signature and self.signature.max_batch_size) or usual)
 
     async def prepare(self, importers: AbstractAsyncContextManager[object] | None = None) -> Prepared:
+        """Import this version. Every failure is a `UserError`, so that one model's files cannot stop the others."""
         if self.problem:
             raise UserError(self.problem)
+        try:
+            return await self._prepare(importers)
+        except UserError:
+            raise
+        except Exception as error:
+            log.debug("Importing %s failed unexpectedly", self.title, exc_info=error)
+            raise UserError(
+                f"importing {self.location} failed unexpectedly ({type(error).__name__}: {error}); "
+                "check its files and settings, and report this with the output of --log-level debug"
+            ) from error
+
+    async def _prepare(self, importers: AbstractAsyncContextManager[object] | None) -> Prepared:
         source: str | Source = self.location
         if self.numbered:
             folder = user_path(self.location)

@@ -175,10 +175,10 @@ class Supervisor:
             if (listed := found.models.get(name)) is None:
                 why = found.skipped.get(name) or f"it has: {listing([*found.models])}"
                 raise RequestError("model_not_found", f"the served folder has no {name!r}; {why}")
-            if version and version not in listed.versions and version != "1":
+            if version and version not in listed.versions:
                 numbers = listing(sorted(listed.versions, key=int))
                 raise RequestError("model_not_found", f"{name} has no version {version[:40]!r}; it has: {numbers}")
-            number = version if version and version in listed.versions else listed.default
+            number = version or listed.default
             try:
                 new = await self._loader.make_default(listed, number, reload=True)
             except UserError as error:
