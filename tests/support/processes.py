@@ -44,7 +44,8 @@ def plugins(folder, **entry_points):
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: test-plugins\nVersion: 1\n")
     lines = [f"{name} = tests.support.plugins.{target}" for name, target in entry_points.items()]
     (info / "entry_points.txt").write_text("\n".join(["[tripod.backends]", *lines]))
-    return {"PYTHONPATH": os.pathsep.join([str(folder), str(ROOT)]), "FAULTS": str(folder)}
+    paths = [folder, ROOT, ROOT / "app", ROOT / "backends"]
+    return {"PYTHONPATH": os.pathsep.join(map(str, paths)), "FAULTS": str(folder)}
 
 
 class Server:
