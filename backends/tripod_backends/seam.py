@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal, Self
 
+import numpy as np
+
 from tripod_backends.jpegs import JpegDecoder
 from tripod_backends.memo import Memo
 from tripod_backends.model import Batch, Model, Scores
@@ -73,6 +75,13 @@ class Session(ABC):
         """Begin a batch, and return what collects it, in order, on another thread. Override with `in_flight`."""
         scores = self.run(batch)
         return lambda: scores
+
+    def input_buffer(self, shape: tuple[int, ...], dtype: type[np.uint8 | np.float32]) -> Batch:
+        """Private to the built-in adapters: an array that the worker fills with the next batch and passes to `start`.
+
+        A session that uploads from memory of its own returns that memory, which saves a copy.
+        """
+        return np.empty(shape, dtype)
 
     @abstractmethod
     def close(self) -> None:

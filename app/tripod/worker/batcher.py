@@ -109,7 +109,10 @@ class Batcher:
         for front, places in _by_front(jobs).items():
             front.send(Started([jobs[place].number for place in places], len(jobs), started))
         try:
-            images = self._decode(resident, batch) if batch.form == "jpeg" else inputs.gathered(batch, resident.order)
+            if batch.form == "jpeg":
+                images = self._decode(resident, batch)
+            else:
+                images = inputs.gathered(batch, resident.order, resident.session)
             if not jobs:
                 self._done(batch)
                 return

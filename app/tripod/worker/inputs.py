@@ -10,12 +10,13 @@ from tripod.worker.queue import Batch, Job
 from tripod_backends import Session
 
 
-def gathered(batch: Batch[FrontLink], order: Order) -> np.ndarray:
+def gathered(batch: Batch[FrontLink], order: Order, session: Session) -> np.ndarray:
+    """Reads the batch's images straight into the memory that the session computes or uploads from."""
     image, count = order.model.input, len(batch.jobs)
     if batch.form == "tensor":
-        images = np.empty(image.shape(count), np.float32)
+        images = session.input_buffer(image.shape(count), np.float32)
     else:
-        images = np.empty(image.pixel_shape(count), np.uint8)
+        images = session.input_buffer(image.pixel_shape(count), np.uint8)
     view, size_bytes = images.data.cast("B"), images[0].nbytes
     for place, job in enumerate(batch.jobs):
         job.front.copy(job.payload, view[place * size_bytes : (place + 1) * size_bytes])

@@ -11,7 +11,7 @@ from tripod_backends.cuda.capture import CaptureFailed
 from tripod_backends.cuda.context import Context
 from tripod_backends.cuda.ledger import Ledger
 from tripod_backends.cuda.streaming import StreamedSession
-from tripod_backends.cuda.variants import GRAPH, ORT_CHANNELS_LAST, Variant
+from tripod_backends.cuda.variants import GRAPH, ORT_CHANNELS_LAST
 from tripod_backends.engines.managed import ManagedSession
 from tripod_backends.engines.pytorch import Pipeline, graph_pipeline, module_pipeline
 from tripod_backends.engines.torch_errors import translated
@@ -22,6 +22,7 @@ from tripod_backends.memo import LoadAgain
 from tripod_backends.model import Model
 from tripod_backends.seam import Session
 from tripod_backends.tolerance import differs, tolerance
+from tripod_backends.variants import Variant
 
 
 class Fitter:

@@ -13,12 +13,13 @@ from tripod_backends.cuda import sizing
 from tripod_backends.cuda.context import Context
 from tripod_backends.cuda.fitting import Fitter
 from tripod_backends.cuda.ledger import Ledger
-from tripod_backends.cuda.variants import Variant, variants_for
+from tripod_backends.cuda.variants import variants_for
 from tripod_backends.errors import BackendError, DeviceLost, InferenceFailed, OutOfMemory, UnsupportedModel
 from tripod_backends.memo import LoadAgain
 from tripod_backends.model import Batch, Model, Scores
 from tripod_backends.seam import Session
 from tripod_backends.tolerance import relative_difference, tolerance
+from tripod_backends.variants import Variant
 
 _ROUNDS = 3
 _BATCHES_A_ROUND = 4

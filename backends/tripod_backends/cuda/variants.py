@@ -1,17 +1,8 @@
 """The ways in which a card can run a model."""
 
-from dataclasses import dataclass
-from typing import Literal
-
 from tripod_backends.errors import UnsupportedModel
 from tripod_backends.model import Model
-
-
-@dataclass(frozen=True, slots=True)
-class Variant:
-    engine: Literal["torch", "onnxruntime"]
-    name: str
-
+from tripod_backends.variants import Variant
 
 GRAPH = Variant("torch", "torch with the ONNX graph")
 MODULE = Variant("torch", "torch with the model's own module")

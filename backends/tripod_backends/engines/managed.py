@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
+import numpy as np
+
 from tripod_backends.errors import InferenceFailed
 from tripod_backends.model import Batch, Scores
 from tripod_backends.seam import Session
@@ -41,6 +43,9 @@ class ManagedSession(Session):
                 return collect()
 
         return watched_collect
+
+    def input_buffer(self, shape: tuple[int, ...], dtype: type[np.uint8 | np.float32]) -> Batch:
+        return (self._inner or super()).input_buffer(shape, dtype)
 
     @contextmanager
     def _watched(self) -> Iterator[None]:
