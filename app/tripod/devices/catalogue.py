@@ -230,6 +230,12 @@ def _listed(name: str, location: str, in_folder: bool, settings: Settings, skipp
         )
         for number in numbers
     }
-    eager = config.eager(numbers) or [numbers[0]]
-    candidates = eager if config.specific else numbers
-    return Listed(name=name, versions=versions, eager=eager, candidates=candidates, in_folder=in_folder)
+    candidates = layout.candidates or numbers
+    eager = config.eager(candidates) or [candidates[0]]
+    return Listed(
+        name=name,
+        versions=versions,
+        eager=eager,
+        candidates=eager if config.specific else candidates,
+        in_folder=in_folder,
+    )

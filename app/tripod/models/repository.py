@@ -14,6 +14,10 @@ Stamp = tuple[tuple[Path, int, int], ...]
 """Files, each with its size and the time of its last change."""
 
 _MISNAMED = "is not named like a model file; if it is one, end its name in .onnx or .pt"
+_LEADING_ZERO = (
+    "starts with a zero, so as in Triton it is never the default. It answers only requests that name its version; "
+    "rename it to change that"
+)
 _TO_ONNX = "convert it to ONNX"
 _FOREIGN = {
     ".plan": "is a TensorRT engine; put the ONNX file that it was built from in its place",
@@ -32,10 +36,15 @@ _COMPANIONS = (".toml", ".txt", ".json", ".csv", ".names", ".md", ".yaml", ".yml
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Layout:
-    """One model's files. `versions` are its numbered folders, highest first, and `skipped` those with no model."""
+    """One model's files.
+
+    `versions` are its numbered folders, highest first. `candidates` are those that the version policy chooses among,
+    and `skipped` gives the reason why each other numbered folder is not one.
+    """
 
     config: Config
     versions: tuple[str, ...]
+    candidates: tuple[str, ...]
     skipped: Mapping[str, str]
     problem: str | None
 
@@ -88,7 +97,7 @@ def why_not(path: Path) -> str:
 
 def layout(path: Path) -> Layout:
     if not path.is_dir():
-        return Layout(config=Config(), versions=(), skipped={}, problem=None)
+        return Layout(config=Config(), versions=(), candidates=(), skipped={}, problem=None)
     config, problem = Config(), None
     try:
         config = read_config(path)
@@ -102,7 +111,14 @@ def layout(path: Path) -> Layout:
         named = ", ".join(config.specific)
         problem = f"version_policy in {path / CONFIG} names {named}, but the versions are {', '.join(versions)}"
     skipped = {each.name: why_not(each) for each in folders if versions and each.name not in versions}
-    return Layout(config=config, versions=versions, skipped=skipped, problem=problem)
+    candidates = _as_triton_lists(versions) if (path / CONFIG).is_file() else versions
+    skipped |= {each: f"{path / each} {_LEADING_ZERO}" for each in versions if each not in candidates}
+    return Layout(config=config, versions=versions, candidates=candidates, skipped=skipped, problem=problem)
+
+
+def _as_triton_lists(versions: tuple[str, ...]) -> tuple[str, ...]:
+    """Triton ignores folders such as `02`. A model that has no others was not laid out for Triton, and keeps them."""
+    return tuple(each for each in versions if each == str(int(each))) or versions
 
 
 def stamp(path: Path, version: str | None, label_files: Iterable[object]) -> Stamp:
