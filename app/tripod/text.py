@@ -1,36 +1,53 @@
 """Text that comes from users: reading their files however they were saved, and showing their words safely."""
 
 import difflib
-import math
+import logging
 import os
 import tomllib
 import unicodedata
 from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from tripod.errors import UserError
 
-# In order of trust. Nearly any bytes are Windows-1252, so that counts only where the result looks like writing.
-_ENCODINGS = ["utf_8", "utf_16", "cp1252", "utf_16_le", "utf_16_be"]
-_MOST_CHAOS = 0.45
+log = logging.getLogger(__name__)
+
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
 
 
-def decode_text(data: bytes, what: str) -> str:
-    """UTF-8, UTF-16 as Notepad and PowerShell write it, or Windows-1252 as Excel does; with any line ending."""
-    from charset_normalizer import from_bytes
+def decode_text(data: bytes, what: str, notes: list[str] | None = None) -> str:
+    """Decodes UTF-8, UTF-16 as Notepad and PowerShell write it, or Windows-1252 as Excel does, with any line ending.
 
-    is_wide = 4 * data.count(0) > len(data)  # As UTF-16 with no mark is, in Latin letters.
-    sound = [
-        each
-        for each in from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
-        if (each.bom or each.encoding.startswith("utf_16_") == is_wide)
-        and (each.encoding != "cp1252" or each.chaos < _MOST_CHAOS)
-    ]
-    text = str(min(sound, key=lambda each: each.chaos if is_wide else _ENCODINGS.index(each.encoding), default="\0"))
+    Other code pages cannot be told from Windows-1252 in a short list, so text that is read as Windows-1252 gets a
+    note. The note is added to `notes`, or logged if no list is given.
+    """
+    import chardet
+
+    # chardet takes DOS's end-of-file mark, and UTF-16 of under ten bytes, for binary data.
+    sample = data.rstrip(b"\x1a") * (5 if len(data) < 10 else 1)
+    found = chardet.detect(sample, include_encodings=_ENCODINGS, max_bytes=len(sample) + 1, compat_names=False)
+    refusal = f"{what} has zero bytes, or is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8"
+    try:
+        text = data.decode(found["encoding"] or "utf-8")
+    except UnicodeDecodeError as error:
+        raise UserError(refusal) from error
     if "\0" in text:
-        raise UserError(f"{what} has zero bytes, or is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
+        raise UserError(refusal)
+    if found["encoding"] == "cp1252" and not text.isascii():
+        note = (
+            f"{what} is not UTF-8, so it was read as Windows-1252. If its letters come out wrong, save it as UTF-8: "
+            'choose "CSV UTF-8" in Excel, or the encoding "UTF-8" in Notepad'
+        )
+        (_warn_once if notes is None else notes.append)(note)
     return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+
+
+@lru_cache(maxsize=1024)
+def _warn_once(note: str) -> None:
+    """Logs a note only once, since a served folder's settings files are read at every scan."""
+    log.warning("%s", note)
 
 
 def user_path(text: str) -> Path:
@@ -38,9 +55,9 @@ def user_path(text: str) -> Path:
     return Path(os.path.expanduser(text))
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, notes: list[str] | None = None) -> str:
     try:
-        return decode_text(path.read_bytes(), str(path))
+        return decode_text(path.read_bytes(), str(path), notes)
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}; check the path and its permissions") from error
 

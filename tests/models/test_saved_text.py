@@ -9,6 +9,7 @@ from tripod.config import load_settings
 from tripod.evaluation.labelled import read_examples
 from tripod.models.labels import load_labels
 from tripod.models.settings import read_settings
+from tripod.text import decode_text, read_text
 
 NAMES = ["crème brûlée", "tench, Tinca tinca", "7 up"]
 SAVED = {
@@ -64,6 +65,34 @@ def test_names_that_end_in_numbers_or_are_full_of_signs_stay_as_they_are(tmp_pat
     assert load_labels(str(tmp_path / "a.txt"), len(names)) == names
 
 
+@pytest.mark.parametrize("text", ["a", "0\n1", "é", "É\nÀ\nÖ", "cat\n" * 70_000 + "café\n"], ids=range(5))
+def test_very_short_and_very_long_text_is_read(save, text):
+    assert read_text(save("a.txt", text)).strip() == text.strip()
+
+
+@pytest.mark.parametrize("data", [b"GIF89a\nb", b"a\nb\n\x1a", b"caf\xe9\nb\n\x1a"])
+def test_text_that_looks_like_binary_data_is_read(data):
+    assert decode_text(data, "it", []) == data.decode("cp1252").rstrip("\x1a")
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding", "is_noted"),
+    [
+        ("café\nthé", "cp1252", True),
+        ("kůň\npes", "cp1250", True),
+        ("кошка\nптица", "cp1251", True),
+        ("cat\ndog", "cp1252", False),
+        ("café\nthé", "utf-8", False),
+        ("café\nthé", "utf-16", False),
+    ],
+)
+def test_text_that_is_read_as_windows_1252_is_noted_once(tmp_path, caplog, text, encoding, is_noted):
+    (path := tmp_path / "a.txt").write_bytes(text.encode(encoding))
+    read_text(path), read_text(path), read_text(path, notes := [])
+    assert ["Windows-1252" in note and "save it as UTF-8" in note for note in notes] == [True] * is_noted
+    assert caplog.messages == notes
+
+
 def test_yaml_names_stay_text(save):
     assert load_labels(str(save("a.yaml", "names: [no, 1.10, ~]")), 3) == ["no", "1.10", "~"]
 
@@ -71,7 +100,6 @@ def test_yaml_names_stay_text(save):
 @pytest.mark.parametrize(
     ("data", "mention"),
     [
-        ("\n".join(["кошка", "собака", "птица"]).encode("cp1251"), "save it as UTF-8"),
         ("ねこ\nいぬ\n自動車".encode("shift_jis"), "save it as UTF-8"),
         (b'Here they are:\n[\n"a",\n"b"\n]', "JSON among other text"),
         (b'labels = ["a", "b", "c"]', "JSON among other text"),
@@ -80,7 +108,7 @@ def test_yaml_names_stay_text(save):
         (b"[" * 100_000, "cannot be read as labels"),
         (b"first\0\nsecond\nthird", "zero bytes"),
     ],
-    ids=range(8),
+    ids=range(7),
 )
 def test_a_label_file_that_cannot_be_read_names_the_cause(tmp_path, data, mention):
     (tmp_path / "a.txt").write_bytes(data)
