@@ -80,7 +80,7 @@ def test_text_that_looks_like_binary_data_is_read(data):
     [
         ("café\nthé", "cp1252", True),
         ("kůň\npes", "cp1250", True),
-        ("кошка\nптица", "cp1251", True),
+        ("\n".join(["кошка", "птица"]), "cp1251", True),
         ("cat\ndog", "cp1252", False),
         ("café\nthé", "utf-8", False),
         ("café\nthé", "utf-16", False),
@@ -100,7 +100,7 @@ def test_yaml_names_stay_text(save):
 @pytest.mark.parametrize(
     ("data", "mention"),
     [
-        ("ねこ\nいぬ\n自動車".encode("shift_jis"), "save it as UTF-8"),
+        ("ねこ\nいぬ\nスクーター".encode("shift_jis"), "save it as UTF-8"),
         (b'Here they are:\n[\n"a",\n"b"\n]', "JSON among other text"),
         (b'labels = ["a", "b", "c"]', "JSON among other text"),
         (b"names:\n  0: a\n b: [", "not valid YAML"),
