@@ -51,6 +51,8 @@ class Facts:
     no_onnx: str | None = None
     repairs: list[str] = field(default_factory=list)
     hints: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """What the source says that could change the answer and was not used, and what the importer had to assume."""
     other_outputs: list[OtherOutput] = field(default_factory=list)
     """Their values follow the scores in the ONNX file's one output."""
     own_shape: list[int] | None = None
