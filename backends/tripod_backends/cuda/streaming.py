@@ -21,7 +21,7 @@ from tripod_backends.seam import Session
 from tripod_backends.tolerance import differs, tolerance
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class _Slot:
     """One batch in flight. `pinned` and `uploaded` are bytes, with room for float32 images."""
 
@@ -29,6 +29,12 @@ class _Slot:
     uploaded: torch.Tensor
     scores: torch.Tensor
     done: torch.cuda.Event
+
+    def holds(self, batch: Batch | torch.Tensor) -> bool:
+        """Whether the batch was gathered straight into this slot's pinned memory."""
+        return (
+            isinstance(batch, np.ndarray) and batch.flags.c_contiguous and batch.ctypes.data == self.pinned.data_ptr()
+        )
 
 
 class StreamedSession(Session):
@@ -88,6 +94,13 @@ class StreamedSession(Session):
         with GATE.alone():  # It frees workspaces that an eager model may be about to use.
             self._graphs.clear()
 
+    def input_buffer(self, shape: tuple[int, ...], dtype: type[np.uint8 | np.float32]) -> Batch:
+        """Returns a free slot's pinned memory, which `start` uploads without copying it first."""
+        size_bytes = math.prod(shape) * np.dtype(dtype).itemsize
+        if not self._free or size_bytes > len(self._free[-1].pinned):
+            return super().input_buffer(shape, dtype)  # `start` says what is wrong with such a batch.
+        return self._free[-1].pinned.numpy()[:size_bytes].view(dtype).reshape(shape)
+
     def run(self, batch: Batch) -> Scores:
         return self.start(batch)()
 
@@ -101,7 +114,7 @@ class StreamedSession(Session):
 
     def _start(self, batch: Batch | torch.Tensor) -> Callable[[], Scores]:
         with ExitStack() as taken:
-            slot = taken.enter_context(self._slot())
+            slot = taken.enter_context(self._slot(batch))
             with GATE.using(), torch.inference_mode():
                 self._enqueue(batch if isinstance(batch, torch.Tensor) else self._upload(batch, slot), slot)
             held = taken.pop_all()
@@ -115,11 +128,13 @@ class StreamedSession(Session):
         return collect
 
     @contextmanager
-    def _slot(self) -> Iterator[_Slot]:
+    def _slot(self, batch: Batch | torch.Tensor) -> Iterator[_Slot]:
         """A failed batch may leave work queued on its slot. The next one's comes after it, on the same streams."""
         if not self._free:
             raise InferenceFailed(f"{self._model.name} has {self.in_flight} batches in flight; collect one first")
-        slot = self._free.pop()
+        # The collecting thread may have freed another slot since `input_buffer` gave one out.
+        slot = next((each for each in self._free if each.holds(batch)), self._free[-1])
+        self._free.remove(slot)
         try:
             yield slot
         finally:
@@ -128,7 +143,8 @@ class StreamedSession(Session):
     def _upload(self, batch: Batch, slot: _Slot) -> torch.Tensor:
         dtype = torch.uint8 if batch.dtype == np.uint8 else torch.float32
         pinned, uploaded = (each[: batch.nbytes].view(dtype).view(batch.shape) for each in (slot.pinned, slot.uploaded))
-        pinned.numpy()[:] = batch
+        if not slot.holds(batch):
+            pinned.numpy()[:] = batch
         with torch.cuda.stream(self._context.upload):
             uploaded.copy_(pinned, non_blocking=True)
         self._context.compute.wait_stream(self._context.upload)
