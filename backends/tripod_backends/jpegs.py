@@ -24,7 +24,7 @@ class Geometry:
 
 @dataclass(frozen=True, slots=True)
 class Jpeg:
-    """A baseline, single-scan, 8-bit file of three colours."""
+    """A baseline, single-scan, 8-bit file of three colours. It has no EXIF, so only `geometry` turns it."""
 
     data: bytes
     geometry: Geometry
@@ -34,6 +34,9 @@ class JpegDecoder(Protocol):
     """Called on its session's thread."""
 
     def decode(self, jpegs: Sequence[Jpeg]) -> tuple[list[int], Any]:
-        """The places of the files that it could decode, and their pixels, as a batch that only its session takes."""
+        """The places of the files that it could decode, and their pixels, as a batch that only its session takes.
+
+        Raises `Unavailable`, with the install line, if its library is missing.
+        """
 
     def download(self, batch: Any) -> NDArray[np.uint8]: ...

@@ -1,5 +1,6 @@
 """How batches run on a faked card, and how its faults are met."""
 
+import io
 import threading
 from dataclasses import replace
 
@@ -78,6 +79,56 @@ def test_a_batch_that_fails_gives_no_other_its_slot(adapter, tmp_path, monkeypat
             session.start(second)
         assert is_right(collect_third(), model, third)
         assert is_right(collect_first(), model, first)
+
+
+@pytest.mark.parametrize("as_tensor", [False, True])
+def test_a_batch_gathered_into_the_sessions_buffer_is_uploaded_from_there(adapter, tmp_path, as_tensor):
+    model = graphs.network_model(tmp_path, engine="torch", max_batch=3)
+    session, (first, second, third) = adapter.load(model), (model.input.sample(2, seed) for seed in (5, 6, 7))
+    form = model.input.tensor if as_tensor else np.asarray
+    collect_first = session.start(first)
+    buffer = session.input_buffer(form(second).shape, form(second).dtype.type)
+    buffer[:] = form(second)
+    assert is_right(collect_first(), model, first)  # This frees the other slot, which `start` must pass over.
+    collect = session.start(buffer)
+    assert not np.shares_memory(buffer, session.input_buffer(buffer.shape, buffer.dtype.type))
+    # The fake card uploads only when it is waited for, so it sees this write unless `start` took a copy.
+    buffer[:] = form(third)
+    assert is_right(collect(), model, third)
+
+
+def test_a_buffer_that_no_slot_can_give_leads_to_the_usual_error(adapter, tmp_path):
+    model = graphs.network_model(tmp_path, engine="torch", max_batch=1)
+    session, pixels = adapter.load(model), model.input.sample(1)
+    with pytest.raises(InferenceFailed, match="takes 1 to 1"):
+        session.start(session.input_buffer(model.input.shape(2), np.float32))
+    started = [session.start(pixels) for _ in range(session.in_flight)]
+    buffer = session.input_buffer(pixels.shape, np.uint8)
+    buffer[:] = 0
+    with pytest.raises(InferenceFailed, match="in flight"):
+        session.start(buffer)
+    assert all(is_right(collect(), model, pixels) for collect in started)
+
+
+@pytest.mark.needs("torchcodec")
+def test_jpegs_are_decoded_without_waiting_for_the_batch_before(fake_gpu, adapter, tmp_path):
+    from PIL import Image
+
+    from tests.support.pictures import encoded
+    from tripod_backends.jpegs import Geometry, Jpeg
+
+    model = graphs.network_model(tmp_path, engine="torch", max_batch=2)
+    session, size, first = adapter.load(model), (model.input.height, model.input.width), model.input.sample(2)
+    geometry = Geometry(stored=size, orientation=1, scaled=size, corner=(0, 0), interpolation="bicubic")
+    files = [encoded(Image.fromarray(each), "JPEG") for each in model.input.sample(2, seed=7)]
+    second = np.stack([Image.open(io.BytesIO(data)) for data in files])
+    operations, fake_gpu.cost = [], lambda name, _: operations.append(name) or 0
+    collect_first = session.start(first)
+    places, batch = session.jpeg_decoder.decode([Jpeg(data, geometry) for data in files])
+    assert places == [0, 1] and "embedding_bag" in operations and "conv2d" not in operations
+    collect_second = session.start(batch)
+    assert is_right(collect_first(), model, first) and is_right(collect_second(), model, second)
+    assert "conv2d" in operations
 
 
 def test_no_earlier_batch_fills_a_short_one(adapter, tmp_path, monkeypatch):

@@ -1,10 +1,12 @@
 """`--decode device`, on torch's CPU and on the fake card."""
 
+import io
+import sys
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
 from tests.service.test_decisions import LOADED
 from tests.support.pictures import encoded, photo
@@ -16,7 +18,7 @@ from tripod.images.limits import DecodeLimits
 from tripod.worker import jpegs
 from tripod_backends import ImageInput
 
-pytestmark = pytest.mark.needs("torch")
+pytestmark = pytest.mark.needs("torch", "torchcodec")
 
 FRAMING = Framing(height=224, width=224, crop_fraction=0.875)
 
@@ -62,6 +64,93 @@ def test_every_orientation_gives_the_cpus_pixels_and_a_bad_file_fails_alone(fram
         assert difference.mean() < 0.3 and np.percentile(difference, 99.9) <= 1
 
 
+def as_pillow_frames_it(data, framing, across_first=False):
+    """Left to itself, Pillow 13 goes down first where the height shrinks far more than the width."""
+    image = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+    (width, height), (left, top, _, _) = framing.scaled_size(*image.size), framing.box(*image.size)
+    for size in [(width, image.height)] * across_first + [(width, height)]:
+        image = image.resize(size, Image.Resampling[framing.interpolation.upper()])
+    scaled = np.asarray(image, int)
+    return scaled[round(top * height) :, round(left * width) :][: framing.height, : framing.width]
+
+
+def launches_and_pixels(files, framing):
+    """Counts torch's operations that compute something. TorchCodec's are left out: on a card they are one call."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    from tripod_backends.engines import torch_jpegs
+
+    launches, calls, real = [], [], torch_jpegs.decoded
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+            launches.extend([] if operation.is_view else [operation])
+            return operation(*arguments, **(options or {}))
+
+    def decoded(*given):
+        before = len(launches)
+        calls.append([each.contiguous() for each in real(*given)])  # As nvJPEG lays them out.
+        del launches[before:]
+        return calls[-1]
+
+    with pytest.MonkeyPatch.context() as patch, Counting():
+        patch.setattr(torch_jpegs, "decoded", decoded)
+        places, batch = new_decoder(framing).decode([jpegs.described(data, framing) for data in files])
+    assert places == list(range(len(files))) and len(calls) == 1
+    return launches, batch.numpy()
+
+
+def test_32_sizes_take_the_launches_of_one_size_and_give_pillows_pixels():
+    sizes = [(150 + 19 * step, 560 - 11 * step) for step in range(32)]
+    mixed = [jpeg(orientation=1 + place % 8, size=size) for place, size in enumerate(sizes)]
+    launches, pixels = launches_and_pixels(mixed, FRAMING)
+    assert launches == launches_and_pixels([jpeg()] * 32, FRAMING)[0] == launches_and_pixels([jpeg()] * 2, FRAMING)[0]
+    assert np.abs(pixels - np.stack([as_pillow_frames_it(data, FRAMING) for data in mixed])).max() <= 3
+
+
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
+@pytest.mark.parametrize("resize", ["crop", "squash"])
+def test_noise_of_any_size_is_resized_as_pillow_does_it(interpolation, resize):
+    """Black and white noise shows a tap that is out of place, and a pass that is not clipped."""
+    rng, files = np.random.default_rng(0), []
+    framing = Framing(height=24, width=40, resize=resize, interpolation=interpolation, crop_fraction=0.9)
+    for place, size in enumerate([(1, 1), (2, 7), (32, 32), (33, 65), (900, 700), *rng.integers(40, 160, (19, 2))]):
+        exif = Image.Exif()
+        exif[ExifTags.Base.Orientation] = 1 + place % 8
+        image = Image.fromarray(255 * rng.integers(0, 2, (*size, 3), np.uint8))
+        files.append(encoded(image, "JPEG", quality=100, subsampling=0, exif=exif))
+    _, pixels = launches_and_pixels(files, framing)
+    expected = np.stack([as_pillow_frames_it(data, framing, across_first=True) for data in files])
+    assert np.abs(pixels - expected).max() <= 2
+
+
+def test_a_batch_over_the_pixel_limit_or_short_of_memory_is_decoded_in_parts(monkeypatch):
+    import torch
+
+    from tripod_backends.engines import torch_jpegs
+
+    files = [jpegs.described(jpeg(size=(300 + 10 * place, 300)), FRAMING) for place in range(7)]
+    decoder, real, counts = new_decoder(FRAMING), torch_jpegs.decoded, []
+    _, expected = decoder.decode(files)
+
+    def decoded(some, device):
+        counts.append(len(some))
+        if len(some) > 3:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return real(some, device)
+
+    monkeypatch.setattr(torch_jpegs, "decoded", decoded)
+    monkeypatch.setattr(torch_jpegs, "_MOST_PIXELS", 400_000)
+    places, batch = decoder.decode(files)
+    assert (places, counts) == (list(range(7)), [4, 2, 2, 3]) and torch.equal(batch, expected)
+
+
+def test_a_missing_torchcodec_is_named_with_its_install_line(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torchcodec.decoders", None)
+    loaded = jpegs.checked(SimpleNamespace(jpeg_decoder=new_decoder(FRAMING)), LOADED, FRAMING)
+    assert not loaded.decodes_jpegs and "pip install 'torchcodec" in loaded.notes[-1]
+
+
 def test_only_whole_plain_jpegs_of_usual_shape_are_for_a_device():
     cat = Image.open(photo("chelsea.png"))
     assert device_frame(jpeg()) and device_frame(jpeg(orientation=6))
@@ -92,8 +181,8 @@ def blocky_colour(planes):
 def test_the_check_at_load_turns_it_off_where_pixels_differ(monkeypatch, spoil, works):
     from tripod_backends.engines import torch_jpegs
 
-    real = torch_jpegs._decoded
-    monkeypatch.setattr(torch_jpegs, "_decoded", lambda *given: [*map(spoil, real(*given))])
+    real = torch_jpegs.decoded
+    monkeypatch.setattr(torch_jpegs, "decoded", lambda *given: [*map(spoil, real(*given))])
     session = SimpleNamespace(jpeg_decoder=new_decoder(FRAMING))
     loaded = jpegs.checked(session, LOADED, FRAMING)
     assert loaded.decodes_jpegs == works, loaded.notes

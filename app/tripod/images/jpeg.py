@@ -15,7 +15,7 @@ _APP1, _ADOBE = 0xE1, 0xEE
 _FOR_DEVICES = (_PLAIN | {_APP1}) - {_ADOBE}
 _FILLINGS = bytes(range(0x21, 0xFF, 7)), bytes(range(0xEB, 0, -7))
 _MOST_DEVICE_PIXELS = 1 << 24
-# A device scales the whole image before it crops.
+# With the pixel limit, this bounds the longer side, and so the size of a device's tables of filter weights.
 _MOST_DEVICE_ASPECT = 4
 
 
@@ -91,6 +91,18 @@ def device_frame(data: bytes, max_pixels: int = _MOST_DEVICE_PIXELS) -> Frame | 
     return (
         frame if short * long <= min(max_pixels, _MOST_DEVICE_PIXELS) and long <= _MOST_DEVICE_ASPECT * short else None
     )
+
+
+def without_exif(data: bytes) -> bytes:
+    """Removes the EXIF and XMP segments of a file that `device_frame` accepts, so that no decoder turns the image."""
+    view, at = memoryview(data), 2
+    kept = [view[:at]]
+    while data[at + 1] != _START_OF_SCAN:
+        end = at + 2 + int.from_bytes(data[at + 2 : at + 4])
+        if data[at + 1] != _APP1:
+            kept.append(view[at:end])
+        at = end
+    return b"".join([*kept, view[at:]])
 
 
 def top_rows(data: bytes, frame: Frame, rows: int) -> tuple[bytes, int]:

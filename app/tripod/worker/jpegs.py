@@ -9,10 +9,10 @@ from PIL import ExifTags, Image
 
 from tripod.images.decode import decode, orientation_of
 from tripod.images.geometry import Framing
-from tripod.images.jpeg import device_frame, plain_frame
+from tripod.images.jpeg import device_frame, plain_frame, without_exif
 from tripod.images.limits import DecodeLimits
 from tripod.worker.messages import Loaded
-from tripod_backends import InferenceFailed, OutOfMemory, Session
+from tripod_backends import InferenceFailed, OutOfMemory, Session, Unavailable
 from tripod_backends.toolkit import Geometry, Jpeg
 
 _INTERPOLATIONS = ("bilinear", "bicubic")
@@ -32,8 +32,9 @@ def described(data: bytes, framing: Framing) -> Jpeg | None:
             frame, orientation = device_frame(data), orientation_of(Image.open(io.BytesIO(data), formats=["JPEG"]))
         except Exception:  # On damaged input Pillow raises nearly every built-in type.
             return None
-    if not frame:
-        return None
+        if not frame:
+            return None
+        data = without_exif(data)
     upright = (frame.height, frame.width) if orientation >= 5 else (frame.width, frame.height)
     (width, height), (left, top, _, _) = framing.scaled_size(*upright), framing.box(*upright)
     geometry = Geometry(
@@ -64,9 +65,12 @@ def _verdict(session: Session, framing: Framing) -> tuple[bool, str]:
     try:
         places, batch = decoder.decode([jpeg for data in files if (jpeg := described(data, framing))])
         if len(places) < len(files):
-            return False, "the device could not decode a test picture; check torchvision and --memory-limit"
+            return (
+                False,
+                "the device could not decode a test picture; check that TorchCodec suits torch, and --memory-limit",
+            )
         pixels = decoder.download(batch)
-    except (InferenceFailed, OutOfMemory) as error:
+    except (InferenceFailed, OutOfMemory, Unavailable) as error:
         return False, str(error)
     differences = np.abs(pixels.reshape(len(files), -1).astype(np.int16) - _on_cpu(files, framing))
     mean, rare = differences.mean(axis=1).max(), np.percentile(differences, _RARE_PERCENTILE, axis=1).max()

@@ -39,7 +39,8 @@ class Context:
             torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
             # All models share these. cuBLAS keeps a workspace for each stream that it has met.
             self.upload, self.compute = torch.cuda.Stream(self.device), torch.cuda.Stream(self.device)
-            self._decoding, self._decoder_lock = torch.cuda.Stream(self.device), threading.Lock()
+            # The host waits for the decoder's short kernels, so they go ahead of a running model's.
+            self._decoding, self._decoder_lock = torch.cuda.Stream(self.device, priority=-1), threading.Lock()
             self._total_bytes = torch.cuda.mem_get_info(self.device)[1]
         try:
             self.prove()

@@ -1,36 +1,28 @@
-"""Decodes, turns, resizes and crops JPEGs with torch: by nvJPEG on a card, and by libjpeg on the CPU."""
+"""Decodes batches of JPEGs with TorchCodec, by nvJPEG on a card and by libjpeg on the CPU, and resizes them there."""
 
-import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from tripod_backends.engines.torch_errors import translated
-from tripod_backends.errors import InferenceFailed, OutOfMemory
-from tripod_backends.jpegs import Geometry, Jpeg
+from tripod_backends.engines.torch_resize import resized
+from tripod_backends.errors import InferenceFailed, OutOfMemory, Unavailable, brief
+from tripod_backends.jpegs import Jpeg
 from tripod_backends.model import ImageInput
 
-# Decoded together. They take 27 bytes each while they are resized.
+# The most pixels that are decoded and resized together. They take about 21 bytes each meanwhile.
 _MOST_PIXELS = 1 << 24
-# For each EXIF orientation: whether rows and columns swap, and the axes that are then reversed.
-_TURNS = {
-    1: (False, []),
-    2: (False, [3]),
-    3: (False, [2, 3]),
-    4: (False, [2]),
-    5: (True, []),
-    6: (True, [3]),
-    7: (True, [2, 3]),
-    8: (True, [2]),
-}
+
+_Part = tuple[list[int], torch.Tensor]
+"""The places of some files in their batch, and their pixels."""
 
 
 class TorchJpegDecoder:
-    """Work is done inside `alone`, which must wait for it at its end."""
+    """Does all its work on the device inside `alone`, a context that must wait for that work when it ends."""
 
     def __init__(
         self, image: ImageInput, device: torch.device, alone: Callable[[], AbstractContextManager[object]] = nullcontext
@@ -38,58 +30,48 @@ class TorchJpegDecoder:
         self._image, self._device, self._alone = image, device, alone
 
     def decode(self, jpegs: Sequence[Jpeg]) -> tuple[list[int], torch.Tensor]:
-        found: dict[int, torch.Tensor] = {}
-        for places in _groups(jpegs):
-            found |= self._each_by_itself_if_need_be(jpegs, places)
-        places = sorted(found)
-        if not places:
-            return [], torch.empty(0)
+        parts = [part for places in _groups(jpegs) for part in self._parts(jpegs, places)]
+        if len(parts) <= 1:
+            return parts[0] if parts else ([], torch.empty(0))
         with translated("gathering decoded images", InferenceFailed), self._alone():
-            return places, torch.stack([found[place] for place in places])
+            return [place for places, _ in parts for place in places], torch.cat([pixels for _, pixels in parts])
 
     def download(self, batch: torch.Tensor) -> NDArray[np.uint8]:
         with translated("reading decoded images", InferenceFailed), self._alone():
             return batch.cpu().numpy()
 
-    def _each_by_itself_if_need_be(self, jpegs: Sequence[Jpeg], places: list[int]) -> dict[int, torch.Tensor]:
-        """One bad file fails a whole call, and so may a lack of memory that fewer files would not meet."""
+    def _parts(self, jpegs: Sequence[Jpeg], places: list[int]) -> list[_Part]:
+        """Decodes the files together, or else in halves: one bad file fails a whole call, as may a lack of memory."""
         try:
             with translated("decoding JPEGs", InferenceFailed), self._alone():
-                return self._together({place: jpegs[place] for place in places})
+                return [(places, self._together([jpegs[place] for place in places]))]
         except (InferenceFailed, OutOfMemory):
             halves = [places[: len(places) // 2], places[len(places) // 2 :]] if len(places) > 1 else []
-        return {place: each for half in halves for place, each in self._each_by_itself_if_need_be(jpegs, half).items()}
+        return [part for half in halves for part in self._parts(jpegs, half)]
 
-    def _together(self, jpegs: dict[int, Jpeg]) -> dict[int, torch.Tensor]:
-        planes = dict(zip(jpegs, _decoded([each.data for each in jpegs.values()], self._device), strict=True))
-        alike = defaultdict(list)
-        for place, each in jpegs.items():
-            if planes[place].shape == (3, *each.geometry.stored):
-                alike[each.geometry].append(place)
-        found: dict[int, torch.Tensor] = {}
-        for geometry, places in alike.items():
-            framed = self._framed(torch.stack([planes[place] for place in places]), geometry)
-            found |= zip(places, framed, strict=True)
-        return found
-
-    def _framed(self, images: torch.Tensor, geometry: Geometry) -> torch.Tensor:
-        """Turning follows scaling, where it moves fewer pixels."""
-        swaps, reversed_axes = _TURNS[geometry.orientation]
-        size = geometry.scaled[::-1] if swaps else geometry.scaled
-        images = torch.nn.functional.interpolate(images.float(), size, mode=geometry.interpolation, antialias=True)
-        images = images.transpose(2, 3) if swaps else images
-        images = images.flip(reversed_axes) if reversed_axes else images
-        top, left = geometry.corner
-        images = images[:, :, top : top + self._image.height, left : left + self._image.width]
-        return images.round().clamp(0, 255).to(torch.uint8).permute(0, 2, 3, 1)
+    def _together(self, jpegs: Sequence[Jpeg]) -> torch.Tensor:
+        images, geometries = decoded([each.data for each in jpegs], self._device), [each.geometry for each in jpegs]
+        # The resize computes its addresses from the sizes in the headers.
+        if [image.shape for image in images] != [(3, *each.stored) for each in geometries]:
+            raise InferenceFailed("a decoded JPEG does not have the size in its header")
+        return resized(images, geometries, self._image.height, self._image.width)
 
 
-def _decoded(files: list[bytes], device: torch.device) -> list[torch.Tensor]:
-    from torchvision.io import ImageReadMode, decode_jpeg
+def decoded(files: Sequence[bytes], device: torch.device) -> list[torch.Tensor]:
+    """Decodes the files in one call, each to uint8 [3, rows, columns]."""
+    joined = torch.frombuffer(bytearray().join(files), dtype=torch.uint8)
+    return list(_decode_jpeg()(joined.split([len(data) for data in files]), mode="RGB", device=device))
 
-    buffers = [torch.frombuffer(bytearray(data), dtype=torch.uint8) for data in files]
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        return list(decode_jpeg(buffers, ImageReadMode.RGB, device))
+
+def _decode_jpeg() -> Any:
+    try:
+        from torchcodec.decoders import decode_jpeg
+    except (ImportError, OSError, RuntimeError) as error:
+        raise Unavailable(
+            f"TorchCodec failed to import ({brief(error, 200)}); it needs torch 2.11 or newer, and PyPI's is built for "
+            "CUDA 13; run: pip install 'torchcodec>=1.0'"
+        ) from error
+    return decode_jpeg
 
 
 def _groups(jpegs: Sequence[Jpeg]) -> Iterator[list[int]]:

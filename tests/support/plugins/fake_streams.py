@@ -51,7 +51,7 @@ class Card:
         if self.workspace:
             self.workspace.freed, self.workspace = True, None
 
-    def new_stream(self, *_):
+    def new_stream(self, *_, priority=0):
         stream = Stream(self, next(self._handles))
         self.streams[stream.cuda_stream] = stream
         return stream
