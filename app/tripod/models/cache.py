@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import errno
+import functools
 import hashlib
 import json
 import logging
@@ -22,8 +23,21 @@ from tripod_backends.toolkit import cache_folder
 log = logging.getLogger(__name__)
 
 # Raise this whenever importers would produce something different from the same source.
-_FORMAT = 4
+_FORMAT = 5
 _PIECE_BYTES = 16 << 20
+_MOST_ATTEMPTS = 3
+
+
+class _SourceChanged(Exception):
+    """A model's files changed between being hashed and being imported."""
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class _Fingerprint:
+    """`key` names the cache entry. `changed_at` also shows a file that was replaced and then put back."""
+
+    key: str
+    changed_at: tuple[int, ...]
 
 
 def digest(path: Path) -> str:
@@ -35,19 +49,58 @@ def digest(path: Path) -> str:
     return found.hexdigest()
 
 
-def _key(source: Source, wishes: Wishes) -> str:
-    paths = source.files() + (external_files(source.path) if source.format == "onnx" else [])
-    return hashlib.sha256(repr((_FORMAT, source.format, wishes, [*map(digest, paths)])).encode()).hexdigest()[:32]
+def _fingerprint(source: Source, wishes: Wishes) -> _Fingerprint:
+    try:
+        paths = source.files() + (external_files(source.path) if source.format == "onnx" else [])
+        changed_at = tuple(each for path in paths for each in _change_times(path))
+        described = repr((_FORMAT, source.format, wishes, [*map(digest, paths)]))
+    except OSError as error:
+        raise UserError(f"cannot read {error.filename}: {error.strerror}; check its permissions") from error
+    return _Fingerprint(hashlib.sha256(described.encode()).hexdigest()[:32], changed_at)
+
+
+def _change_times(path: Path) -> list[int]:
+    """When a file, and each symbolic link on its path, was last written or renamed. `cp -p` cannot set these times."""
+    links = [each for each in (path, *path.parents) if each.is_symlink()]
+    return [path.stat().st_ctime_ns, *(link.lstat().st_ctime_ns for link in links)]
 
 
 async def imported(
     source: Source, wishes: Wishes, build: Callable[[Path], Awaitable[Facts]], limit_bytes: int | None
 ) -> tuple[Facts, Path, Lease]:
     """The entry's facts and folder. `build` fills an empty folder, and is called only if there is no sound entry."""
+    for _ in range(_MOST_ATTEMPTS):
+        hashed = await asyncio.to_thread(_fingerprint, source, wishes)
+        entry = cache_folder().absolute() / "models" / hashed.key
+        checked_build = functools.partial(_build_unchanged, source, wishes, hashed, build)
+        try:
+            return await _entry(source, entry, checked_build, limit_bytes)
+        except _SourceChanged:
+            log.info("%s changed while it was being imported, so that import is discarded", source.path)
+    raise UserError(
+        f"{source.path} changed during each of {_MOST_ATTEMPTS} imports; "
+        "write it under another name, and rename it when it is complete"
+    )
+
+
+async def _build_unchanged(
+    source: Source, wishes: Wishes, hashed: _Fingerprint, build: Callable[[Path], Awaitable[Facts]], folder: Path
+) -> Facts:
+    """Runs `build`. Neither its result nor its refusal counts unless the files are still those that were hashed."""
     try:
-        entry = cache_folder().absolute() / "models" / await asyncio.to_thread(_key, source, wishes)
-    except OSError as error:
-        raise UserError(f"cannot read {error.filename}: {error.strerror}; check its permissions") from error
+        facts = await build(folder)
+    except UserError as error:
+        if await asyncio.to_thread(_fingerprint, source, wishes) != hashed:
+            raise _SourceChanged from error
+        raise
+    if await asyncio.to_thread(_fingerprint, source, wishes) != hashed:
+        raise _SourceChanged
+    return facts
+
+
+async def _entry(
+    source: Source, entry: Path, build: Callable[[Path], Awaitable[Facts]], limit_bytes: int | None
+) -> tuple[Facts, Path, Lease]:
     lease = Lease(entry)
     # A sound entry is read without the lock, so a cache baked into a read-only image works.
     if facts := await asyncio.to_thread(_read, entry, lease):

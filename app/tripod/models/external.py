@@ -1,6 +1,6 @@
 """Reads an ONNX file, with external data taken only from inside its own folder."""
 
-import mmap
+import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
@@ -10,13 +10,23 @@ from tripod.errors import UserError
 if TYPE_CHECKING:
     import onnx
 
+_LOCATION_KEY = b"\n\x08location\x12"
+_PIECE_BYTES = 16 << 20
+
 
 def external_files(path: Path) -> list[Path]:
     # Most files have none, and looking for the key is far quicker than importing onnx and parsing them.
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        if data.find(b"\n\x08location\x12") < 0:
-            return []
+    if not _has_location_key(path):
+        return []
     return sorted({_inside(path, place["location"]) for _, place in _external(_parse(path))})
+
+
+def _has_location_key(path: Path) -> bool:
+    # The file is not mapped into memory: if it were overwritten meanwhile, this process would die of SIGBUS.
+    with path.open("rb") as file:
+        while len(piece := file.read(_PIECE_BYTES)) == _PIECE_BYTES and _LOCATION_KEY not in piece:
+            file.seek(-len(_LOCATION_KEY), os.SEEK_CUR)
+    return _LOCATION_KEY in piece
 
 
 def read_onnx(path: Path) -> "onnx.ModelProto":
