@@ -19,6 +19,7 @@ HOST = {name: name for name in ("torch", "torchvision", "timm", "numpy", "onnx",
 _LEFT_TO_THE_HOST = {*HOST.values(), "onnxruntime-gpu", "huggingface-hub", "safetensors", "protobuf", "pyyaml"}
 # Without their dependencies, which are the host's or are listed here.
 _ALONE = ["onnxscript", "onnx-ir", "pyopencl", "pytools", "siphash24", "pi-heif", "tifffile"]
+_UNUSED = {"imagecodecs"}  # It is nearly as large as the whole kit, which decodes no TIFF.
 _FOR_THE_KIT = ["pytest", "httpx"]
 _SOURCES = [
     *("kit", "pyproject.toml", "benchmarks/__init__.py", "benchmarks/peers.py", "benchmarks/timing.py"),
@@ -33,7 +34,8 @@ def build(folder, python, machine):
     wanted = [each.name for each in listed if not each.marker or each.marker.evaluate(target)]
     platforms = [f"--platform=manylinux{glibc}_{machine}" for glibc in ("_2_28", "_2_27", "_2_24", "_2_17", "2014")]
     download = ["download", "-c", ROOT / "constraints.txt", "-d", wheels, "--only-binary=:all:", *platforms]
-    _pip(*download, f"--python-version={python}", *(set(wanted) - _LEFT_TO_THE_HOST - set(_ALONE)), *_FOR_THE_KIT)
+    packed = set(wanted) - _LEFT_TO_THE_HOST - _UNUSED - set(_ALONE)
+    _pip(*download, f"--python-version={python}", *packed, *_FOR_THE_KIT)
     _pip(*download, f"--python-version={python}", "--no-deps", *_ALONE)
     _pip("wheel", "--no-deps", "-w", wheels, ROOT)
     for name in _SOURCES:
