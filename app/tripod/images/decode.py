@@ -14,7 +14,7 @@ from typing import Any
 from PIL import ExifTags, Image, ImageFile
 
 from tripod.errors import RequestError
-from tripod.images.formats import UnknownTiff, open_image
+from tripod.images.formats import UnusualTiff, open_image
 from tripod.images.geometry import Framing
 from tripod.images.jpeg import components_in_first_scan, endings, plain_frame, top_rows
 from tripod.images.limits import DecodeLimits, NeedsMemory
@@ -125,8 +125,8 @@ def _least_size(wanted: tuple[int, int]) -> tuple[int, int]:
 def _decode(data: bytes, framing: Framing, limits: DecodeLimits, granted_bytes: int) -> bytes | NeedsMemory:
     try:
         image = open_image(data)
-    except UnknownTiff:
-        return _decode_deep(data, framing, limits, granted_bytes)
+    except UnusualTiff:
+        return _decode_tiff(data, framing, limits, granted_bytes)
     width, height = image.size
     _check_size(image.size, limits)
     is_jpeg = image.format in ("JPEG", "MPO")
@@ -151,13 +151,15 @@ def _decode(data: bytes, framing: Framing, limits: DecodeLimits, granted_bytes: 
     return _framed(image, (width, height) if is_jpeg else image.size, extent, framing)
 
 
-def _decode_deep(data: bytes, framing: Framing, limits: DecodeLimits, granted_bytes: int) -> bytes | NeedsMemory:
-    from tripod.images.depth import DeepTiff
+def _decode_tiff(data: bytes, framing: Framing, limits: DecodeLimits, granted_bytes: int) -> bytes | NeedsMemory:
+    from tripod.images.tiff import Tiff
 
-    tiff = DeepTiff(data)
+    tiff = Tiff(data)
     _check_size(tiff.size, limits)
-    if _waits(tiff.held_bytes, "{} x {} TIFF".format(*tiff.size), limits, granted_bytes):
-        return NeedsMemory(tiff.held_bytes)
+    width, height = tiff.size
+    held_bytes = max(tiff.held_bytes, width * height * _USUAL_BYTES_PER_PIXEL)
+    if _waits(held_bytes, f"{width} x {height} TIFF", limits, granted_bytes):
+        return NeedsMemory(held_bytes)
     return _framed(tiff.image(), tiff.size, None, framing)
 
 
@@ -239,7 +241,7 @@ def _coefficient_bytes(image: Any, data: bytes) -> int:
 
 def _plain(image: Image.Image, mode: str) -> Image.Image:
     """Eight bits a channel, with transparency put on white."""
-    if image.mode.startswith(("I", "F")):
+    if image.mode.startswith("I"):
         image = _eight_bits(image)
     if image.has_transparency_data:
         see_through = image if image.mode == "RGBA" else image.convert("RGBA")
@@ -253,7 +255,9 @@ def _eight_bits(image: Image.Image) -> Image.Image:
 
     from tripod.images.depth import eight_bits
 
-    pixels = eight_bits(values := np.asarray(image))
+    values = np.asarray(image)
+    # Pillow widens the whole numbers of a PNG or a PPM to 16 bits, whichever mode it gives them.
+    pixels = eight_bits(values, (0, 65535))
     if isinstance(key := image.info.get("transparency"), int):
         pixels[values == key] = 255
     return Image.fromarray(pixels)

@@ -14,8 +14,8 @@ _SUPPORTED = "JPEG, PNG, WebP, AVIF, HEIC, GIF, BMP, TIFF or PPM"
 _USE_BINARY = "send the file's bytes, with curl --data-binary @FILE or -F image=@FILE"
 
 
-class UnknownTiff(Exception):
-    """Pillow has no mode for its pixels, or it is damaged."""
+class UnusualTiff(Exception):
+    """The file is a TIFF that Pillow cannot be trusted with, so `tiff.Tiff` must read it."""
 
 
 def open_image(data: bytes) -> Image.Image:
@@ -27,6 +27,12 @@ def open_image(data: bytes) -> Image.Image:
         raise RequestError("damaged_image", f"the image lost bytes on the way, as happens with curl -d; {_USE_BINARY}")
     if name is None:
         raise RequestError("not_an_image", _what_it_is(data))
+    if name == "TIFF":
+        from tripod.images.tiff import open_plain
+
+        if (image := open_plain(data)) is None:
+            raise UnusualTiff
+        return image
     if name == "HEIF" and name not in Image.OPEN:
         import pi_heif
 
@@ -34,8 +40,6 @@ def open_image(data: bytes) -> Image.Image:
     try:
         return Image.open(io.BytesIO(data), formats=[name])
     except UnidentifiedImageError as error:
-        if name == "TIFF":
-            raise UnknownTiff from error
         raise RequestError(
             "damaged_image", f"this {name} file's header is damaged or cut short; send it again"
         ) from error
