@@ -22,6 +22,7 @@ class Wishes:
     size: tuple[int, int] | None = None
     architecture: str | None = None
     keep_outputs: tuple[str, ...] | None = None
+    input_dtype: str | None = None
     label_count: int | None = None
     embedding: str | Literal[False] | None = None
 

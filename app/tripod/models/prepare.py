@@ -19,7 +19,7 @@ from tripod.models.pruning import Lease
 from tripod.models.recipe import Recipe, settle
 from tripod.models.settings import read_settings
 from tripod.models.sources import GRAPHS, Source, locate
-from tripod.models.triton import CONFIG, Signature
+from tripod.models.triton import CONFIG, Signature, position_in
 from tripod.models.words import DEFAULT_PROMPT, MOST_CLASSES, Words
 from tripod.processes.frames import Bug
 from tripod.processes.parent import ChildLost, call_once
@@ -76,7 +76,7 @@ async def prepare(
 ) -> Prepared:
     """`overrides` beat the model's own settings, weakest first, and `signature` is beaten by them."""
     source = await asyncio.to_thread(locate, location) if isinstance(location, str) else location
-    declared = signature.settings(is_onnx=source.format == "onnx") if signature else {}
+    declared = signature.settings(source.format) if signature else {}
     own = [read_settings(path).given() for path in (source.shared_settings_path, source.settings_path)]
     settings = [declared, *own, *overrides]
     merged = {key: value for given in settings for key, value in given.items()}
@@ -104,7 +104,7 @@ async def prepare(
 
     facts, entry, lease = await cache.imported(source, wishes, build, cache_limit_bytes)
     try:
-        labels, notes = signature.labels(facts, is_onnx=source.format == "onnx") if signature else ({}, [])
+        labels, notes = signature.labels(facts, source.format) if signature else ({}, [])
         if own_labels := labels.pop(facts.output_name, None):
             facts = dataclasses.replace(facts, hints=[*facts.hints, (CONFIG, {"labels": own_labels})])
         prepared = assemble(name, source, facts, entry / MODEL_FILE, settings)
@@ -120,7 +120,7 @@ def assemble(
         raise UserError(f"{facts.unmatched}; to serve it with a recipe that comes close, set `resize` or `recipe`")
     recipe = settle(facts, settings)
     torch = None
-    if source.format not in GRAPHS and not facts.other_outputs:
+    if source.format not in GRAPHS and not facts.other_outputs and not position_in(facts.output_name):
         torch = TorchSource(
             format=cast(Any, source.format),
             path=source.path,

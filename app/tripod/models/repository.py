@@ -15,8 +15,8 @@ Stamp = tuple[tuple[Path, int, int], ...]
 
 _MISNAMED = "is not named like a model file; if it is one, end its name in .onnx or .pt"
 _LEADING_ZERO = (
-    "starts with a zero, so as in Triton it is never the default. It answers only requests that name its version; "
-    "rename it to change that"
+    "except to requests that name that version. Triton ignores a version folder that starts with a zero; "
+    "rename it if it should be the default"
 )
 _TO_ONNX = "convert it to ONNX"
 _FOREIGN = {
@@ -112,7 +112,7 @@ def layout(path: Path) -> Layout:
         problem = f"version_policy in {path / CONFIG} names {named}, but the versions are {', '.join(versions)}"
     skipped = {each.name: why_not(each) for each in folders if versions and each.name not in versions}
     candidates = _as_triton_lists(versions) if (path / CONFIG).is_file() else versions
-    skipped |= {each: f"{path / each} {_LEADING_ZERO}" for each in versions if each not in candidates}
+    skipped |= {each: f"{path / each}, {_LEADING_ZERO}" for each in versions if each not in candidates}
     return Layout(config=config, versions=versions, candidates=candidates, skipped=skipped, problem=problem)
 
 

@@ -9,10 +9,21 @@ from typing import Any
 
 from tripod.errors import UserError
 from tripod.models.facts import Facts
+from tripod.models.sources import GRAPHS
 from tripod.text import read_text
 from tripod_backends.toolkit import brief
 
 CONFIG = "config.pbtxt"
+TORCH_SCORES = "scores"
+"""What an imported torch model calls its first output, when that one holds the scores."""
+DATATYPES = {
+    **{f"float{bits}": f"FP{bits}" for bits in (16, 32, 64)},
+    **{f"{kind}{bits}": f"{kind.upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
+    "bool": "BOOL",
+}
+"""The protocol's name for each of numpy's types."""
+_FLOATS = ("FP16", "FP32", "FP64")
+_USUAL_SIDE = 224
 _MOST_BYTES = 1 << 20
 # The parser can pass over an unknown list only if a colon comes before it, and Triton's own examples have none.
 _LIST_WITHOUT_COLON = re.compile(r"""("(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|#.*)|(?<=\w)(?=(?:\s|#.*\n)*+\[)""")
@@ -24,7 +35,21 @@ class Declared:
 
     name: str
     dims: tuple[int, ...]
+    data_type: str | None = None
+    """The protocol's name for the type, such as FP32."""
     labels: str | None = None
+    position: int = 0
+    """Where an output stands in the tuple that a torch model returns."""
+
+    @property
+    def may_be_scores(self) -> bool:
+        return sum(size > 1 for size in self.dims) <= 1 and (self.data_type or "FP32") in _FLOATS
+
+
+def served_type(declared: Declared | None, own_dtype: str) -> str:
+    """The type in which a tensor travels: the declared one, unless the model's values cannot be given in it."""
+    own = DATATYPES[own_dtype]
+    return declared.data_type if declared and declared.data_type in _FLOATS and own in _FLOATS else own
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -36,41 +61,89 @@ class Signature:
     outputs: tuple[Declared, ...] = ()
     layout: str | None = None
 
-    def settings(self, *, is_onnx: bool) -> dict[str, Any]:
-        """The model settings that follow. Only ONNX has names of its own; torch gives its scores first."""
-        values: dict[str, Any] = {}
-        if self.input and len(dims := self.input.dims[-3:]) == 3:
-            last = self.layout == "nhwc" if self.layout else dims[2] in (1, 3) and dims[0] not in (1, 3)
-            if min(size := dims[:2] if last else dims[1:]) > 0:
-                values |= {"size": size, "layout": "nhwc" if last else "nchw"}
-        outputs = self.outputs if is_onnx else sorted(self.outputs, key=_position)
-        labelled = [each for each in outputs if each.labels]
-        if is_onnx and self.input:
-            values["input"] = self.input.name
-        if is_onnx and (labelled or len(outputs) == 1):
-            values["output"] = (labelled or outputs)[0].name
-        if len(outputs) > 1 or (is_onnx and not outputs):
-            values["keep_outputs"] = tuple(each.name for each in outputs) or ("*",)
+    def settings(self, source_format: str) -> dict[str, Any]:
+        """The model settings that follow from the declarations. The first labelled output holds the scores."""
+        values, names = self._image_settings(), tuple(each.name for each in self.outputs)
+        if source_format == "onnx":
+            if self.input:
+                values["input"] = self.input.name
+            if scores := [each for each in self.outputs if each.labels or len(names) == 1]:
+                values["output"] = scores[0].name
+            if len(names) != 1:
+                values["keep_outputs"] = names or ("*",)
+        elif source_format not in GRAPHS:
+            if self.input and self.input.data_type == "UINT8":
+                values["input_dtype"] = "uint8"
+            likeliest = sorted(self.outputs, key=lambda each: (not each.may_be_scores, not each.labels, each.position))
+            if likeliest and likeliest[0].position:
+                values["output"] = torch_name(likeliest[0].position)
+            if len(names) > 1:
+                values["keep_outputs"] = tuple(torch_name(each.position) for each in self.outputs)
+        elif len(names) > 1:
+            values["keep_outputs"] = names
         return values
 
-    def labels(self, facts: Facts, *, is_onnx: bool) -> tuple[dict[str, list[str]], list[str]]:
+    def _image_settings(self) -> dict[str, Any]:
+        if not self.input:
+            return {}
+        dims = self.input.dims[-3:]
+        is_last = self.layout == "nhwc" if self.layout else dims[2] in (1, 3) and dims[0] not in (1, 3)
+        channels, size = (dims[2], dims[:2]) if is_last else (dims[0], dims[1:])
+        if min(size) < 1 and channels not in (1, 3):
+            return {}
+        values: dict[str, Any] = {"layout": "nhwc" if is_last else "nchw"}
+        if max(size) > 0:
+            values["size"] = tuple(side if side > 0 else _USUAL_SIDE for side in size)
+        return values
+
+    def declared_as(self, own_name: str, source_format: str) -> list[Declared]:
+        """The declarations of the output that the imported model calls `own_name`."""
+        position = 0 if own_name == TORCH_SCORES else position_in(own_name)
+        if source_format in GRAPHS or position is None:
+            return [each for each in self.outputs if each.name == own_name]
+        return [each for each in self.outputs if each.position == position]
+
+    def labels(self, facts: Facts, source_format: str) -> tuple[dict[str, list[str]], list[str]]:
         """By the model's own names for its outputs, with notes. As in Triton, line N is class N, and no more."""
         sizes = {facts.output_name: facts.outputs} | {name: math.prod(dims) for name, dims, _ in facts.other_outputs}
-        found, notes = {}, []
-        for place, output in enumerate(sorted(self.outputs, key=_position)):
-            name = output.name if is_onnx or place else facts.output_name
-            if output.labels and (size := sizes.get(name)):
-                lines = [line.strip() for line in read_text(Path(output.labels)).rstrip().split("\n")]
+        found, notes = {}, self._type_notes(facts, source_format)
+        for name, size in sizes.items():
+            outputs = self.declared_as(name, source_format)
+            if name == facts.output_name and source_format in ("tflite", "keras"):  # Conversion may rename it.
+                outputs = outputs or [*self.outputs[:1]]
+            if file := next((each.labels for each in outputs if each.labels), None):
+                lines = [line.strip() for line in read_text(Path(file), notes).rstrip().split("\n")]
                 found[name] = [*lines[:size], *map(str, range(len(lines), size))]
                 if len(lines) != size:
-                    notes.append(f"{output.labels} has {len(lines)} lines for {size} classes; check that they line up")
+                    notes.append(f"{file} has {len(lines)} lines for {size} classes; check that they line up")
         return found, notes
 
+    def _type_notes(self, facts: Facts, source_format: str) -> list[str]:
+        own_dtypes = {facts.output_name: "float32"} | {name: dtype for name, _, dtype in facts.other_outputs}
+        tensors = [(self.input, facts.dtype)] if self.input else []
+        tensors += [(each, own) for name, own in own_dtypes.items() for each in self.declared_as(name, source_format)]
+        return [
+            f"{CONFIG} declares {tensor.name} as TYPE_{tensor.data_type}, but it is served as {served}; "
+            f"have its clients use {served}, and correct its data_type"
+            for tensor, own_dtype in tensors
+            if tensor.data_type and (served := served_type(tensor, own_dtype)) != tensor.data_type
+        ]
 
-def _position(output: Declared) -> int:
-    """Triton's names for torch end in two underscores and a position. Without one, the listed order counts."""
-    found = re.search(r"__(\d{1,9})$", output.name)
-    return int(found[1]) if found else 0
+
+def torch_name(position: int) -> str:
+    return f"OUTPUT__{position}"
+
+
+def position_in(name: str) -> int | None:
+    """The position that a name such as `OUTPUT__1` or `logits__1` gives, if it gives one."""
+    digits = name.partition("__")[2]
+    return int(digits) if re.fullmatch(r"[0-9]{1,9}", digits) else None
+
+
+def positions_of(names: Sequence[str]) -> list[int]:
+    """Triton's rule for torch's outputs: the names give the positions if all of them do, and else their order does."""
+    given = [position for position in map(position_in, names) if position is not None]
+    return given if len(given) == len(names) else [*range(len(names))]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -117,16 +190,24 @@ def _signature(config: Any, folder: Path) -> Signature:
     image = next((each for each in config.input if len(each.dims) >= 3), None)
     # Triton reads a missing size as 0, unless it has to work the shapes out as well.
     is_given = config.HasField("max_batch_size") or image is not None
+    positions = positions_of([each.name for each in config.output])
     return Signature(
         max_batch_size=max(config.max_batch_size, 0) if is_given else None,
-        input=image and Declared(name=image.name, dims=tuple(image.dims)),
+        input=image and Declared(name=image.name, dims=tuple(image.dims), data_type=_data_type(image)),
         outputs=tuple(
             Declared(
                 name=each.name,
                 dims=tuple(each.dims),
+                data_type=_data_type(each),
                 labels=str(folder / each.label_filename) if each.label_filename else None,
+                position=position,
             )
-            for each in config.output
+            for each, position in zip(config.output, positions, strict=True)
         ),
         layout=image and (None, "nhwc", "nchw")[image.format % 3],
     )
+
+
+def _data_type(tensor: Any) -> str | None:
+    known = tensor.DESCRIPTOR.fields_by_name["data_type"].enum_type.values_by_number.get(tensor.data_type)
+    return known.name.removeprefix("TYPE_") if known and known.number else None

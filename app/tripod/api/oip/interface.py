@@ -7,23 +7,21 @@ from dataclasses import dataclass
 from tripod.devices.routes import ServedModel
 from tripod.errors import RequestError
 from tripod.models.sources import GRAPHS
-from tripod.models.triton import Declared, Signature
+from tripod.models.triton import Declared, Signature, position_in, served_type
 from tripod_backends import ImageInput
-
-DATATYPES = {
-    **{f"float{bits}": f"FP{bits}" for bits in (16, 32, 64)},
-    **{f"{kind}{bits}": f"{kind.upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
-    "bool": "BOOL",
-}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Output:
-    """It is `size` values of an image's raw outcome, from `start`. `shape` is as declared, with -1 for any batch."""
+    """An output is `size` values of an image's raw outcome, from `start`.
+
+    `shape` has -1 only for the batch. Metadata gives `shown_shape`, which also has -1 wherever config.pbtxt does.
+    """
 
     names: tuple[str, ...]
-    dtype: str
+    datatype: str
     shape: tuple[int, ...]
+    shown_shape: tuple[int, ...]
     start: int
     size: int
     labels: Sequence[str]
@@ -35,7 +33,9 @@ class Interface:
 
     image: ImageInput
     input_names: tuple[str, ...]
+    input_datatype: str
     input_shape: tuple[int, ...]
+    shown_input_shape: tuple[int, ...]
     outputs: tuple[Output, ...]
     is_batched: bool
 
@@ -63,34 +63,45 @@ class Interface:
 def interface(model: ServedModel) -> Interface:
     prepared, signature = model.prepared, model.entry.signature or Signature()
     facts, image, is_batched = prepared.facts, prepared.model.input, signature.max_batch_size != 0
-    is_torch, one = prepared.source.format not in GRAPHS, facts.own_shape or image.shape(1)[1:]
-    own = [(facts.output_name, [prepared.classes], "float32"), *facts.other_outputs]
-    declared = {each.name: each for each in signature.outputs}
-    first = (
-        next((each for each in declared if each not in [name for name, _, _ in own[1:]]), None) if is_torch else None
-    )
+    is_torch, taken = prepared.source.format not in GRAPHS, {each.name for each in signature.outputs}
     outputs: list[Output] = []
-    for name, dims, dtype in own:
-        is_scores = not outputs
-        shown = first or name if is_scores else name
+    for name, dims, dtype in [(facts.output_name, [prepared.classes], "float32"), *facts.other_outputs]:
+        is_scores, declarations = not outputs, signature.declared_as(name, prepared.source.format)
+        position = position_in(name) or (0 if is_scores else None)
+        aliases = [name, *[f"OUTPUT__{position}", f"output__{position}"] * (is_torch and position is not None)]
+        names = [*(each.name for each in declarations), *(each for each in aliases if each not in taken)]
+        declared = next(iter(declarations), None)
+        shape = _shape(declared, dims, is_batched=is_batched)
         outputs.append(
             Output(
-                names=(shown, name, *("OUTPUT__0", "output__0") * (is_torch and is_scores)),
-                dtype=dtype,
-                shape=_shape(declared.get(shown), dims, is_batched=is_batched),
+                names=tuple(names or [name]),
+                datatype=served_type(declared, dtype),
+                shape=shape,
+                shown_shape=_with_variable_sizes(shape, declared),
                 start=sum(each.size for each in outputs),
                 size=math.prod(dims),
                 labels=prepared.labels if is_scores else prepared.other_labels.get(name, ()),
             )
         )
     named = [signature.input.name] if signature.input else []
+    shape = _shape(signature.input, facts.own_shape or image.shape(1)[1:], is_batched=is_batched)
+    is_fixed = facts.origins.get("size") == "graph"
     return Interface(
         image=image,
         input_names=(*named, image.name, *("INPUT__0", "input__0") * is_torch),
-        input_shape=_shape(signature.input, one, is_batched=is_batched),
+        input_datatype=served_type(signature.input, image.dtype),
+        input_shape=shape,
+        shown_input_shape=shape if is_fixed else _with_variable_sizes(shape, signature.input),
         outputs=tuple(outputs),
         is_batched=is_batched,
     )
+
+
+def _with_variable_sizes(shape: tuple[int, ...], declared: Declared | None) -> tuple[int, ...]:
+    if not declared or len(declared.dims) > len(shape):
+        return shape
+    dims = (*shape[: len(shape) - len(declared.dims)], *declared.dims)
+    return tuple(-1 if given == -1 else size for given, size in zip(dims, shape, strict=True))
 
 
 def _shape(declared: Declared | None, own: Sequence[int], *, is_batched: bool) -> tuple[int, ...]:

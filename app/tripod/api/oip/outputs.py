@@ -7,10 +7,13 @@ import numpy as np
 import orjson
 
 from tripod.api import answers
-from tripod.api.oip.interface import DATATYPES, Interface
+from tripod.api.oip.interface import Interface
 from tripod.api.oip.tensors import LENGTH, Asked, Wanted
 from tripod.inference.request import Answer
+from tripod.models.triton import DATATYPES
 from tripod.worker.scores import best
+
+_DTYPES = {datatype: np.dtype(name) for name, datatype in DATATYPES.items()}
 
 
 def held_bytes(interface: Interface, asked: Asked) -> int:
@@ -22,14 +25,15 @@ def held_bytes(interface: Interface, asked: Asked) -> int:
     values = sum(each.output.size for each in asked.outputs if not each.classes)
     value_bytes = answers.held_bytes(images, values, 0)
     if all(each.binary or each.classes for each in asked.outputs):
-        value_bytes = 4 * images * values
+        plain = (each.output for each in asked.outputs if not each.classes)
+        value_bytes = images * sum(each.size * _DTYPES[each.datatype].itemsize for each in plain)
     return raw_bytes + value_bytes + (answers.held_bytes(images, predictions, predictions) if predictions else 0)
 
 
 def described(interface: Interface, wanted: Wanted, images: int) -> dict[str, Any]:
     return {
         "name": wanted.name,
-        "datatype": "BYTES" if wanted.classes else DATATYPES[wanted.output.dtype],
+        "datatype": "BYTES" if wanted.classes else wanted.output.datatype,
         "shape": interface.shape(wanted.output, images, wanted.classes),
     }
 
@@ -41,7 +45,8 @@ def rows(wanted: Wanted, found: Sequence[Answer]) -> Iterator[bytes]:
         assert isinstance(answer.outcome, bytes)
         values = np.frombuffer(answer.outcome, "<f4", output.size, 4 * output.start)
         if not wanted.classes:
-            typed = values.astype(output.dtype, copy=False)
+            with np.errstate(over="ignore"):  # What FP16 cannot hold is infinite, as it is from an FP16 model.
+                typed = values.astype(_DTYPES[output.datatype], copy=False)
             yield typed.tobytes() if wanted.binary else orjson.dumps(typed, option=orjson.OPT_SERIALIZE_NUMPY)[1:-1]
             continue
         texts = [

@@ -7,7 +7,7 @@ from importlib.metadata import version as installed
 from tripod.api import schemas
 from tripod.api.calls import Call
 from tripod.api.oip import outputs
-from tripod.api.oip.interface import DATATYPES, Interface, interface
+from tripod.api.oip.interface import Interface, interface
 from tripod.api.oip.tensors import Asked
 from tripod.devices.routes import ServedModel, VersionRoute
 from tripod.errors import RequestError
@@ -51,9 +51,9 @@ async def metadata(front: Front, name: str, version: str | None) -> schemas.OipM
         "name": name,
         "versions": list(front.routes.model(name).versions),
         "platform": "tripod",
-        "inputs": [{"name": own.input_names[0], "datatype": DATATYPES[own.image.dtype], "shape": [*own.input_shape]}],
+        "inputs": [{"name": own.input_names[0], "datatype": own.input_datatype, "shape": [*own.shown_input_shape]}],
         "outputs": [
-            {"name": each.names[0], "datatype": DATATYPES[each.dtype], "shape": [*each.shape]} for each in own.outputs
+            {"name": each.names[0], "datatype": each.datatype, "shape": [*each.shown_shape]} for each in own.outputs
         ],
     }
 
@@ -69,16 +69,16 @@ async def config(front: Front, name: str, version: str | None) -> schemas.OipCon
         "input": [
             {
                 "name": own.input_names[0],
-                "data_type": f"TYPE_{DATATYPES[own.image.dtype]}",
+                "data_type": f"TYPE_{own.input_datatype}",
                 "format": f"FORMAT_{own.image.layout.upper()}",
-                "dims": [*own.input_shape[own.is_batched :]],
+                "dims": [*own.shown_input_shape[own.is_batched :]],
             }
         ],
         "output": [
             {
                 "name": each.names[0],
-                "data_type": f"TYPE_{DATATYPES[each.dtype]}",
-                "dims": [*each.shape[own.is_batched :]],
+                "data_type": f"TYPE_{each.datatype}",
+                "dims": [*each.shown_shape[own.is_batched :]],
             }
             for each in own.outputs
         ],

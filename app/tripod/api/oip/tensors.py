@@ -10,7 +10,7 @@ import numpy as np
 import orjson
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from tripod.api.oip.interface import DATATYPES, Interface, Output
+from tripod.api.oip.interface import Interface, Output
 from tripod.api.uploads import check_count, from_base64
 from tripod.errors import RequestError
 from tripod.inference.request import ImageFile, Tensor, Upload
@@ -101,7 +101,7 @@ def parse(body: bytes, json_length: str | None, device: str | None, interface: I
         raise _bad(f"Inference-Header-Content-Length must be the JSON's length, at most {len(body)}")
     end = len(body) if json_length is None else int(json_length)
     if json_length is not None and end == 0:
-        bare = Input(name=image.name, shape=list(image.shape(1)), datatype=DATATYPES[image.dtype])
+        bare = Input(name=image.name, shape=list(image.shape(1)), datatype=interface.input_datatype)
         outputs = every_output(interface, binary=True)
         return Asked(images=_tensors(bare, body, interface, max_images), outputs=outputs, device=device)
     request = _request(body[:end])
@@ -180,7 +180,7 @@ def _tensors(tensor: Input, raw: Data | None, interface: Interface, max_images: 
     if tensor.name not in interface.input_names:
         raise _bad(f"the model has no input {tensor.name[:100]!r}; its input is {interface.input_names[0]!r}")
     if tensor.datatype not in _NUMBERS or (tensor.datatype == "UINT8") != (image.dtype == "uint8"):
-        raise _bad(f"the input is {tensor.datatype[:20]}; send {DATATYPES[image.dtype]}, or image files as BYTES")
+        raise _bad(f"the input is {tensor.datatype[:20]}; send {interface.input_datatype}, or image files as BYTES")
     one, declared = list(image.shape(1)[1:]), [size for size in interface.input_shape if size != -1]
     if 0 in tensor.shape or not any(each in (tensor.shape, tensor.shape[1:]) for each in (one, declared)):
         raise _bad(f"the input's shape is {tensor.shape}; send {list(interface.input_shape)} ({image.layout})")

@@ -20,6 +20,7 @@ from tripod.models.importers import processors
 from tripod.models.importers.hints import Hints, metadata_hints, timm_recipe
 from tripod.models.importers.onnx_graph import import_graph, output_of
 from tripod.models.importers.shapes import Candidate, candidates, check_vector, looks_like_probabilities
+from tripod.models.importers.torch_outputs import selected, wanted_outputs
 from tripod.models.labels import from_structure
 from tripod.models.pruning import is_full
 from tripod.models.sources import Source
@@ -41,8 +42,9 @@ _TRAINING = "it was probably saved in training mode; call model.eval() before tr
 
 
 def import_torch(source: Source, wishes: Wishes, hints: Hints, folder: Path) -> Facts:
-    if wishes.input or wishes.output:
-        raise UnsupportedModel("the `input` and `output` settings are for ONNX files; remove them")
+    if wishes.input:
+        raise UnsupportedModel("the `input` setting is for ONNX files; remove it")
+    wanted = wanted_outputs(wishes.output, wishes.keep_outputs or ())
     torch.set_num_threads(host.compute_threads())
     with translated("opening it (if another version of torch saved it, export it to ONNX there)", UnsupportedModel):
         own = TorchSource(format=cast(Any, source.format), path=source.path, architecture=wishes.architecture)
@@ -57,7 +59,8 @@ def import_torch(source: Source, wishes: Wishes, hints: Hints, folder: Path) -> 
         hints = [(origin, {k: v for k, v in values.items() if k != "labels"}) for origin, values in hints]
         hints.append(("hub file", activation))
     declared = _declared(module)
-    classifier = Classifier(module)
+    declared = dataclasses.replace(declared, dtype=wishes.input_dtype or declared.dtype)
+    classifier = Classifier(selection := selected(module, wanted))
 
     def run(image: ImageInput, pixels: np.ndarray) -> np.ndarray:
         with translated("running it", UnsupportedModel), torch.no_grad():
@@ -83,18 +86,17 @@ def import_torch(source: Source, wishes: Wishes, hints: Hints, folder: Path) -> 
         if np.isfinite(expected).all() and differs(together, expected, allowed):
             raise UnsupportedModel(f"its answer for an image depends on the others in the batch; {_TRAINING}")
 
-    # torch gives its outputs no names, so these stand for its second output, its third, and so on.
-    others = (wishes.keep_outputs or ())[1:]
+    scores_name, *others = wanted
     settled = Wishes(
         layout=image.layout,
         size=(image.height, image.width),
-        output="scores",
-        keep_outputs=others,
+        output=scores_name,
+        keep_outputs=tuple(others),
         embedding=wishes.embedding,
     )
     example = torch.from_numpy(image.tensor(image.sample(fixed_batch or 2)))
     try:
-        graph = _export(module if others else classifier, example, others, free=fixed_batch is None)
+        graph = _export(selection, example, [*wanted], free=fixed_batch is None)
         facts = import_graph(graph, settled, hints, folder, proven=source.format in ("timm", "transformers"))
         found = output_of(facts, folder, image, pixels)
         if (difference := relative_difference(found[:, :outputs], expected)) > allowed:
@@ -107,9 +109,9 @@ def import_torch(source: Source, wishes: Wishes, hints: Hints, folder: Path) -> 
             raise
         if wishes.embedding:
             raise UnsupportedModel(f"`embedding` names a tensor of its ONNX form, and {brief(error, 300)}") from error
-        if others:
+        if later := [name for name, position in wanted.items() if position]:
             raise UnsupportedModel(
-                f"it can give {', '.join(others)} only as ONNX, and its export failed ({brief(error, 300)}); "
+                f"it can give {', '.join(later)} only as ONNX, and its export failed ({brief(error, 300)}); "
                 "list only its first output in config.pbtxt"
             ) from error
         (folder / MODEL_FILE).unlink(missing_ok=True)
@@ -173,16 +175,14 @@ def _declared(module: torch.nn.Module) -> DeclaredInput:
     return DeclaredInput(name=_INPUT, dims=(None,) * 4, dtype="float16" if half else "float32")
 
 
-def _export(
-    classifier: torch.nn.Module, example: torch.Tensor, others: tuple[str, ...], *, free: bool
-) -> onnx.ModelProto:
-    names: dict[str, Any] = {"input_names": [_INPUT], "output_names": ["scores", *others]}
+def _export(classifier: torch.nn.Module, example: torch.Tensor, outputs: list[str], *, free: bool) -> onnx.ModelProto:
+    names: dict[str, Any] = {"input_names": [_INPUT], "output_names": outputs}
     with tempfile.TemporaryDirectory() as temporary, torch.no_grad():
         path = Path(temporary) / MODEL_FILE
         if any(isinstance(each, torch.jit.ScriptModule) for each in classifier.modules()):
             # Only the older exporter reads TorchScript.
             axes = {_INPUT: {0: "images"}} if free else None
-            traced = classifier if others else torch.jit.trace(classifier, example, check_trace=False)
+            traced = torch.jit.trace(classifier, example, check_trace=False)
             torch.onnx.export(traced, (example,), path, dynamo=False, opset_version=17, dynamic_axes=axes, **names)
         else:
             shapes = ({0: torch.export.Dim.AUTO},) if free else None
