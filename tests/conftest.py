@@ -7,6 +7,9 @@ from functools import cache
 
 import pytest
 
+# torch's threads would spin while they wait for each other, on cores that other tests are using.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 
 @cache
 def _lacking(need):

@@ -45,7 +45,7 @@ Sources = Annotated[
 Size = Annotated[PositiveInt, BeforeValidator(lambda value: parse_size(value) if isinstance(value, str) else value)]
 Seconds = Annotated[float, Field(gt=0, le=1e9)]
 Precision = Literal["fp32", "fp16", "bf16", "fast"]
-Engine = Literal["auto", "onnxruntime", "torch", "openvino"]
+Engine = Literal["auto", "onnxruntime", "torch", "openvino", "opencl"]
 BatchSize = Annotated[int, Field(ge=1, le=1024)]
 
 
@@ -80,10 +80,10 @@ class Settings(AnyCase, BaseSettings):
     )
     precision: Precision = _about("fp32", "fp32, fp16, bf16, or fast for what the device runs fastest.")
     engine: Engine = _about(
-        "auto", "What runs a model on cuda and cpu: onnxruntime, torch, openvino, or auto, which on cuda times them."
+        "auto", "What runs a model on cuda and cpu: onnxruntime, torch, openvino, opencl, or auto, which times them."
     )
-    decode: Literal["cpu", "device"] = _about(
-        "cpu", "Where plain JPEGs are decoded: cpu, or device, which is nvJPEG on cuda."
+    decode: Literal["auto", "cpu", "device"] = _about(
+        "auto", "Where plain JPEGs are decoded: cpu, device (nvJPEG on cuda), or auto, which times both on cuda."
     )
     max_batch: BatchSize | None = _about(
         None, "Most images in a batch. Without it, cuda measures one of up to 128; other GPUs take 16, and a CPU 8."

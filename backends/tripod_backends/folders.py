@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import threading
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,3 +26,11 @@ def move_driver_caches() -> None:
             tempfile.TemporaryFile(dir=folder).close()
             os.environ["XDG_CACHE_HOME"] = str(folder)  # pyopencl, PoCL, Mesa, and Intel's and AMD's runtimes
             os.environ.setdefault("CUDA_CACHE_PATH", str(folder / "nvidia"))
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Write a file so that no reader ever sees a part of it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(f".{os.getpid()}.{threading.get_ident()}.partial")
+    partial.write_bytes(content)
+    partial.replace(path)

@@ -15,7 +15,6 @@ class Memo:
     """The model is loaded for a few answers, so its speed does not matter."""
     measured: tuple[int, int] | None = None
     """A batch size, and how much the model took with it beyond its estimate. It has run, so it need not be warmed."""
-    winner: str | None = None
     batch: int | None = None
     notes: tuple[str, ...] = ()
     uncaptured: tuple[tuple[str, str], ...] = ()

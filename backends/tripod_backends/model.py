@@ -101,5 +101,7 @@ class Model:
     engine: str = "auto"
     memo: Memo = field(default_factory=Memo)
     """Private to the built-in adapters."""
+    variant: str | None = None
+    """Private to the built-in adapters: the name of the one variant to load. Without it, the quickest to start."""
     tflite_path: Path | None = None
     """Private to the cpu adapter, which alone is given a model that has only this."""

@@ -1,5 +1,6 @@
 """The adapter interface."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import numpy as np
 from tripod_backends.jpegs import JpegDecoder
 from tripod_backends.memo import Memo
 from tripod_backends.model import Batch, Model, Scores
+from tripod_backends.variants import Candidate, Variant
 
 API_VERSION = 1
 
@@ -66,6 +68,10 @@ class Session(ABC):
     """Private to the built-in adapters."""
     jpeg_decoder: JpegDecoder | None = None
     """Private to the built-in adapters."""
+    variant: Variant | None = None
+    """Private to the built-in adapters: the way in which this session runs the model."""
+    candidates: Sequence[Candidate] = ()
+    """Private to the built-in adapters: the other ways, which autotuning tries in this order."""
 
     @abstractmethod
     def run(self, batch: Batch) -> Scores:
@@ -124,6 +130,16 @@ class Adapter(ABC):
     def sensors(self) -> Mapping[str, float]:
         """Any of `utilisation_percent`, `temperature_celsius` and `ecc_errors`. May be called from any thread."""
         return {}
+
+    def has_variants(self, model: Model) -> bool:
+        """Private to the built-in adapters: whether a session of this model may have `candidates`."""
+        return False
+
+    def seconds(self, work: Callable[[], None]) -> float:
+        """Private to the built-in adapters: how long `work` takes, by the device's own clock if it has one."""
+        started = time.perf_counter()
+        work()
+        return time.perf_counter() - started
 
     @abstractmethod
     def close(self) -> None:

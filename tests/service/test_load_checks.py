@@ -16,8 +16,8 @@ from tripod_backends.tolerance import relative_difference
 IMAGE = ImageInput(name="x", height=8, width=8)
 
 
-def load(model):
-    order = Order(model=model, activation="none", label_offset=0, longest_seconds=60, fp32_if_lacking=False)
+def load(model, **parts):
+    order = Order(model=model, activation="none", label_offset=0, longest_seconds=60, fp32_if_lacking=False, **parts)
     session, loaded = load_checked(CpuAdapter.open("cpu", Limits()), order)
     session.close()
     return loaded
@@ -79,3 +79,29 @@ def test_a_model_that_bf16_spoils_is_refused_or_left_at_fp32(tmp_path, bf16):
     fast = load(replace(model, precision="fast"))
     assert fast.precision == "fp32"
     assert "because m at bf16 differs from fp32" in fast.notes[-1]
+
+
+@pytest.mark.needs("openvino")
+def test_a_precision_that_spoils_only_the_embedding_costs_only_the_embedding(tmp_path, bf16):
+    # The scores are the pixels' means. The features are the difference of two values that bf16 cannot tell apart.
+    constants = {"w": np.float32([[1] * 3, [1.001] * 3])[..., None, None], "v": np.float32([[[[-1e4]], [[1e4]]]] * 3)}
+    nodes = [
+        node("Conv", "x w", "a"),
+        node("Relu", "a", "b"),
+        node("Conv", "b v", "c"),
+        node("Concat", "x c", "e", axis=1),
+    ]
+    nodes += [node("GlobalAveragePool", "e", "d"), node("Flatten", "d", "y")]
+    path = graphs.save(tmp_path, proto=graph(nodes, {"x": ["n", 3, 8, 8]}, {"y": ["n", 6]}, constants))
+    model, parts = (
+        Model(name="m", input=IMAGE, outputs=6, onnx_path=path),
+        {"scores": 3, "features": 3, "embedding": (3, 6)},
+    )
+    named = load(replace(model, precision="bf16"), **parts)
+    again = load(replace(model, precision="bf16"), **parts, known=named)
+    for loaded in (named, again):
+        assert (loaded.precision, loaded.embeds) == ("bf16", False)
+        assert "gives no embedding, because bf16 spoils it" in loaded.notes[-1]
+    fast = load(replace(model, precision="fast"), **parts)
+    assert (fast.precision, fast.embeds) == ("fp32", True)
+    assert fast.difference(named.sample) < named.tolerance and named.difference(fast.sample) < named.tolerance

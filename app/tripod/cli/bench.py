@@ -82,7 +82,7 @@ async def _cases(settings: Settings, precisions: list[str], seconds: float) -> l
             case: dict[str, Any] = {"device": device.id, "precision": precision}
             limits, most = runs.limits_for(device, settings, inventory), entry.max_batch or usual_batch(device)
             try:
-                async with runs.loaded(device, limits, prepared, precision, most) as (child, trial):
+                async with runs.loaded(device, limits, prepared, precision, most, autotune=True) as (child, trial):
                     batch = trial.loaded.max_batch
                     one, many = [await child.seconds_per_image(n, seconds) for n in (1, batch)]
                 case |= {"precision": trial.loaded.precision, "engine": trial.loaded.engine, "ms_for_one": one * 1000}

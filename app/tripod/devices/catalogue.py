@@ -40,6 +40,8 @@ class Entry:
     pinned: bool
     overrides: tuple[Mapping[str, Any], ...]
     cache_limit_bytes: int
+    is_served: bool = True
+    """False in a command or a `Classifier`, which may end before another engine could pay off."""
 
     @property
     def title(self) -> str:
@@ -166,7 +168,7 @@ def only_entry(settings: Settings) -> Entry:
     if len(found := named or list(served.values())) != 1:
         raise UserError(f"this takes one model, but there are {', '.join(served)}; name one file or folder")
     entry = found[0].versions[found[0].default]
-    return replace(entry, pinned=True, overrides=(*entry.overrides, {"keep_outputs": None}))
+    return replace(entry, pinned=True, is_served=False, overrides=(*entry.overrides, {"keep_outputs": None}))
 
 
 def _is_name(name: str) -> bool:

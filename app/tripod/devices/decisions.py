@@ -7,7 +7,7 @@ from typing import assert_never
 from tripod.devices import events, loading
 from tripod.devices.events import Command, Event, Log
 from tripod.devices.state import DeviceState, FinishStep, LoadStep, UnloadStep
-from tripod.worker.messages import BatchLimit, Proven, Status
+from tripod.worker.messages import BatchLimit, Loaded, Proven, Retuned, Status
 
 Decision = tuple[DeviceState, list[Command]]
 
@@ -66,7 +66,14 @@ def _react(state: DeviceState, event: Event) -> Decision:
             return _not_ready(state, reason)
         case events.Lost():
             return _lost(state, event)
-        case events.LoadDone() | events.LoadRefused():
+        case events.LoadDone():
+            assert isinstance(state.step, LoadStep)
+            return loading.concluded(state, event), _tuning_news(state, state.step.key, event.loaded)
+        case Retuned(key, loaded):
+            if key not in state.assignments or state.assignments[key].phase != "ready":
+                return state, []
+            return state.with_model(key, loaded=loaded), _tuning_news(state, key, loaded)
+        case events.LoadRefused():
             return loading.concluded(state, event), []
         case events.UnloadDone():
             return replace(state, step=None), []
@@ -110,6 +117,20 @@ def _batch_limited(state: DeviceState, limit: BatchLimit) -> Decision:
     else:
         log = Log(WARNING, f"{device_id} ran out of memory; max_batch of {model.name} is now {size}")
     return state.with_model(limit.key, max_batch=size), [log]
+
+
+def _tuning_news(state: DeviceState, key: str, loaded: Loaded) -> list[Command]:
+    """The log's lines for what autotuning has found since the model was last reported on."""
+    model = state.assignments.get(key)
+    if model is None or model.loaded is None:
+        return []
+    before, where = model.loaded, f"{model.deployment.entry.title} on {state.device.id}"
+    logs: list[Command] = [
+        Log(WARNING if note in loaded.tuning.results.barred.values() else INFO, f"{where}: {note}")
+        for note in loaded.tuning.notes
+        if note not in before.notes
+    ]
+    return logs + [Log(INFO, f"{where} now runs on {loaded.engine}")] * (loaded.engine != before.engine)
 
 
 def _filled(state: DeviceState, step: FinishStep) -> Decision:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tripod.devices.state import Assignment, Reference
-from tripod.worker.messages import BatchLimit, Loaded, Order, Proven, Status
+from tripod.worker.messages import BatchLimit, Loaded, Order, Proven, Retuned, Status
 from tripod_backends.toolkit import Memo
 
 
@@ -111,7 +111,7 @@ class Tick:
 
 
 Event = (Wanted | Started | Assigned | Resized | Withdrawn | Compared | Stopped) | (
-    Opened | NotOpened | Lost | LoadDone | LoadRefused | UnloadDone | Tick | Status | Proven | BatchLimit
+    Opened | NotOpened | Lost | LoadDone | LoadRefused | UnloadDone | Tick | Status | Proven | BatchLimit | Retuned
 )
 
 

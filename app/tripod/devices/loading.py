@@ -66,15 +66,20 @@ def _over_again(state: DeviceState, review: ReviewStep) -> list[Step]:
 
 
 def _order(state: DeviceState, model: Assignment, step: LoadStep) -> Order:
-    prepared, max_batch = model.deployment.prepared, step.max_batch
+    entry, prepared, max_batch = model.deployment.entry, model.deployment.prepared, step.max_batch
     memo = model.memo if step.trusted else replace(model.memo, measured=None)
     return Order(
-        model=replace(prepared.model, max_batch=max_batch, precision=model.deployment.entry.precision, memo=memo),
+        model=replace(prepared.model, max_batch=max_batch, precision=entry.precision, memo=memo),
         activation=prepared.activation,
         label_offset=prepared.label_offset,
         longest_seconds=state.batch_seconds / 3,
         fp32_if_lacking=model.fallback,
-        device_framing=prepared.framing if model.deployment.entry.decode == "device" else None,
+        device_framing=None if entry.decode == "cpu" else prepared.framing,
+        decode=entry.decode,
+        # A command may end soon, and a model that is loaded later or only stands by may never have much work.
+        autotune="at_once" if entry.is_served and not step.trusted and not model.fallback else "when_busy",
+        after_loss=not step.trusted and (state.phase != "starting" or model.crashes > 0),
+        tuning=model.loaded.tuning if model.loaded else None,
         scores=prepared.facts.outputs,
         features=prepared.facts.feature_count,
         embedding=prepared.embedding,

@@ -126,7 +126,10 @@ class ServedModel:
         raise RequestError(
             "bad_request",
             f"{self.name} runs without its features on {', '.join(sorted(lacking))}, and so gives no embedding; "
-            "use another device, or --engine onnxruntime",
+            "use another device, or --engine onnxruntime"
+            if self.entry.precision == "fp32"
+            else f"{self.name} gives no embedding at {self.entry.precision} on {', '.join(sorted(lacking))}; "
+            "use --precision fp32, and see the notes in /v1/models",
         )
 
     def unavailable(self, pin: Pin) -> RequestError | None:

@@ -175,7 +175,7 @@ class Front:
             request = replace(request, pin=self.routes.by_key[model.key].embedders(request.pin))
         if error := self.routes.by_key[model.key].unavailable(request.pin):
             raise error
-        on_device = self.settings.decode == "device" and not request.regions
+        on_device = self.settings.decode != "cpu" and not request.regions
         on_device = on_device and self._router.takes_jpegs(model, request.pin)
         async with self.deadline():
             results = await self._run(request, request.images, on_device=on_device)

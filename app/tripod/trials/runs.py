@@ -77,31 +77,37 @@ async def laboratory(device: Device, limits: Limits) -> AsyncIterator[Laboratory
         await child.close()
 
 
-async def load(child: WorkerClient, prepared: Prepared, precision: str, max_batch: int, key: str = _KEY) -> Trial:
+async def load(
+    child: WorkerClient, prepared: Prepared, precision: str, max_batch: int, key: str = _KEY, *, autotune: bool = False
+) -> Trial:
+    """With `autotune`, the model ends up on the engine that a server would move it to."""
     order = Order(
         model=replace(prepared.model, precision=precision, max_batch=max_batch),
         activation=prepared.activation,
         label_offset=prepared.label_offset,
         longest_seconds=_SECONDS,
         fp32_if_lacking=False,
+        autotune="manual" if autotune else "off",
         scores=prepared.facts.outputs,
         features=prepared.facts.feature_count,
     )
     before = await child.status()
     found = await child.load(key, order, seconds=_SECONDS)
+    if autotune:
+        found = await child.settle(key, seconds=_SECONDS)
     after = await child.status()
     return Trial(loaded=found, used_bytes=after.memory.used_bytes - before.memory.used_bytes)
 
 
 @asynccontextmanager
 async def loaded(
-    device: Device, limits: Limits, prepared: Prepared, precision: str, max_batch: int
+    device: Device, limits: Limits, prepared: Prepared, precision: str, max_batch: int, *, autotune: bool = False
 ) -> AsyncIterator[tuple[LaboratoryClient, Trial]]:
     """A laboratory that holds the model."""
     while True:
         async with laboratory(device, limits) as child:
             try:
-                trial = await load(child, prepared, precision, max_batch)
+                trial = await load(child, prepared, precision, max_batch, autotune=autotune)
             except LoadAgain as error:
                 prepared = replace(prepared, model=replace(prepared.model, memo=error.memo))
             else:

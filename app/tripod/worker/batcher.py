@@ -1,14 +1,14 @@
 """Runs what the fronts have sent, in batches, and tells them what came of it."""
 
+import queue
 import threading
 import time
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from queue import SimpleQueue
 from typing import Any
 
 from tripod.worker import inputs
@@ -32,6 +32,8 @@ from tripod.worker.scores import outcomes
 from tripod_backends import BackendError, DeviceLost, OutOfMemory, Scores, Session
 
 _IDLE_SECONDS = 3
+# A turn waits for the running batches, and may then time an engine that is slower than the one in use.
+_TRIAL_FACTOR = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +52,10 @@ class Batcher:
 
     def __init__(self) -> None:
         self.residents: dict[str, Resident] = {}
-        self.notices: SimpleQueue[Notice] = SimpleQueue()
+        self.notices: queue.Queue[Notice] = queue.Queue()
+        self.worked_seconds: dict[str, float] = {}
+        """How long each model's batches have taken in all."""
+        self._exclusive_since: float | None = None
         self._lock = threading.Condition()
         self._queue: Queue[FrontLink] = Queue()
         self._begun_at: dict[Batch[FrontLink], float] = {}
@@ -60,7 +65,7 @@ class Batcher:
 
     def add(self, key: str, resident: Resident) -> None:
         with self._lock:
-            self.residents[key] = resident
+            self.residents[key], self.worked_seconds[key] = resident, 0
             self._queue.add_model(key, resident.size, resident.loaded.in_flight)
 
     def remove(self, key: str) -> Resident | None:
@@ -68,7 +73,32 @@ class Batcher:
         with self._lock:
             _give_back(self._queue.remove_model(key), Returned((), "unloaded", ""))
             self._lock.wait_for(lambda: all(batch.key != key for batch in self._queue.running))
+            self.worked_seconds.pop(key, None)
             return self.residents.pop(key, None)
+
+    @contextmanager
+    def exclusive(self) -> Iterator[Callable[[], bool]]:
+        """Take a turn on the device with no batch running. Gives a function that tells whether images are waiting."""
+
+        def images_wait() -> bool:
+            with self._lock:
+                return bool(len(self._queue))
+
+        with self._lock:
+            self._exclusive_since = time.monotonic()
+            self._lock.wait_for(lambda: not self._queue.running)
+        try:
+            yield images_wait
+        finally:
+            with self._lock:
+                self._exclusive_since = None
+                self._schedule()
+
+    def exchange(self, key: str, resident: Resident) -> None:
+        """Give a model another session between two batches. The images that are waiting stay in the queue."""
+        with self.exclusive(), self._lock:
+            self.residents[key] = resident
+            self._queue.set_in_flight(key, resident.loaded.in_flight)
 
     def serve(self, front: FrontLink) -> None:
         """Until the front has gone."""
@@ -89,6 +119,10 @@ class Batcher:
         with self._lock:
             if any(now - begun_at > batch_seconds for begun_at in self._begun_at.values()):
                 raise DeviceLost(f"it gave no answer within {batch_seconds:g} s")
+            if self._exclusive_since is not None:
+                if now - self._exclusive_since > _TRIAL_FACTOR * batch_seconds:
+                    raise DeviceLost(f"an engine that was being timed hung for {_TRIAL_FACTOR * batch_seconds:g} s")
+                return
             for name, each in self.residents.items():
                 if each.size.restore(now):
                     self.notices.put(BatchLimit(name, each.size.now))
@@ -99,7 +133,7 @@ class Batcher:
         probing.result()
 
     def _schedule(self) -> None:
-        while not self._broken and (batch := self._queue.take()):
+        while not self._broken and self._exclusive_since is None and (batch := self._queue.take()):
             self._begun_at[batch] = time.monotonic()
             resident = self.residents[batch.key]
             resident.lane.submit(self._start, resident, batch)
@@ -160,6 +194,7 @@ class Batcher:
     def _finish(self, batch: Batch[FrontLink], found: list[Outcome], started: float) -> None:
         self._succeeded()
         jobs, seconds = batch.jobs, self._last_success - started
+        self.worked_seconds[batch.key] += seconds
         for index, (front, places) in enumerate(_by_front(jobs).items()):
             numbers, theirs = [jobs[place].number for place in places], [found[place] for place in places]
             front.send(Finished(numbers, theirs, seconds, None if index else len(jobs)))

@@ -1,13 +1,14 @@
 """Loads a model on a device and proves it there. Runs in the worker."""
 
+import math
 import time
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from tripod.worker.messages import Loaded, Order
-from tripod_backends import Adapter, Device, Model, Scores, Session, UnsupportedModel
+from tripod.worker.messages import Loaded, Order, Tuning
+from tripod_backends import Adapter, Device, Model, OutOfMemory, Scores, Session, UnsupportedModel
 from tripod_backends.toolkit import LoadAgain, relative_difference, tolerance
 
 _SAMPLES = 2
@@ -20,7 +21,7 @@ def load_checked(adapter: Adapter, order: Order) -> tuple[Session, Loaded]:
     if order.model.tflite_path and adapter.device.backend != "cpu":
         raise UnsupportedModel(f"{order.model.name} could not be converted to ONNX, and so runs only on cpu; use that")
     session, loaded = _load_with_features(adapter, order)
-    if order.device_framing is None:
+    if order.device_framing is None or order.decode == "auto":
         return session, loaded
     from tripod.worker import jpegs  # Other workers need no Pillow.
 
@@ -29,6 +30,28 @@ def load_checked(adapter: Adapter, order: Order) -> tuple[Session, Loaded]:
     except BaseException:
         session.close()
         raise
+
+
+def load_challenger(adapter: Adapter, order: Order, incumbent: Session, loaded: Loaded) -> tuple[Session, Loaded]:
+    """Load another variant of a loaded model, and prove that it can take the place of the `incumbent`."""
+    session = adapter.load(order.model)
+    try:
+        if session.max_batch < loaded.max_batch:
+            raise OutOfMemory(f"only batches of {session.max_batch} fit beside the engine that is in use")
+        # The incumbent is answering meanwhile, so the time that these checks take means nothing.
+        found = _check(session, replace(order, longest_seconds=math.inf), adapter.device)
+        if (difference := loaded.difference(found.sample)) > loaded.tolerance:
+            raise UnsupportedModel(f"its scores differ from those of {loaded.engine} by {difference:.2g} of their size")
+    except BaseException:
+        session.close()
+        raise
+    return session, replace(
+        loaded,
+        engine=session.engine,
+        in_flight=session.in_flight,
+        notes=(*session.notes, *(note for note in loaded.notes if note not in incumbent.notes)),
+        sample=found.sample[:, : loaded.sample.shape[1]],
+    )
 
 
 def _load_with_features(adapter: Adapter, order: Order) -> tuple[Session, Loaded]:
@@ -47,10 +70,11 @@ def _load_with_features(adapter: Adapter, order: Order) -> tuple[Session, Loaded
             torch=source and replace(source, features=None),
             outputs=model.outputs - order.features,
         )
-        session, loaded = _load_at_precision(adapter, replace(order, model=own))
+        embedding = order.embedding if order.embedding and order.embedding[1] <= own.outputs else None
+        session, loaded = _load_at_precision(adapter, replace(order, model=own, embedding=embedding))
     except (UnsupportedModel, OSError):
         raise refusal from None
-    embeds = order.embedding is not None and order.embedding[1] <= own.outputs
+    embeds = loaded.embeds and embedding is not None
     form = "the model's own module" if adapter.gives_features else "without its features"
     note = f"runs {form}, because {str(refusal).partition('; ')[0]}" + "; it gives no embedding" * (not embeds)
     return session, replace(loaded, embeds=embeds, notes=(*loaded.notes, note))
@@ -93,20 +117,27 @@ def _load_reduced(adapter: Adapter, order: Order, plain: Order) -> tuple[Session
     # What is known at this precision has been held against fp32 already.
     expected = order.known if order.known and order.known.precision == precision else _reference(adapter, plain)
     session, loaded = _load(adapter, replace(order, model=replace(order.model, precision=precision)))
-    if (difference := expected.difference(loaded.sample)) > loaded.tolerance:
-        session.close()
-        raise UnsupportedModel(
-            f"{order.model.name} at {precision} differs from fp32 by {difference:.0%} on {device_id}; "
-            "use --precision fp32"
-        )
-    return session, loaded
+    start = order.embedding[0] if order.embedding and order.embedding[0] >= (order.scores or 1) else None
+    difference = expected.difference(loaded.sample)
+    if difference <= loaded.tolerance and (expected.embeds or start is None):
+        return session, loaded
+    # Where the operator leaves the choice to Tripod, fp32 keeps the embedding.
+    is_named = order.model.precision == precision and not order.fp32_if_lacking
+    if is_named and start and expected.difference(loaded.sample[:, :start]) <= loaded.tolerance:
+        note = f"gives no embedding, because {precision} spoils it; use --precision fp32 for embeddings"
+        return session, replace(loaded, sample=loaded.sample[:, :start], embeds=False, notes=(*loaded.notes, note))
+    session.close()
+    raise UnsupportedModel(
+        f"{order.model.name} at {precision} differs from fp32 by {difference:.0%} on {device_id}; use --precision fp32"
+    )
 
 
 def _reference(adapter: Adapter, plain: Order) -> Loaded:
     memo = plain.model.memo
     try:
         session, loaded = _load(
-            adapter, replace(plain, model=replace(plain.model, max_batch=1, memo=replace(memo, brief=True)))
+            adapter,
+            replace(plain, model=replace(plain.model, max_batch=1, variant=None, memo=replace(memo, brief=True))),
         )
     except LoadAgain as error:
         raise LoadAgain(str(error), replace(error.memo, brief=memo.brief)) from error
@@ -132,7 +163,8 @@ def _recognised(session: Session, order: Order) -> Loaded | None:
     if size > known.max_batch or not still_right(session, model, known):
         return None
     notes = _notes(session, model, size)
-    return replace(known, max_batch=size, in_flight=session.in_flight, notes=notes, memo=session.memo or model.memo)
+    memo = session.memo or model.memo
+    return replace(known, max_batch=size, in_flight=session.in_flight, notes=notes, memo=memo, tuning=Tuning())
 
 
 def _precision(session: Session, model: Model) -> str:
@@ -191,7 +223,7 @@ def _check(session: Session, order: Order, device: Device) -> Loaded:
 
 
 def _within(seconds: float, seconds_per_image: float, most: int) -> int:
-    return max(1, min(most, int(seconds / max(seconds_per_image, 1e-9))))
+    return max(1, int(min(most, seconds / max(seconds_per_image, 1e-9))))
 
 
 def _timed(session: Session, batch: np.ndarray) -> tuple[Scores, float]:

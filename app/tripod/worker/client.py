@@ -29,6 +29,10 @@ class WorkerClient(Child):
         loaded: Loaded = await self.call("load", key, order, lane="models", seconds=seconds)
         return loaded
 
+    async def settle(self, key: str, *, seconds: float) -> Loaded:
+        loaded: Loaded = await self.call("settle", key, lane="models", seconds=seconds)
+        return loaded
+
     async def unload(self, key: str, *, seconds: float) -> None:
         await self.call("unload", key, lane="models", seconds=seconds)
 

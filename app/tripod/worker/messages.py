@@ -1,8 +1,8 @@
 """What a device's worker says to the supervisor and to the fronts, and they to it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple, Self
 
 from tripod.images.geometry import Framing
 from tripod.processes.frames import Bulk, Data
@@ -18,6 +18,46 @@ Outcome = tuple[list[int], list[float]] | list[float] | bytes | None
 Form = Literal["pixels", "tensor", "jpeg"]
 
 
+Autotune = Literal["off", "manual", "when_busy", "at_once"]
+"""When a model's other engines are tried: never, when a command asks, once it has had much work, or right away."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Results:
+    """The part of autotuning that is kept in the cache. Variants go by name, each with a note for the operator."""
+
+    winner: str | None = None
+    winner_builds_slowly: bool = False
+    losers: Mapping[str, str] = field(default_factory=dict)
+    """The variants that were slower, gave other scores, or cannot run the model."""
+    barred: Mapping[str, str] = field(default_factory=dict)
+    """The variants that crashed or hung."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Tuning:
+    """How far autotuning has got with one model. The supervisor hands this to the worker's replacement."""
+
+    results: Results = field(default_factory=Results)
+    trying: str | None = None
+    """The variant that is being tried inside the worker, and so is to blame if the worker is lost now."""
+    moved_to: str | None = None
+    """The variant that runs the model, if it is one that a replacement worker would not start on."""
+    losses: int = 0
+    """How many workers have been lost while they ran that variant."""
+    left_out: Mapping[str, str] = field(default_factory=dict)
+    """The variants that cannot be tried before the next start, for want of memory or of a driver."""
+    postponed: Mapping[str, str] = field(default_factory=dict)
+    """The variants that lost on a busy host, and will be timed again."""
+    remarks: Mapping[str, str] = field(default_factory=dict)
+    """Other notes, by topic."""
+
+    @property
+    def notes(self) -> list[str]:
+        groups = self.results.losers, self.results.barred, self.left_out, self.postponed, self.remarks
+        return [note for group in groups for note in group.values()]
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Order:
     """A model to load. `longest_seconds` is what one batch may take."""
@@ -28,7 +68,14 @@ class Order:
     longest_seconds: float
     fp32_if_lacking: bool
     device_framing: Framing | None = None
-    """Given if the device should decode JPEGs itself."""
+    """Given if the device may decode JPEGs itself."""
+    decode: str = "device"
+    """With `auto`, the device decodes only once that has been timed and found faster."""
+    autotune: Autotune = "off"
+    after_loss: bool = False
+    """The worker replaces one that was lost."""
+    tuning: Tuning | None = None
+    """What the last worker that held the model had found out."""
     scores: int | None = None
     """How many of its outputs are the scores, if others follow."""
     features: int = 0
@@ -55,7 +102,13 @@ class Loaded:
     size_bytes: int = 0
     scores: int | None = None
     embeds: bool = True
-    """False where the model runs in a form whose features are out of reach."""
+    """False where the model runs in a form whose features are out of reach, or at a precision that spoils them."""
+    tuning: Tuning = field(default_factory=Tuning)
+
+    def tuned(self, tuning: Tuning) -> Self:
+        """A copy with that state of autotuning, whose notes replace those of the state before."""
+        own = [note for note in self.notes if note not in self.tuning.notes]
+        return replace(self, tuning=tuning, notes=(*own, *tuning.notes))
 
     def difference(self, found: Scores, rows: Sequence[int] | slice = slice(None)) -> float:
         """From those rows of `sample`. The scores also count by themselves, since what follows may dwarf them."""
@@ -91,7 +144,15 @@ class Broken:
     reason: str
 
 
-Notice = Proven | BatchLimit | Broken
+@dataclass(frozen=True, slots=True)
+class Retuned:
+    """Autotuning has news of a loaded model, such as that it runs on another engine now."""
+
+    key: str
+    loaded: Loaded
+
+
+Notice = Proven | BatchLimit | Retuned | Broken
 
 
 class Line(NamedTuple):

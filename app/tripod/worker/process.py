@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import replace
 
 from tripod.processes import door
+from tripod.worker.autotuning.tuner import Autotuner
 from tripod.worker.batcher import Batcher, Resident
-from tripod.worker.checks import load_checked
 from tripod.worker.link import FrontLink
 from tripod.worker.messages import Broken, Loaded, Notice, Order, Status
 from tripod.worker.queue import BatchSize
@@ -27,6 +27,7 @@ class Worker:
 
     def __init__(self) -> None:
         self._batcher = Batcher()
+        self._has_noticed = False
 
     def ping(self) -> None:
         """Its answer shows that the process runs."""
@@ -42,17 +43,23 @@ class Worker:
             )
         now = max(found, key=lambda each: (each.name == device.name, each.id == device.id))
         self.adapter = kind.open(now.id, limits)
+        self._tuner = Autotuner(self.adapter, self._batcher)
 
     def status(self) -> Status:
         return Status(memory=self.adapter.memory(), sensors=self.adapter.sensors())
 
     def load(self, key: str, order: Order) -> Loaded:
         lane = ThreadPoolExecutor(1, key)
-        before_bytes = self._used_bytes()
-        session, loaded = lane.submit(load_checked, self.adapter, order).result()
-        loaded = replace(loaded, size_bytes=self._used_bytes() - before_bytes)
-        self._batcher.add(key, Resident(order, session, loaded, lane, BatchSize(loaded.max_batch)))
+        with self._tuner.paused():
+            before_bytes = self._used_bytes()
+            session, loaded = lane.submit(self._tuner.load, key, order).result()
+            loaded = replace(loaded, size_bytes=self._used_bytes() - before_bytes)
+            self._batcher.add(key, Resident(order, session, loaded, lane, BatchSize(loaded.max_batch)))
         return loaded
+
+    def settle(self, key: str) -> Loaded:
+        """Try all of a model's engines now, and move the model to the fastest."""
+        return self._tuner.settle(key)
 
     def _used_bytes(self) -> int:
         """It only sharpens an estimate, so an adapter that cannot tell still loads its models."""
@@ -61,14 +68,20 @@ class Worker:
         return 0
 
     def unload(self, key: str) -> None:
-        if resident := self._batcher.remove(key):
-            with resident.lane:
-                resident.lane.submit(resident.session.close).result()
+        with self._tuner.paused():
+            self._tuner.forget(key)
+            if resident := self._batcher.remove(key):
+                with resident.lane:
+                    resident.lane.submit(resident.session.close).result()
 
     def check(self, key: str, batch_seconds: float) -> None:
         self._batcher.check(key, batch_seconds)
 
     def notice(self) -> Notice:
+        """Wait for the next notice. Asking for it shows that the supervisor has dealt with the one before."""
+        if self._has_noticed:
+            self._batcher.notices.task_done()
+        self._has_noticed = True
         return self._batcher.notices.get()
 
     def connect(self, parcel: door.Parcel) -> None:

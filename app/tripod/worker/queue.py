@@ -76,6 +76,9 @@ class Queue(Generic[Front]):
     def add_model(self, key: str, size: BatchSize, in_flight: int) -> None:
         self._models[key] = _Model(size, in_flight)
 
+    def set_in_flight(self, key: str, in_flight: int) -> None:
+        self._models[key].in_flight = in_flight
+
     def remove_model(self, key: str) -> list[Job[Front]]:
         """What was waiting for it."""
         model = self._models.pop(key, None)

@@ -3,17 +3,22 @@
 import gc
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Self
+from functools import cached_property
+from typing import TYPE_CHECKING, Self
 
 from tripod_backends import host
 from tripod_backends.budget import Budget
-from tripod_backends.cpu.choice import engine_for
+from tripod_backends.cpu.choice import ONNX_RUNTIME, engine_for, variants_for
 from tripod_backends.engines.batches import check_precision
 from tripod_backends.engines.managed import ManagedSession
-from tripod_backends.errors import OutOfMemory
+from tripod_backends.errors import OutOfMemory, Unavailable, UnsupportedModel
 from tripod_backends.model import Model
 from tripod_backends.seam import Adapter, Device, Limits, Memory, Session
 from tripod_backends.selection import select_device
+from tripod_backends.variants import candidates, named
+
+if TYPE_CHECKING:
+    from tripod_backends.cpu.kernels import KernelEngine
 
 # Allocator arenas and layout conversions hold more than the tensors that are live at the graph's peak.
 _ACTIVATION_FACTOR = 2
@@ -44,6 +49,32 @@ class CpuAdapter(Adapter):
 
     def load(self, model: Model) -> Session:
         check_precision(model, self)
+        if not (variants := variants_for(model)):
+            try:
+                return self._on_engine(model)
+            except Unavailable as error:  # The device itself is sound.
+                raise UnsupportedModel(f"--engine {model.engine} cannot run, because {error}") from error
+        variant = named(model, variants) if model.variant else variants[0]
+        if variant == ONNX_RUNTIME:
+            session = self._on_engine(model)
+        else:  # The size that an earlier load measured is ONNX Runtime's.
+            session = self._on_engine(replace(model, engine=variant.engine, memo=replace(model.memo, measured=None)))
+            session.memo = model.memo
+        session.variant, session.candidates = variant, candidates(model, (v for v in variants if v != variant))
+        return session
+
+    def has_variants(self, model: Model) -> bool:
+        return bool(variants_for(replace(model, precision="fp32") if model.precision == "fast" else model))
+
+    @cached_property
+    def _kernels(self) -> "KernelEngine":
+        from tripod_backends.cpu.kernels import KernelEngine
+
+        return KernelEngine(self._budget)
+
+    def _on_engine(self, model: Model) -> Session:
+        if model.engine == "opencl" and not model.tflite_path:
+            return self._kernels.load(model)
         bytes_per_image = _ACTIVATION_FACTOR * model.activation_bytes_per_image
         max_batch = self._budget.largest_batch(
             model.name, fixed_bytes=model.weight_bytes, bytes_per_image=bytes_per_image, wanted=model.max_batch

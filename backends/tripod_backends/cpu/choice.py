@@ -1,5 +1,6 @@
 """Which engine runs a model on the CPU. Each is imported when chosen, so that no model is charged for libraries."""
 
+import importlib.util
 import timeit
 from collections.abc import Callable
 from contextlib import closing
@@ -10,17 +11,33 @@ from tripod_backends.errors import InferenceFailed, UnsupportedModel
 from tripod_backends.model import Model
 from tripod_backends.seam import Session
 from tripod_backends.tolerance import differs, tolerance
+from tripod_backends.variants import SMALL_MODEL_BYTES, Variant
 
 Create = Callable[[int], Session]
 """Makes a session for a `max_batch`."""
 
 _GET_OPENVINO = "pip install 'tripod-server[openvino]', or build the image with --build-arg OPENVINO=1"
 # A model this quick waits for the decoders anyway, and waking threads for it would only take their cores.
-_SMALL_MODEL_BYTES = 1 << 20
 _WORTH_THREADS_SECONDS = 0.001
+
+ONNX_RUNTIME = Variant("onnxruntime", "ONNX Runtime")
+KERNELS = Variant("opencl", "the OpenCL engine", slow_build=True)
+OPENVINO = Variant("openvino", "OpenVINO", slow_build=True)
+
+
+def variants_for(model: Model) -> list[Variant]:
+    """The engines that autotuning chooses between, the quickest to start first. Empty if the choice is made already.
+
+    Below fp32 the engines round differently, so a move would change answers in the middle of a run.
+    """
+    is_open = model.engine == "auto" and model.precision == "fp32" and not model.quantised
+    if not is_open or not model.onnx_path or model.tflite_path or model.weight_bytes < SMALL_MODEL_BYTES:
+        return []
+    return [ONNX_RUNTIME, KERNELS, *[OPENVINO] * bool(importlib.util.find_spec("openvino"))]
 
 
 def engine_for(model: Model) -> Create:
+    """Every engine but the OpenCL one, which counts its own memory."""
     if model.tflite_path:
         return _lite(model)
     if model.engine == "torch" or (model.engine == "auto" and not model.onnx_path):
@@ -92,7 +109,7 @@ def _onnx_runtime(model: Model) -> Create:
     from tripod_backends.engines.ort import OrtSession
 
     def create(max_batch: int) -> Session:
-        if model.weight_bytes < _SMALL_MODEL_BYTES:
+        if model.weight_bytes < SMALL_MODEL_BYTES:
             alone = OrtSession(model, threads=1, max_batch=max_batch)
             sample = model.input.sample(1)
             if min(timeit.repeat(lambda: alone.run(sample), number=1, repeat=3)) < _WORTH_THREADS_SECONDS:

@@ -1,7 +1,7 @@
-"""The CUDA adapter: a card's budget, and on it each model in the variant that the card runs fastest."""
+"""The CUDA adapter: a card's budget, and the models that share it."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Self
 
 from tripod_backends.budget import Budget, size_text
@@ -67,12 +67,18 @@ class CudaAdapter(Adapter):
         return cls(device, cards[device], limits)
 
     def load(self, model: Model) -> Session:
-        from tripod_backends.cuda.race import Race
+        from tripod_backends.cuda.loading import Loader
 
         check_precision(model, self)
         with self._changing:
-            session = Race(model, self._context, self._ledger).run()
+            session = Loader(model, self._context, self._ledger).run()
         return ManagedSession(session, on_failure=self._context.check_after, closing_lock=self._changing)
+
+    def has_variants(self, model: Model) -> bool:
+        return True
+
+    def seconds(self, work: Callable[[], None]) -> float:
+        return self._context.seconds(work)
 
     def memory(self) -> Memory:
         return Memory(

@@ -24,6 +24,7 @@ class ManagedSession(Session):
         self.max_batch, self.engine, self.precision = inner.max_batch, inner.engine, inner.precision
         self.in_flight, self.notes, self.memo = inner.in_flight, inner.notes, inner.memo
         self.jpeg_decoder = inner.jpeg_decoder
+        self.variant, self.candidates = inner.variant, inner.candidates
         self._inner: Session | None = inner
         self._on_close = on_close
         self._on_failure = on_failure

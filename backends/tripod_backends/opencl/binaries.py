@@ -1,14 +1,11 @@
 """Keeps built programs on disk. It takes no lock, so a worker that is killed leaves nothing in the next one's way."""
 
 import hashlib
-import os
-import threading
 from contextlib import suppress
-from pathlib import Path
 
 import pyopencl as cl
 
-from tripod_backends.folders import cache_folder
+from tripod_backends.folders import cache_folder, write_whole
 
 _FORMAT = 1
 _DIGEST_BYTES = 32
@@ -39,11 +36,3 @@ def _build(program: cl.Program, options: list[str]) -> cl.Program:
     # Whoever imported pyopencl before this package did has left its cache on, and False turns that off.
     program.build(options, cache_dir=False)  # type: ignore[arg-type]
     return program
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    """No reader ever sees part of it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(f".{os.getpid()}.{threading.get_ident()}.partial")
-    partial.write_bytes(content)
-    partial.replace(path)

@@ -36,7 +36,7 @@ def lower_model(model: Model) -> Program:
         program = lower_file(model)
     except UnsupportedNodes as error:
         raise UnsupportedModel(
-            f"OpenCL cannot run these nodes of {model.name}: {error}. Use another device, or add --fallback cpu"
+            f"OpenCL cannot run these nodes of {model.name}: {error}. Use another device or engine"
         ) from error
     return halved(program) if model.precision == "fp16" else program
 

@@ -12,11 +12,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tripod_backends.errors import OutOfMemory, Unavailable, UnsupportedModel, brief
-from tripod_backends.folders import cache_folder
+from tripod_backends.folders import cache_folder, write_whole
 from tripod_backends.graph.lowering import Program
 from tripod_backends.graph.steps import Conv, Step
 from tripod_backends.model import Model
-from tripod_backends.opencl.binaries import write_whole
 from tripod_backends.opencl.compiler import lower_model
 from tripod_backends.opencl.runtime import Runtime
 from tripod_backends.opencl.schedule import Policy

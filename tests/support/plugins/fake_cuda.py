@@ -47,7 +47,7 @@ def fake_runtimes(patch):
     import torch
     import torch._dynamo  # It reads the real classes as it loads.
 
-    import tripod_backends.cuda.race  # noqa: F401  Its annotations name them.
+    import tripod_backends.cuda.loading  # noqa: F401  Its annotations name them.
     from tests.support.plugins.fake_streams import Card, Event, Graph
 
     def check_context():

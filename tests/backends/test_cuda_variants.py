@@ -7,6 +7,9 @@ import pytest
 
 from tests.support import graphs
 from tests.support.plugins import fake_cuda
+from tripod.worker import process
+from tripod.worker.autotuning import rounds
+from tripod.worker.messages import Order
 from tripod_backends import Limits, TorchSource, UnsupportedModel
 from tripod_backends.cuda import sizing
 from tripod_backends.cuda.adapter import CudaAdapter
@@ -23,45 +26,60 @@ def adapter(fake_gpu):
     return CudaAdapter.open("cuda", Limits())
 
 
+@pytest.fixture
+def start(adapter, tmp_path, monkeypatch):
+    """Gives a new worker that holds the test network, and the network as it was first loaded."""
+    monkeypatch.setenv("TRIPOD_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(process, "move_driver_caches", lambda: None)
+    monkeypatch.setattr(rounds, "_seconds_of_other_programs", lambda: 0)
+    monkeypatch.setattr(rounds, "_TURN_SECONDS", 1e-9)
+    model = graphs.network_model(tmp_path)
+    order = Order(model=model, activation="none", label_offset=0, longest_seconds=60, fp32_if_lacking=False)
+
+    def started(**changes):
+        worker = process.Worker()
+        worker.open(adapter.device, Limits())
+        return worker, worker.load("m", replace(order, autotune="manual", **changes))
+
+    return started
+
+
 @pytest.mark.parametrize(
     ("seconds", "engine", "note"),
     [
-        (
-            0.003,
-            "torch",
-            "torch with the ONNX graph ran 4000 images a second in batches of 8, 1.50 times as fast as ONNX",
-        ),
-        (0.001, "onnxruntime", "ONNX Runtime ran 8000 images a second in batches of 8, 2.00 times as fast as torch"),
+        (0.004, "torch", "ONNX Runtime ran 0.50 times as fast as torch with the ONNX graph"),
+        (0.001, "onnxruntime", "ONNX Runtime ran 2.00 times as fast as torch with the ONNX graph"),
     ],
 )
-def test_the_faster_engine_wins_and_a_new_worker_does_not_race_again(
-    fake_gpu, adapter, tmp_path, seconds, engine, note
-):
-    model, fake_gpu.provider_cost = graphs.network_model(tmp_path), lambda images: seconds
-    session = adapter.load(model)
-    assert (session.engine, session.notes[0][: len(note)]) == (engine, note)
-    session.close()
-    assert adapter.memory().used_bytes == fake_cuda.CONTEXT_BYTES
-    fake_gpu.provider_cost = lambda images: 0.004 - seconds
-    again = adapter.load(replace(model, memo=session.memo))
-    assert (again.engine, again.notes, again.memo) == (engine, session.notes, session.memo)
+def test_the_faster_engine_wins_and_the_next_start_goes_straight_to_it(fake_gpu, start, seconds, engine, note):
+    fake_gpu.provider_cost = lambda images: seconds
+    worker, first = start()
+    settled = worker.settle("m")
+    assert (first.engine, settled.engine) == ("torch", engine)
+    assert note in settled.notes
+    worker.unload("m")
+    assert worker.status().memory.used_bytes == fake_cuda.CONTEXT_BYTES
+    fake_gpu.provider_cost = lambda images: 0.005 - seconds
+    worker, again = start()
+    assert (again.engine, again.tuning.notes) == (engine, settled.tuning.notes)
+    assert worker.settle("m") is again
 
 
-def test_a_faster_engine_that_is_wrong_does_not_win(fake_gpu, adapter, tmp_path, monkeypatch):
+def test_a_first_engine_that_is_wrong_is_passed_over(fake_gpu, adapter, tmp_path, monkeypatch):
     import torch
 
     fake_gpu.provider_cost = lambda images: 1
     monkeypatch.setattr(torch.Tensor, "relu_", lambda self: self)
     session = adapter.load(graphs.network_model(tmp_path))
     assert session.engine == "onnxruntime"
-    assert "not on torch with the ONNX graph, because its scores at fp32 differ from the cpu's" in session.notes[1]
+    assert "not on torch with the ONNX graph, because its scores at fp32 differ from the cpu's" in session.notes[0]
 
 
-def test_onnx_files_need_no_cuda_provider(adapter, tmp_path, monkeypatch):
+def test_onnx_files_need_no_cuda_provider(start, monkeypatch):
     monkeypatch.setattr("onnxruntime.get_available_providers", lambda: ["CPUExecutionProvider"])
-    session = adapter.load(graphs.network_model(tmp_path))
-    assert session.engine == "torch"
-    assert "not on ONNX Runtime, because this onnxruntime has no CUDAExecutionProvider" in session.notes[1]
+    loaded = start()[0].settle("m")
+    assert loaded.engine == "torch"
+    assert "not on ONNX Runtime, because this onnxruntime has no CUDAExecutionProvider" in "".join(loaded.notes)
 
 
 def test_when_no_engine_can_each_says_why(adapter, tmp_path):
@@ -77,15 +95,27 @@ def test_when_no_engine_can_each_says_why(adapter, tmp_path):
         adapter.load(replace(model, engine="openvino"))
 
 
-def test_an_engine_that_kills_the_context_is_left_out_by_the_next_worker(fake_gpu, adapter, tmp_path):
-    model = graphs.network_model(tmp_path)
+def test_a_challenger_that_kills_the_context_is_left_out_by_the_next_worker(fake_gpu, start, tmp_path):
     (tmp_path / "provider").touch()
-    with pytest.raises(LoadAgain, match="without ONNX Runtime") as asked:
+    worker, _ = start()
+    worker.settle("m")
+    assert "trying ONNX Runtime spoilt it" in worker.notice().reason
+    fake_gpu.dead = False
+    (tmp_path / "provider").touch()
+    loaded = start()[0].settle("m")
+    assert (loaded.engine, fake_gpu.dead) == ("torch", False)
+    assert "CUDNN_STATUS_EXECUTION_FAILED" in loaded.tuning.results.barred["ONNX Runtime"]
+
+
+def test_a_first_engine_that_kills_the_context_is_left_out_by_the_next_worker(fake_gpu, adapter, tmp_path):
+    model = graphs.network_model(tmp_path)
+    (tmp_path / "sticky").touch()
+    with pytest.raises(LoadAgain, match="without torch with the ONNX graph") as asked:
         adapter.load(model)
     fake_gpu.dead = False
     session = CudaAdapter.open("cuda", Limits()).load(replace(model, memo=asked.value.memo))
-    assert session.engine == "torch"
-    assert "CUDNN_STATUS_EXECUTION_FAILED" in session.notes[0]
+    assert session.variant.name != "torch with the ONNX graph"
+    assert "an illegal memory access" in session.notes[0]
 
 
 @pytest.mark.parametrize("kind", ["frozen", "casting"])
@@ -108,7 +138,8 @@ def test_a_module_that_cannot_be_halved_runs_fp16_from_its_onnx_form(adapter, tm
             )
     model = graphs.network_model(tmp_path, torch=source, engine="torch", precision="fp16")
     session, pixels = adapter.load(model), model.input.sample(3)
-    assert "not on torch with the model's own module" in session.notes[1]
+    with pytest.raises(UnsupportedModel):
+        adapter.load(replace(model, variant="torch with the model's own module"))
     difference = relative_difference(session.run(pixels), graphs.network_scores(model.input.tensor(pixels)))
     assert 1e-5 < difference < tolerance("fp16")
 

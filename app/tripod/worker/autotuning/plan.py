@@ -1,0 +1,79 @@
+"""Which variant a model starts on, which is tried next, and what each trial adds to what is known. Pure functions."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tripod.worker.autotuning.verdict import Verdict
+from tripod.worker.messages import Order, Results, Tuning
+from tripod_backends.toolkit import Candidate, Variant
+
+# A worker can be lost for many reasons, so the engine that it was running is not blamed at once.
+_MOST_LOSSES = 3
+
+
+def resumed(order: Order, stored: Results) -> Tuning:
+    """What is known as a load begins: the cache's results, and what the loss of the last worker adds to them."""
+    earlier = order.tuning
+    if earlier is None or not order.after_loss:
+        return Tuning(results=stored)
+    # If the cache cannot be written, the last worker's word is all there is.
+    tuning = replace(earlier, results=earlier.results if stored == Results() else stored, trying=None)
+    if earlier.trying:
+        return bar(tuning, earlier.trying, "the worker crashed or hung while it was being tried")
+    if earlier.moved_to:
+        tuning = replace(tuning, losses=tuning.losses + 1)
+        if tuning.losses >= _MOST_LOSSES:
+            tuning = leave_out(tuning, earlier.moved_to, f"{_MOST_LOSSES} workers were lost while they ran it")
+    return replace(tuning, moved_to=None)
+
+
+def starting_variant(order: Order, tuning: Tuning) -> str | None:
+    """The winner, unless somebody is waiting for the load and the winner is slow to load. None is the quickest."""
+    results = tuning.results
+    is_awaited = order.after_loss or order.autotune != "at_once"
+    if not results.winner or results.winner in tuning.left_out or (is_awaited and results.winner_builds_slowly):
+        return None
+    return None if order.after_loss and order.tuning is None else results.winner
+
+
+def next_candidate(tuning: Tuning, candidates: Sequence[Candidate]) -> Candidate | None:
+    """The known winner if the model is not on it yet, and then each variant that has no result."""
+    results = tuning.results
+    done = {*results.losers, *results.barred, *tuning.left_out, *tuning.postponed}
+    waiting = [each for each in candidates if each.variant.name not in done]
+    return min(waiting, key=lambda each: each.variant.name != results.winner, default=None)
+
+
+def judged(tuning: Tuning, incumbent: Variant, challenger: Variant, verdict: Verdict) -> Tuning:
+    winner, loser = (challenger, incumbent) if verdict.challenger_wins else (incumbent, challenger)
+    note = f"{challenger.name} ran {verdict.speed:.2f} times as fast as {incumbent.name}"
+    if not verdict.final:
+        note += ", but the host was busy, so they will be timed again"
+        results = replace(tuning.results, winner=None) if verdict.challenger_wins else tuning.results
+        return replace(tuning, results=results, postponed={**tuning.postponed, loser.name: note})
+    losers = {**tuning.results.losers, loser.name: note}
+    results = replace(tuning.results, winner=winner.name, winner_builds_slowly=winner.slow_build, losers=losers)
+    return replace(tuning, results=results)
+
+
+def leave_out(tuning: Tuning, name: str, reason: str) -> Tuning:
+    """Until the next start, since a package may be installed or a limit raised by then."""
+    return replace(tuning, left_out={**tuning.left_out, name: f"not on {name}, because {reason}"})
+
+
+def refuse(tuning: Tuning, name: str, reason: str) -> Tuning:
+    """For a variant that cannot run this model, or runs it wrongly, which another start would not change."""
+    results = _without_winner(tuning.results, name)
+    return replace(
+        tuning, results=replace(results, losers={**results.losers, name: f"not on {name}, because {reason}"})
+    )
+
+
+def bar(tuning: Tuning, name: str, reason: str) -> Tuning:
+    results, note = _without_winner(tuning.results, name), f"{name} will not be tried again, because {reason}"
+    return replace(tuning, results=replace(results, barred={**results.barred, name: note}), moved_to=None)
+
+
+def _without_winner(results: Results, name: str) -> Results:
+    """If the winner is out, those that lost to it have their chance again."""
+    return Results(barred=results.barred) if results.winner == name else results

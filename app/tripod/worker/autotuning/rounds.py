@@ -1,0 +1,61 @@
+"""Times two ways of running a model against each other, in short turns between the batches of requests."""
+
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+
+import psutil
+
+from tripod.worker.autotuning.rehearsal import Interrupted
+from tripod.worker.autotuning.verdict import Round, Verdict, batch_plan, is_disturbed, judge
+from tripod.worker.batcher import Batcher, Resident
+from tripod_backends import Adapter
+from tripod_backends.toolkit import host, run_batches
+
+Timer = Callable[[], float]
+"""Does some work, and returns the seconds that it took for each image."""
+
+_TURN_SECONDS = 0.25
+# While requests are waiting, they have the device for this many times as long as each turn took.
+_REQUESTS_SHARE = 3
+
+
+def engine_timer(adapter: Adapter, resident: Resident, seconds_per_image: float) -> Timer:
+    """Times full batches of a loaded model, on the thread that owns its session."""
+    size, count = batch_plan(seconds_per_image, resident.loaded.max_batch, _TURN_SECONDS)
+    work = partial(run_batches, resident.session, resident.order.model.input.sample(size), count)
+    return lambda: resident.lane.submit(adapter.seconds, work).result() / (size * count)
+
+
+def compare(batcher: Batcher, incumbent: Timer, challenger: Timer, *, threads: int, stop: threading.Event) -> Verdict:
+    """The two go first in turn, so that a host that is speeding up or slowing down favours neither."""
+    rounds: list[Round] = []
+    while not (verdict := judge(rounds)):
+        order = [incumbent, challenger][:: -1 if len(rounds) % 2 else 1]
+        found = {timer: _turn(batcher, timer, threads, stop) for timer in order}
+        rounds.append(Round(found[incumbent][0], found[challenger][0], any(busy for _, busy in found.values())))
+    return verdict
+
+
+def _turn(batcher: Batcher, timer: Timer, threads: int, stop: threading.Event) -> tuple[float, bool]:
+    """The timer's result, with the device to itself, and whether other programs got in its way."""
+    with batcher.exclusive() as requests_wait:
+        started, before = time.monotonic(), _seconds_of_other_programs()
+        seconds_per_image = timer()
+        seconds, taken_seconds = time.monotonic() - started, _seconds_of_other_programs() - before
+        pause_seconds = _REQUESTS_SHARE * seconds * requests_wait()
+    if stop.wait(pause_seconds):
+        raise Interrupted
+    processors = len(host.affinity()) or host.cpu_count()
+    return seconds_per_image, is_disturbed(
+        taken_processors=taken_seconds / seconds, processors=processors, threads=threads
+    )
+
+
+def _seconds_of_other_programs() -> float:
+    """How long this process's processors have worked for anything else, other virtual machines included."""
+    allowed = host.affinity()
+    times = [each for number, each in enumerate(psutil.cpu_times(percpu=True)) if not allowed or number in allowed]
+    busy = sum(getattr(each, kind, 0.0) for each in times for kind in ("user", "nice", "system", "steal"))
+    return busy - time.process_time()
