@@ -25,12 +25,16 @@ def network(library, *first):
     return library.Sequential([library.Input((SIDE, SIDE, 3)), *first, body, *head])
 
 
-def converted(model, kind=None):
+def converted(model, kind=None, scaled=lambda pixels: pixels / 127.5 - 1):
     converter = tf.lite.TFLiteConverter.from_keras_model(model)
     if kind:
-        samples = np.random.default_rng(1).uniform(-1, 1, (8, 1, SIDE, SIDE, 3)).astype(np.float32)
+        samples = [*np.random.default_rng(1).uniform(0, 255, (8, 1, SIDE, SIDE, 3)), PIXELS[None]]
         converter.optimizations = [tf.lite.Optimize.DEFAULT]
-        converter.representative_dataset = lambda: ([each] for each in (*samples, np.float32(PIXELS[None] / 127.5 - 1)))
+        converter.representative_dataset = lambda: ([np.float32(scaled(each))] for each in samples)
+        if kind == tf.int16:
+            converter.target_spec.supported_ops = [
+                tf.lite.OpsSet.EXPERIMENTAL_TFLITE_BUILTINS_ACTIVATIONS_INT16_WEIGHTS_INT8
+            ]
         converter.inference_input_type = converter.inference_output_type = kind
     return converter.convert()
 
@@ -40,14 +44,15 @@ def lite_scores(data, real):
     interpreter.allocate_tensors()
     (given,), (wanted,) = interpreter.get_input_details(), interpreter.get_output_details()
     scale, zero = given["quantization"]
-    values = PIXELS if given["dtype"] == np.uint8 else np.rint(real / scale + zero).clip(-128, 127) if scale else real
+    limits = scale and np.iinfo(given["dtype"])
+    values = np.rint(real / scale + zero).clip(limits.min, limits.max) if scale else real
     interpreter.set_tensor(given["index"], values.astype(given["dtype"])[None])
     interpreter.invoke()
     scale, zero = wanted["quantization"]
     return (interpreter.get_tensor(wanted["index"])[0].astype(float) - zero) * (scale or 1)
 
 
-def metadata(mean, std):
+def metadata(mean, std, label_file, threshold):
     builder = flatbuffers.Builder()
 
     def table(offsets, small=None):
@@ -63,23 +68,30 @@ def metadata(mean, std):
         builder.PrependUOffsetTRelative(item)
         return builder.EndVector()
 
-    options = table({place: builder.CreateNumpyVector(np.float32(each)) for place, each in enumerate((mean, std))})
-    image = one(table({4: one(table({1: options}, {0: 1}))}))
-    scores = one(table({6: one(table({0: builder.CreateString("names.txt")}, {2: 2}))}))
+    image, scores = {}, {6: one(table({0: builder.CreateString(label_file)}, {2: 2}))}
+    if mean:
+        options = table({place: builder.CreateNumpyVector(np.float32(each)) for place, each in enumerate((mean, std))})
+        image[4] = one(table({1: options}, {0: 1}))
+    if threshold:
+        builder.StartObject(1)
+        builder.PrependFloat32Slot(0, threshold, 0)
+        scores[4] = one(table({1: builder.EndObject()}, {0: 3}))
+    image, scores = one(table(image)), one(table(scores))
     builder.Finish(table({3: one(table({2: image, 3: scores}))}), b"M001")
     return np.frombuffer(builder.Output(), np.uint8)
 
 
-def write_described(path, data, mean, std):
+def write_described(path, data, mean=None, std=None, labels=("names.txt", "ant\nbee\ncat\n"), threshold=None):
     model, buffer, entry = schema.ModelT.InitFromPackedBuf(data), schema.BufferT(), schema.MetadataT()
-    buffer.data, entry.name, entry.buffer = metadata(mean, std), "TFLITE_METADATA", len(model.buffers)
+    buffer.data = metadata(mean, std, labels[0], threshold)
+    entry.name, entry.buffer = "TFLITE_METADATA", len(model.buffers)
     model.buffers.append(buffer)
     model.metadata.append(entry)
     builder = flatbuffers.Builder()
     builder.Finish(model.Pack(builder), b"TFL3")
     path.write_bytes(builder.Output())
     with zipfile.ZipFile(path, "a") as archive:
-        archive.writestr("names.txt", "ant\nbee\ncat\n")
+        archive.writestr(*labels)
 
 
 def main(folder):

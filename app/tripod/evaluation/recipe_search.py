@@ -14,6 +14,7 @@ from tripod.evaluation.labelled import Example
 from tripod.inference.front import Front
 from tripod.inference.request import Answer, Request, Tensor, Unreadable
 from tripod.inference.stream import read_image
+from tripod.models.input_span import SPAN
 from tripod.models.recipe import PRESETS, Recipe
 from tripod.worker.scores import activated
 
@@ -34,12 +35,12 @@ class Candidate:
     likelihood: float
 
 
-def _scalings(order: str, channels: int, dtype: str) -> list[dict[str, Any]]:
+def _scalings(order: str, channels: int, *, takes_pixels: bool) -> list[dict[str, Any]]:
     def ordered(rgb: Sequence[float]) -> tuple[float, ...]:
         return (round(sum(rgb) / 3, 4),) if channels == 1 else tuple(rgb[:: 1 if order == "rgb" else -1])
 
     plain = [{"range": ends, "mean": (0,), "std": (1,)} for ends in ((0, 255), (0, 1), (-1, 1), (-128, 127))]
-    if dtype == "uint8":
+    if takes_pixels:
         return plain[:1]
     return [
         *plain,
@@ -57,7 +58,7 @@ async def search(
     trials = [
         {**framing, "channel_order": order, **scaling}
         for framing, order in itertools.product(_FRAMINGS, ("rgb", "bgr")[: 1 + (facts.channels == 3)])
-        for scaling in _scalings(order, facts.channels, facts.dtype)
+        for scaling in _scalings(order, facts.channels, takes_pixels=facts.dtype == "uint8" and SPAN not in current)
     ]
     in_use = {key: tuple(current[key]) if isinstance(current[key], list) else current[key] for key in trials[0]}
     trials = [in_use, *(trial for trial in trials if trial != in_use)]

@@ -198,7 +198,7 @@ def _labels(recipe: Recipe, outputs: int) -> list[str]:
 
 
 def _notes(recipe: Recipe, facts: Facts) -> list[str]:
-    notes = list(facts.notes)
+    notes = [*facts.notes, *recipe.notes(facts)]
     if guessed := recipe.guessed():
         listing = ", ".join(f"{key} = {_shown(recipe.values[key])}" for key in guessed)
         notes.append(

@@ -6,6 +6,7 @@ from typing import Any
 
 from tripod.errors import UserError
 from tripod.images.geometry import Framing
+from tripod.models import input_span
 from tripod.models.facts import Facts
 from tripod_backends import ImageInput
 
@@ -81,6 +82,27 @@ class Recipe:
         )
 
     def image_input(self, facts: Facts) -> ImageInput:
+        image, span = self.unquantised_input(facts), self.values.get(input_span.SPAN)
+        return input_span.quantised(image, span) if span else image
+
+    def notes(self, facts: Facts) -> list[str]:
+        """A warning, if settings or the model's files disagree with what its uint8 input was calibrated for."""
+        if not (span := self.values.get(input_span.SPAN)) or self.origins["range"] == "guess":
+            return []
+        ends = input_span.ends_of(self.unquantised_input(facts))
+        if input_span.are_bytes(span, ends):
+            if input_span.usual_range(*span):
+                return []
+            return [
+                f"its uint8 input stands for values from {span[0]:.3g} to {span[1]:.3g}, but is given plain pixels; "
+                "if it was trained on normalised pixels, set range, mean and std as in training"
+            ]
+        if min(input_span.share_held(span, ends), input_span.share_held(ends, span)) > 0.7:
+            return []
+        return [f"{_mismatch(span, ends)}; check that they are those of its training"]
+
+    def unquantised_input(self, facts: Facts) -> ImageInput:
+        """The input as range, mean and std give it, before any scale and zero point of a uint8 input."""
         black, white = self.values["range"]
         means, deviations = (
             list(self.values[key]) * (facts.channels // len(self.values[key])) for key in ("mean", "std")
@@ -140,10 +162,20 @@ def _check(recipe: Recipe, facts: Facts) -> None:
         raise UserError('softmax over one output is always 1; set activation to "sigmoid" or "none"')
     if recipe.values["label_offset"] >= facts.outputs:
         raise UserError(f"label_offset drops all {facts.outputs} of the model's outputs; lower it")
-    image = recipe.image_input(facts)
-    ends = [bias + scale * pixel for scale, bias in zip(image.scale, image.bias, strict=True) for pixel in (0, 255)]
-    if facts.dtype == "uint8" and (min(ends) < -0.5 or max(ends) > 255.5 or max(ends) < 2):
+    span, ends = recipe.values.get(input_span.SPAN), input_span.ends_of(recipe.unquantised_input(facts))
+    if facts.dtype != "uint8" or input_span.are_bytes(span, ends):
+        return
+    if not span:
         raise UserError(
-            f"range, mean and std give values from {min(ends):.3g} to {max(ends):.3g}, but the model takes uint8; "
+            f"range, mean and std give values from {ends[0]:.3g} to {ends[1]:.3g}, but the model takes uint8; "
             "set range = [0, 255] and remove the other two"
         )
+    if input_span.share_held(span, ends) < 0.25:
+        raise UserError(f"{_mismatch(span, ends)}; set them to those of its training")
+
+
+def _mismatch(span: input_span.Span, ends: input_span.Span) -> str:
+    return (
+        f"range, mean and std give values from {ends[0]:.3g} to {ends[1]:.3g}, "
+        f"but the model's uint8 input stands for values from {span[0]:.3g} to {span[1]:.3g}"
+    )

@@ -13,7 +13,7 @@ from tripod_backends.seam import Session
 
 
 class LiteModel:
-    """Takes and gives real numbers, whatever the file's own types. Pixels for a uint8 input go in as they are."""
+    """Takes and gives real numbers, whatever the file's own types. Only a uint8 input is given its bytes."""
 
     def __init__(self, path: Path, threads: int) -> None:
         try:
@@ -34,9 +34,9 @@ class LiteModel:
 
     def run(self, tensor: np.ndarray, output: int = 0) -> np.ndarray:
         given, wanted = self.inputs[0], self.outputs[output]
-        if given["dtype"] == np.int8:
-            scale, zero = given["quantization"]
-            tensor = (np.rint(tensor / np.float32(scale or 1)) + zero).clip(-128, 127)
+        if np.issubdtype(given["dtype"], np.signedinteger):
+            (scale, zero), limits = given["quantization"], np.iinfo(given["dtype"])
+            tensor = (np.rint(tensor / np.float32(scale or 1)) + zero).clip(limits.min, limits.max)
         try:
             self._interpreter.set_tensor(given["index"], tensor.astype(given["dtype"]).reshape(given["shape"]))
             self._interpreter.invoke()

@@ -10,6 +10,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from tripod.models.facts import Wishes
+from tripod.models.input_span import SPAN, span_of, usual_range
 from tripod_backends import UnsupportedModel
 from tripod_backends.toolkit.onnx_files import signature
 
@@ -27,7 +28,6 @@ _RESULT_SCALES = {
     "QLinearMul": 6,
     "QGemm": 7,
 }
-_USUAL_RANGES = ((0, 1), (-1, 1), (0, 255), (-128, 127))
 # A shorter row of numbers is more likely a table's than an image's.
 _LEAST_FLAT_SIDE = 8
 
@@ -90,6 +90,8 @@ def adapt(model: onnx.ModelProto, wishes: Wishes) -> Edges:
         _reshape_input(_Editor(model), value, edges, wishes)
         if value.type.tensor_type.elem_type == TensorProto.INT8:
             _widen_input(_Editor(model), value, edges)
+        elif value.type.tensor_type.elem_type == TensorProto.UINT8 and SPAN not in edges.hints:
+            _find_span(_Editor(model), value, edges)
     return edges
 
 
@@ -174,14 +176,23 @@ def _widen_scores(editor: _Editor, edges: Edges, wishes: Wishes) -> None:
         )
 
 
+def _input_steps(editor: _Editor, image: onnx.ValueInfoProto) -> list[str]:
+    """The names of the scale and the zero point with which the graph reads a quantised input, if it has them."""
+    node = editor.reader(image.name, _MOVES | {"Pad"})
+    is_quantised = node and node.op_type in ("DequantizeLinear", "QLinearConv")
+    return [each for each in node.input[1:3] if each] if node and is_quantised else []
+
+
+def _find_span(editor: _Editor, image: onnx.ValueInfoProto, edges: Edges) -> None:
+    """A uint8 input keeps its type, and the recipe quantises. A scale for each channel is a graph's own normalising."""
+    scale, zero = [*map(editor.constant, _input_steps(editor, image)), None, None][:2]
+    if scale is not None and scale.size == 1 and scale.item() > 0:
+        edges.hints[SPAN] = span_of(scale.item(), 0 if zero is None else zero.item())
+
+
 def _widen_input(editor: _Editor, image: onnx.ValueInfoProto, edges: Edges) -> None:
     """An int8 input stands for real numbers, so the recipe gives those and the graph quantises them."""
-    node = editor.reader(image.name, _MOVES | {"Pad"})
-    steps = (
-        [each for each in node.input[1:3] if each]
-        if node and node.op_type in ("DequantizeLinear", "QLinearConv")
-        else []
-    )
+    steps = _input_steps(editor, image)
     given = [*map(editor.constant, steps), None, None]
     scale = np.float32(1 if given[0] is None else given[0].ravel()[0])
     zero = np.int8(0 if given[1] is None else given[1].ravel()[0])
@@ -197,12 +208,6 @@ def _widen_input(editor: _Editor, image: onnx.ValueInfoProto, edges: Edges) -> N
     if found := usual_range(float(scale) * (-128 - int(zero)), float(scale) * (127 - int(zero))):
         edges.hints["range"] = found
     edges.repairs.append(f"the int8 input {image.name} takes floats, which the graph quantises")
-
-
-def usual_range(lowest: float, highest: float) -> tuple[int, int] | None:
-    """The way of scaling pixels that a quantised input was calibrated for, if its ends are those of one."""
-    close = (each for each in _USUAL_RANGES if np.allclose((lowest, highest), each, 0, 0.03 * (each[1] - each[0])))
-    return next(close, None)
 
 
 def _reshape_input(editor: _Editor, image: onnx.ValueInfoProto, edges: Edges, wishes: Wishes) -> None:

@@ -1,17 +1,21 @@
 """Model settings as hub files, library defaults and ONNX metadata give them."""
 
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from tripod.models.importers.processor_defaults import DEFAULTS, completed, kind_of
 from tripod.models.labels import from_structure, parse_labels
+from tripod.models.recipe import PRESETS
 
 Hints = list[tuple[str, dict[str, Any]]]
 
 _PILLOW_FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 _ONNX_RANGES = {"nominalrange_0_255": (0, 255), "normalized_0_1": (0, 1), "normalized_1_1": (-1, 1)}
+# Ultralytics normalised its classifiers' images as ImageNet's until release 8.0.53, in March 2023.
+_EARLY_ULTRALYTICS, _PLAIN_SINCE = re.compile(r"8\.0\.(\d{1,2})"), 53
 
 
 def hub_hints(config: Mapping[str, Any], preprocessor: Mapping[str, Any]) -> Hints:
@@ -108,10 +112,10 @@ def _height_and_width(size: Any) -> tuple[int, int]:
     return (size, size) if isinstance(size, int) else (size[0], size[1])
 
 
-def metadata_hints(metadata: Mapping[str, str]) -> Hints:
-    """From an ONNX model's metadata, or the copy that Ultralytics puts in a TorchScript file."""
+def metadata_hints(metadata: Mapping[str, Any]) -> Hints:
+    """From an ONNX model's metadata, or the copy that Ultralytics puts in a TorchScript or TensorFlow Lite file."""
     values: dict[str, Any] = {}
-    lower = {key.lower(): value for key, value in metadata.items()}
+    lower = {str(key).lower(): each if isinstance(each, str) else json.dumps(each) for key, each in metadata.items()}
     if "ultralytics" in f"{lower.get('author')} {lower.get('description')}".lower() or lower.get("task") == "classify":
         values = {
             "resize": "crop",
@@ -120,6 +124,8 @@ def metadata_hints(metadata: Mapping[str, str]) -> Hints:
             "channel_order": "rgb",
             "range": (0, 1),
         }
+        if (version := _EARLY_ULTRALYTICS.fullmatch(lower.get("version", ""))) and int(version[1]) < _PLAIN_SINCE:
+            values |= {key: PRESETS["torchvision"][key] for key in ("mean", "std")}
         with suppress(KeyError, ValueError, TypeError, IndexError):
             values["size"] = _height_and_width(json.loads(lower["imgsz"]))
     if (pixel_format := lower.get("image.bitmappixelformat", "").lower()[:3]) in ("rgb", "bgr"):
@@ -136,3 +142,9 @@ def metadata_hints(metadata: Mapping[str, str]) -> Hints:
 def hinted(hints: Hints, key: str) -> tuple[Any, str]:
     """The strongest hint for a key, with its origin."""
     return next(((values[key], origin) for origin, values in reversed(hints) if key in values), (None, "guess"))
+
+
+def without_scaling(hints: Hints) -> Hints:
+    """A graph that scales its own input must not be given scaled pixels, whatever files beside it say."""
+    scaling = ("range", "mean", "std")
+    return [(origin, {key: each for key, each in values.items() if key not in scaling}) for origin, values in hints]

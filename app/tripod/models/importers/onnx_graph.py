@@ -13,8 +13,9 @@ import onnx
 from tripod.models.facts import MODEL_FILE, Facts, Wishes
 from tripod.models.importers import features
 from tripod.models.importers import outputs as other
+from tripod.models.importers.calibration import uint8_hints
 from tripod.models.importers.edges import adapt
-from tripod.models.importers.hints import Hints, hinted, metadata_hints
+from tripod.models.importers.hints import Hints, hinted, metadata_hints, without_scaling
 from tripod.models.importers.shapes import Candidate, candidates, check_vector, looks_like_probabilities, sample_input
 from tripod_backends import ImageInput, Model, UnsupportedModel
 from tripod_backends.toolkit import brief, differs, host, tolerance
@@ -176,10 +177,12 @@ def _import(
     if not tapped:
         _save(model, folder)
 
-    white = 255 if image.dtype == "uint8" else ends.expected_white(graph)
+    notes: list[str] = []
+    if image.dtype == "uint8":
+        hints, notes = uint8_hints(hints, image.channels)
     # A range that the graph's own metadata gives is better than one that is worked out.
-    if white and (image.dtype == "uint8" or hinted(hints, "range")[1] != "graph"):
-        hints = [("graph", {"range": (0, white)}), *((origin, _without_scaling(values)) for origin, values in hints)]
+    elif (white := ends.expected_white(graph)) and hinted(hints, "range")[1] != "graph":
+        hints = [("graph", {"range": (0, white)}), *without_scaling(hints)]
     origins = {key: "settings" if getattr(wishes, key) else "graph" for key in ("input", "output")}
     return Facts(
         input_name=image.name,
@@ -198,6 +201,7 @@ def _import(
         fixed_batch=fixed_batch,
         repairs=repairs,
         hints=hints,
+        notes=notes,
         features=tapped.tensor if tapped else None,
         feature_count=tapped.count if tapped else 0,
         pools_tokens=bool(tapped and not head and not wishes.embedding),
@@ -223,11 +227,6 @@ def output_of(facts: Facts, folder: Path, image: ImageInput, pixels: np.ndarray)
         fixed_batch=facts.fixed_batch,
     )
     return OrtSession(model, threads=host.compute_threads(), max_batch=len(pixels)).run(pixels)
-
-
-def _without_scaling(values: dict[str, object]) -> dict[str, object]:
-    """A graph that scales its own input must not be given scaled pixels, whatever files beside it say."""
-    return {key: value for key, value in values.items() if key not in ("range", "mean", "std")}
 
 
 def _accepted(run: Run, tried: list[Candidate], images: int) -> tuple[Candidate, np.ndarray]:

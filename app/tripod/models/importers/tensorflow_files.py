@@ -8,14 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import numpy_helper
+from onnx import defs, numpy_helper
 
 from tripod.models.facts import MODEL_FILE, TFLITE_FILE, Facts, Wishes
-from tripod.models.importers import tflite_metadata
-from tripod.models.importers.edges import usual_range
-from tripod.models.importers.hints import Hints
+from tripod.models.importers.calibration import uint8_hints
+from tripod.models.importers.hints import Hints, hinted
 from tripod.models.importers.onnx_graph import import_graph, output_of
 from tripod.models.importers.shapes import candidates, check_vector, looks_like_probabilities, sample_input
+from tripod.models.importers.tflite_metadata import read_metadata
+from tripod.models.input_span import SPAN, span_of, usual_range
 from tripod.models.labels import load_labels
 from tripod.models.pruning import is_full
 from tripod.models.sources import Source
@@ -42,7 +43,7 @@ def import_keras(source: Source, wishes: Wishes, folder: Path) -> Facts:
     from tripod.models.importers.keras_files import open_network
 
     os.environ.update(_QUIET, KERAS_BACKEND="tensorflow")
-    network = open_network(source.path)
+    network, repairs = open_network(source.path, folder)
     import tensorflow as tf
     import tf2onnx
 
@@ -56,31 +57,47 @@ def import_keras(source: Source, wishes: Wishes, folder: Path) -> Facts:
         outputs = network(images, training=False)
         return outputs if isinstance(outputs, dict) else dict(zip(names, tf.nest.flatten(outputs), strict=True))
 
+    # Keras wraps some convolutions in functions for XLA, which tf2onnx cannot look into. This traces them in line.
+    tf.config.run_functions_eagerly(True)
     try:
         graph = tf2onnx.convert.from_function(traced := tf.function(forward), [spec], opset=_OPSET)[0]
     except Exception as error:  # Converters fail in every possible way.
         raise UnsupportedModel(f"it cannot be converted to ONNX ({brief(error, 300)}); {_TO_TFLITE}") from error
+    finally:
+        tf.config.run_functions_eagerly(False)
+    # tf2onnx leaves an operator that it does not know as it is.
+    if unknown := sorted({node.op_type for node in graph.graph.node if not defs.has(node.op_type, node.domain)}):
+        raise UnsupportedModel(f"it uses TensorFlow's {', '.join(unknown)}, which ONNX lacks; {_TO_TFLITE}")
     # A layer's own tensors, such as Normalization's mean, come out as further inputs.
     inputs = {value.name for value in graph.graph.input}
     for value, placeholder in traced.get_concrete_function(spec).graph.captures:
         if placeholder.name in inputs:
             graph.graph.initializer.append(numpy_helper.from_array(value.numpy(), placeholder.name))
     facts = import_graph(graph, wishes, _beside(source), folder)
-    _compare(
-        facts, folder, lambda tensor: forward(tf.constant(tensor))[facts.output_name].numpy(), tolerance(facts.dtype)
-    )
-    return facts
+    _compare(facts, folder, lambda tensor: traced(tensor)[facts.output_name].numpy(), tolerance(facts.dtype))
+    return dataclasses.replace(facts, repairs=[*repairs, *facts.repairs])
 
 
 def import_tflite(source: Source, wishes: Wishes, folder: Path) -> Facts:
     os.environ.update(_QUIET)
     from tripod_backends.toolkit.tflite_files import LiteModel
 
-    lite = LiteModel(source.path, host.compute_threads())
-    given = lite.inputs[0]
-    own = tflite_metadata.settings(source.path, takes_pixels=given["dtype"] == np.uint8)
-    hints = [("graph", own)] if own else _beside(source)
-    is_quantised = any(each["dtype"] in (np.int8, np.uint8) for each in (*lite.inputs, *lite.outputs))
+    lite, own = LiteModel(source.path, host.compute_threads()), read_metadata(source.path)
+    hints = [*([] if own.labels or hinted(own.hints, "labels")[0] else _beside(source)), *own.hints]
+    scale, zero = lite.inputs[0]["quantization"]
+    if lite.inputs[0]["dtype"] == np.uint8 and scale > 0:
+        hints.append(("graph", {SPAN: span_of(scale, zero)}))
+    names = [each["name"] for each in lite.outputs]
+    # The number of labels helps to choose among several outputs, so those of a single output are known beforehand.
+    known = [("graph", {"labels": labels}) for labels in own.labels.values() if len(own.labels) == 1]
+    facts = _converted(source, lite, wishes, [*hints, *known], folder)
+    labels = own.labels.get(names.index(facts.output_name))
+    hints = [each for each in facts.hints if each not in known] + [("graph", {"labels": labels})] * bool(labels)
+    return dataclasses.replace(facts, hints=hints, notes=[*own.notes, *facts.notes])
+
+
+def _converted(source: Source, lite: Any, wishes: Wishes, hints: Hints, folder: Path) -> Facts:
+    is_quantised = any(each["dtype"] in (np.int8, np.uint8, np.int16) for each in (*lite.inputs, *lite.outputs))
     try:
         import tf2onnx
 
@@ -108,8 +125,9 @@ def _as_it_is(lite: Any, wishes: Wishes, hints: Hints, reason: str) -> Facts:
     image, (scale, zero) = chosen.image, given["quantization"]
     scores = lite.run(image.tensor(image.sample(images)))
     outputs = check_vector(scores, images)
+    notes: list[str] = []
     if dtype == "uint8":
-        hints = [*hints, ("graph", {"range": (0, 255)})]
+        hints, notes = uint8_hints(hints, image.channels)
     elif given["dtype"] == np.int8 and (span := usual_range((scale or 1) * (-128 - zero), (scale or 1) * (127 - zero))):
         hints = [("graph", {"range": span}), *hints]
     # Quantised probabilities do not add up to 1, so the last operator says more.
@@ -131,6 +149,7 @@ def _as_it_is(lite: Any, wishes: Wishes, hints: Hints, reason: str) -> Facts:
         no_onnx=reason,
         tflite=True,
         hints=hints,
+        notes=notes,
     )
 
 

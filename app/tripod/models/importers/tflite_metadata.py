@@ -1,13 +1,19 @@
-"""The labels and the normalisation that a TensorFlow Lite file's metadata gives."""
+"""The labels and the preprocessing that a TensorFlow Lite file gives, in its metadata and its appended files."""
 
+import ast
+import json
 import struct
 import zipfile
+import zlib
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from flatbuffers import number_types
 from flatbuffers.table import Table
 
+from tripod.models.importers.hints import Hints, hinted, metadata_hints
 from tripod.models.labels import parse_labels
 from tripod.text import decode_text
 from tripod_backends import UnsupportedModel
@@ -15,38 +21,100 @@ from tripod_backends import UnsupportedModel
 # The places of fields in their tables. The library that has the schema is no longer kept.
 _MODEL_BUFFERS, _MODEL_METADATA, _NAME, _ENTRY_BUFFER, _BUFFER_DATA = 4, 6, 0, 1, 0
 _SUBGRAPHS, _INPUTS, _OUTPUTS, _PROCESS_UNITS, _FILES = 3, 2, 3, 4, 6
-_UNIT_KIND, _UNIT_OPTIONS, _MEAN, _STD, _FILE_KIND = 0, 1, 0, 1, 2
-_NORMALISATION, _AXIS_LABELS = 1, 2
+_UNIT_KIND, _UNIT_OPTIONS, _MEAN, _STD, _THRESHOLD, _FILE_KIND = 0, 1, 0, 1, 0, 2
+_NORMALISATION, _CALIBRATION, _THRESHOLDING, _AXIS_LABELS = 1, 2, 3, 2
+# As the Task Library feeds a model that has a normalisation.
+_TASK_LIBRARY = {"resize": "squash", "interpolation": "bilinear", "channel_order": "rgb", "range": (0, 255)}
+_MOST_APPENDED_BYTES = 64 << 20
 
 
-def settings(path: Path, *, takes_pixels: bool) -> dict[str, Any]:
-    """A uint8 input `takes_pixels` as they are; its normalisation only says what they stand for."""
+@dataclass(slots=True)
+class Metadata:
+    """`labels` has those of each output that has any, by the output's place. `notes` name what is not used."""
+
+    hints: Hints = field(default_factory=list)
+    labels: dict[int, list[str]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def read_metadata(path: Path) -> Metadata:
     try:
-        return _settings(path, takes_pixels)
-    except (struct.error, IndexError, KeyError, TypeError, ValueError, zipfile.BadZipFile) as error:
+        return _read(path)
+    except (struct.error, IndexError, KeyError, TypeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         raise UnsupportedModel(f"its metadata is damaged ({error!r}); copy it again, or write that again") from error
 
 
-def _settings(path: Path, takes_pixels: bool) -> dict[str, Any]:
-    model, values = _root(path.read_bytes()), dict[str, Any]()
-    entries = [each for each in _tables(model, _MODEL_METADATA) if _bytes(each, _NAME) == b"TFLITE_METADATA"]
-    if not entries:
-        return values
-    buffer = _tables(model, _MODEL_BUFFERS)[_number(entries[0], _ENTRY_BUFFER, number_types.Uint32Flags)]
-    for graph in _tables(_root(_bytes(buffer, _BUFFER_DATA)), _SUBGRAPHS)[:1]:
-        for unit in (unit for tensor in _tables(graph, _INPUTS)[:1] for unit in _tables(tensor, _PROCESS_UNITS)):
-            if _number(unit, _UNIT_KIND, number_types.Uint8Flags) == _NORMALISATION:
-                options = Table(unit.Bytes, unit.Indirect(unit.Pos + _offset(unit, _UNIT_OPTIONS)))
-                scaling = {} if takes_pixels else {"mean": _floats(options, _MEAN), "std": _floats(options, _STD)}
-                # As the Task Library feeds such a model.
-                values |= {"resize": "squash", "interpolation": "bilinear", "channel_order": "rgb", "range": (0, 255)}
-                values |= scaling
-        files = [file for tensor in _tables(graph, _OUTPUTS)[:1] for file in _tables(tensor, _FILES)]
-        for file in [each for each in files if _number(each, _FILE_KIND, number_types.Int8Flags) == _AXIS_LABELS][:1]:
-            with zipfile.ZipFile(path) as archive:  # The files are appended to the model as an archive.
-                text = decode_text(archive.read(_bytes(file, _NAME).decode()), f"the label file in {path}")
-            values["labels"] = parse_labels(text, 0)
-    return values
+def _read(path: Path) -> Metadata:
+    found, appended = Metadata(), _appended(path)
+    # Ultralytics appends its description as metadata.json. It used to print it, and call that a label file.
+    described = {name: values for name, data in appended.items() if (values := _ultralytics_description(data))}
+    for values in described.values():
+        found.hints += metadata_hints(values)
+    unread = appended.keys() - described.keys()
+    for graph in _described_graphs(path.read_bytes())[:1]:
+        for tensor in _tables(graph, _INPUTS)[:1]:
+            if options := _options(tensor, _NORMALISATION):
+                mean, std = _floats(options, _MEAN), _floats(options, _STD)
+                found.hints.append(("graph", {**_TASK_LIBRARY, "mean": mean, "std": std}))
+        for place, tensor in enumerate(_tables(graph, _OUTPUTS)):
+            found.notes += _unused_steps(tensor)
+            kinds = {_bytes(each, _NAME).decode(): _number(each, _FILE_KIND) for each in _tables(tensor, _FILES)}
+            unread -= kinds.keys()
+            # Any further label files are translations of the first.
+            for name in [name for name, kind in kinds.items() if kind == _AXIS_LABELS and name not in described][:1]:
+                text = decode_text(appended[name], f"the label file in {path}", found.notes)
+                found.labels[place] = parse_labels(text, 0)
+    if unread and not (found.labels or hinted(found.hints, "labels")[0]):
+        found.notes.append(
+            f"its metadata does not say what the appended {', '.join(sorted(unread))} is for, so that was not read; "
+            "if it holds labels, unzip the model and give it with --labels"
+        )
+    return found
+
+
+def _appended(path: Path) -> dict[str, bytes]:
+    """The files that follow the model as a zip archive."""
+    if not zipfile.is_zipfile(path):
+        return {}
+    with zipfile.ZipFile(path) as archive:
+        if sum(each.file_size for each in archive.infolist()) > _MOST_APPENDED_BYTES:
+            raise UnsupportedModel(
+                f"the files appended to it hold over {_MOST_APPENDED_BYTES >> 20} MiB; write its metadata without them"
+            )
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
+def _ultralytics_description(data: bytes) -> dict[str, Any] | None:
+    for parse in (json.loads, ast.literal_eval) if data.lstrip().startswith(b"{") else ():
+        with suppress(ValueError, SyntaxError, RecursionError):
+            values = parse(decode_text(data, "its appended metadata"))
+            return values if isinstance(values, dict) and isinstance(values.get("names"), dict | list) else None
+    return None
+
+
+def _described_graphs(data: bytes) -> list[Any]:
+    model = _root(data)
+    for entry in _tables(model, _MODEL_METADATA):
+        if _bytes(entry, _NAME) == b"TFLITE_METADATA":
+            buffer = _tables(model, _MODEL_BUFFERS)[_number(entry, _ENTRY_BUFFER, number_types.Uint32Flags)]
+            return _tables(_root(_bytes(buffer, _BUFFER_DATA)), _SUBGRAPHS)
+    return []
+
+
+def _options(tensor: Any, kind: int) -> Any:
+    """The options of a tensor's processing step of that kind, or None if it has no such step."""
+    units = [unit for unit in _tables(tensor, _PROCESS_UNITS) if _number(unit, _UNIT_KIND) == kind]
+    return next((Table(unit.Bytes, unit.Indirect(unit.Pos + _offset(unit, _UNIT_OPTIONS))) for unit in units), None)
+
+
+def _unused_steps(output: Any) -> list[str]:
+    notes = []
+    if _options(output, _CALIBRATION):
+        notes.append("its metadata has a score calibration, which is not applied; the scores are the model's own")
+    if options := _options(output, _THRESHOLDING):
+        least = options.GetSlot(4 + 2 * _THRESHOLD, 0.0, number_types.Float32Flags)
+        notes.append(f"its metadata has a score threshold, which is not applied; for that, set min_score = {least:g}")
+    return notes
 
 
 def _root(data: bytes) -> Any:
@@ -63,7 +131,7 @@ def _tables(table: Any, field: int) -> list[Any]:
     return [Table(table.Bytes, table.Indirect(table.Vector(at) + 4 * i)) for i in range(table.VectorLen(at))]
 
 
-def _number(table: Any, field: int, kind: Any) -> int:
+def _number(table: Any, field: int, kind: Any = number_types.Uint8Flags) -> int:
     return int(table.GetSlot(4 + 2 * field, 0, kind))
 
 
