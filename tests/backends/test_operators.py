@@ -12,12 +12,21 @@ import pytest
 from onnx import numpy_helper
 
 from tripod_backends import UnsupportedModel
+from tripod_backends.graph import functions
 from tripod_backends.graph.lowering import OPERATORS
 
-needs = pytest.mark.needs
+needs, slow = pytest.mark.needs, pytest.mark.slow
 
 REFUSED = set(Path(__file__).with_name("refused_cases.txt").read_text().split())
 """The cases that are refused at load. Every other must give the right answer."""
+
+OF_TRUTH_VALUES = ("And", "Not", "Or", "Where")
+ENGINES_AND_OPERATORS = [
+    # Each case of a function builds a dozen OpenCL programs, all for operators that have cases of their own.
+    pytest.param(engine, op, marks=[needs(engine), *[slow] * (engine == "opencl" and op in functions.OPERATORS)])
+    for engine in ("opencl", "torch")
+    for op in sorted(OPERATORS)
+]
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +38,7 @@ def cases():
         return [case for case in collect_testcases(None) if len(case.model.graph.node) == 1]
 
 
-@pytest.fixture(scope="module", params=[pytest.param(name, marks=needs(name)) for name in ("opencl", "torch")])
+@pytest.fixture(scope="module")
 def run(request):
     if request.param == "torch":
         from tests.support.torch_graphs import run
@@ -46,26 +55,33 @@ def with_weights(case, output):
     for described, value in zip(list(proto.graph.input)[1:], case.data_sets[0][0][1:], strict=True):
         array = numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
         proto.graph.initializer.append(numpy_helper.from_array(array, described.name))
+    if proto.graph.node[0].op_type == "Einsum":  # ONNX has no case of it in float32.
+        proto.graph.input[0].type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+        for tensor in proto.graph.initializer:
+            tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float32), tensor.name))
     wanted = proto.graph.output[output]
     del proto.graph.input[1:], proto.graph.output[:]
     proto.graph.output.append(wanted)
     return proto
 
 
-@pytest.mark.parametrize("operator", sorted(OPERATORS))
+@pytest.mark.parametrize(("run", "operator"), ENGINES_AND_OPERATORS, indirect=["run"])
 def test_onnx_cases(cases, run, operator):
     passed, refused = set(), set()
+    dtypes = (
+        ["float64"] if operator == "Einsum" else ["float32", "bool"] if operator in OF_TRUTH_VALUES else ["float32"]
+    )
     for case in cases:
         (inputs, outputs), *_ = case.data_sets
-        if case.model.graph.node[0].op_type != operator or getattr(inputs[0], "dtype", None) != np.float32:
+        if case.model.graph.node[0].op_type != operator or str(getattr(inputs[0], "dtype", "")) not in dtypes:
             continue
         try:
             for index in range(len(outputs) if operator == "Split" else 1):
-                found = run(with_weights(case, index), np.asarray(inputs[0])[None])
+                found = run(with_weights(case, index), np.asarray(inputs[0], np.float32)[None])
                 np.testing.assert_allclose(found[0], np.ravel(outputs[index]), rtol=1e-3, atol=1e-5, err_msg=case.name)
             passed.add(case.name)
         except UnsupportedModel as error:
             print(f"{case.name}: {error}")
             refused.add(case.name)
     assert refused == REFUSED & (passed | refused)
-    assert passed or operator in ("Cast", "CastLike")  # Their cases hold no plain float32 input.
+    assert passed or operator in ("Cast", "CastLike", "Equal")  # Their cases hold no plain float32 input.

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from onnx import helper
 
 from benchmarks import kernels, vendors
 from tests.support import architectures
@@ -40,7 +41,8 @@ def network(quantised=False):
     made.nodes += [
         node("Conv", "e w3", "f", group=512, pads=[1] * 4),
         node("MaxPool", "f", "g", kernel_shape=[2, 2]),
-        node("LRN", "g", "h", size=3),
+        helper.make_node("Resize", ["g", "", "doubled"], ["larger"], mode="cubic"),
+        node("LRN", "larger", "h", size=3),
         node("GlobalAveragePool", "h", "i"),
         node("Flatten", "i", "j"),
         node("LayerNormalization", "j gain", "k"),
@@ -48,7 +50,8 @@ def network(quantised=False):
         node("Gemm", "l w4", "m", transB=1),
         node("Softmax", "m", "y"),
     ]
-    proto = graph(made.nodes, {"x": list(IMAGE.shape(1))}, {"y": None}, made.constants, opset=20)
+    constants = {**made.constants, "doubled": np.float32([1, 1, 2, 2])}
+    proto = graph(made.nodes, {"x": list(IMAGE.shape(1))}, {"y": None}, constants, opset=20)
     return lower(specialise(proto, IMAGE.shape(1)), (0, 2, 3, 1))
 
 

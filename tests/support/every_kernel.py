@@ -8,6 +8,7 @@ from importlib.resources import files
 
 import numpy as np
 import pyopencl as cl
+from onnx import helper
 
 from tests.support import every_tile, opencl
 from tests.support.bottleneck import bottleneck
@@ -37,6 +38,7 @@ def network():
     constants = {name: rng.standard_normal(shape, np.float32) / 3 for name, shape in shapes.items()}
     constants |= {"tokens": np.array([1, 10, -1]), "pads": np.array([0, 0, 1, 0, 0, 0, 0, 1])}
     constants["long"] = np.array([1, 1, 120])
+    constants |= {"wider": np.array([1, 18, 3, 5]), "columns": np.array([3, 1]), "kept": np.arange(3)[:, None] != 1}
     nodes = [
         node("Conv", "x w1", "a", pads=[1] * 4),
         node("Conv", "a w2", "b", pads=[1] * 4),
@@ -53,7 +55,10 @@ def network():
         node("Mul", "f g", "h"),
         node("MaxPool", "h", "i", kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4),
         node("AveragePool", "i", "j", kernel_shape=[2, 2]),
-        node("Conv", "j w4", "k", group=2),
+        helper.make_node("Resize", ["j", "", "", "wider"], ["j1"], mode="linear"),
+        node("Gather", "j1 columns", "j2", axis=3),
+        node("Where", "kept j2 j", "j3"),
+        node("Conv", "j3 w4", "k", group=2),
         node("Pad", "k pads", "l"),
         node("Reshape", "l tokens", "m"),
         node("Transpose", "m", "n", perm=[0, 2, 1]),

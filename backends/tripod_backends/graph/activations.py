@@ -12,6 +12,7 @@ _LARGEST = float(np.finfo(np.float32).max)
 # Operator: the kernels' name for it, then its attributes with their defaults.
 _SINGLE: dict[str, tuple[str, dict[str, float]]] = {
     "Abs": ("abs", {}),
+    "Cos": ("cos", {}),
     "Elu": ("elu", {"alpha": 1.0}),
     "Erf": ("erf", {}),
     "Exp": ("exp", {}),
@@ -26,6 +27,8 @@ _SINGLE: dict[str, tuple[str, dict[str, float]]] = {
     "Relu": ("relu", {}),
     "Selu": ("selu", {"alpha": 1.6732632423543772, "gamma": 1.0507009873554805}),
     "Sigmoid": ("sigmoid", {}),
+    "Sign": ("sign", {}),
+    "Sin": ("sin", {}),
     "Softplus": ("softplus", {}),
     "Sqrt": ("sqrt", {}),
     "Swish": ("silu", {"alpha": 1.0}),

@@ -1,7 +1,13 @@
 """Folds batch norm, scales, biases, padding, residuals and activations into the node that computes the value.
 
-Besides `Activation` this makes two operators: `Linear` (x, weights [out, in], bias) on the last axis, and
-`Affine` (x, scale, shift) on axis 1. Like them, every Conv with constant weights ends up with a bias.
+Besides `Activation` this makes four operators:
+
+- `Linear` (x, weights [out, in], bias) works on the last axis.
+- `Affine` (x, scale, shift) works on axis 1.
+- `GroupNorm` (x, scale, shift) normalises `groups` groups of channels, and then scales and shifts each channel.
+- `TransposedConv` (x, weights, bias) is a ConvTranspose whose weights are flipped and ordered like those of a Conv.
+
+Like them, every Conv with constant weights ends up with a bias.
 """
 
 import numpy as np
@@ -9,7 +15,8 @@ import numpy as np
 from tripod_backends.graph.activations import find_activations
 from tripod_backends.graph.ir import NO_ACTIVATION, Array, Graph, Grid, Node
 
-_WEIGHTED = ("Conv", "Linear", "Affine")
+_PRODUCTS = ("Conv", "Linear", "TransposedConv")
+_WEIGHTED = (*_PRODUCTS, "Affine", "GroupNorm")
 _TAKES_ACTIVATION = (*_WEIGHTED, "Add", "Sub", "Mul", "Div")
 
 
@@ -18,6 +25,7 @@ def fuse(graph: Graph) -> None:
     for node in graph.nodes:
         if node.outputs[0] in graph.shapes:
             _make_uniform(node, graph)
+    _find_group_norms(graph)
     uses = graph.uses()
     # Keyed by first output. A node that absorbs a later one moves to its place, after any residual's producer.
     kept: dict[str, Node] = {}
@@ -57,6 +65,17 @@ def _make_uniform(node: Node, graph: Graph) -> None:
     if node.op == "Conv":
         node.grid = _along(grid, first, 0)
         _set_weights(node, graph, first, rest[0] if rest else np.zeros(len(first)))
+    elif node.op == "ConvTranspose":
+        groups, kernel = options.get("group", 1), first.shape[2:]
+        weights = first.reshape(groups, -1, *first.shape[1:]).swapaxes(1, 2).reshape(-1, len(first) // groups, *kernel)
+        node.op = "TransposedConv"
+        flipped = np.flip(weights, tuple(range(2, first.ndim))).copy()
+        _set_weights(node, graph, flipped, rest[0] if rest else np.zeros(len(weights)))
+    elif node.op in ("GroupNormalization", "InstanceNormalization"):
+        channels = graph.shapes[node.inputs[0]][1]
+        node.op, options["groups"] = "GroupNorm", options.get("num_groups", channels)
+        # Before opset 21, GroupNormalization has a scale and a shift for each group.
+        _set_weights(node, graph, *(values.repeat(channels // len(values)) for values in (first, rest[0])))
     elif node.op == "BatchNormalization" and len(node.outputs) == 1 and first.ndim == 1:
         shift, mean, variance = (value.astype(np.float64) for value in rest)
         scale = first / np.sqrt(variance + options.get("epsilon", 1e-5))
@@ -72,6 +91,24 @@ def _make_uniform(node: Node, graph: Graph) -> None:
             alpha = options.get("alpha", 1.0)
             node.op, node.grid = "Linear", _scaled(_along(grid, first, 0 if options.get("transB") else 1), alpha)
             _set_weights(node, graph, weights if alpha == 1 else weights * alpha, bias * options.get("beta", 1.0))
+
+
+def _find_group_norms(graph: Graph) -> None:
+    """torch exports a group norm as an instance norm between two reshapes, which would each move all the data."""
+    makers = {node.outputs[0]: node for node in graph.nodes}
+    for last in graph.nodes:
+        norm = makers.get(last.input(0)) if last.op == "Reshape" else None
+        first = makers.get(norm.inputs[0]) if norm and norm.op == "GroupNorm" else None
+        if norm is None or first is None or first.op != "Reshape":
+            continue
+        shape, grouped = graph.shapes[first.inputs[0]], graph.shapes[first.outputs[0]]
+        if graph.shapes.get(last.outputs[0]) != shape or len(shape) < 2 or shape[0] != grouped[0]:
+            continue
+        if shape[1] % grouped[1] == 0:
+            last.op, last.inputs, last.attributes = "GroupNorm", first.inputs[:1], norm.attributes
+            scale, shift = (graph.constants[name].repeat(shape[1] // grouped[1]) for name in norm.inputs[1:])
+            _set_weights(last, graph, scale, shift)
+    graph.prune()
 
 
 def _along(grid: Grid | None, weights: Array, axis: int) -> Grid | None:
@@ -108,7 +145,7 @@ def _absorb(producer: Node, node: Node, graph: Graph) -> bool:
         producer.grid = _scaled(producer.grid, scale)
         _set_weights(producer, graph, weights, bias * scale + shift)
         return True
-    if node.op == "Add" and producer.op != "Affine":
+    if node.op == "Add" and producer.op in _PRODUCTS:
         (other,) = set(node.inputs) - {result}
         if other not in graph.constants and graph.shapes[other] == graph.shapes[result]:
             producer.residual = other

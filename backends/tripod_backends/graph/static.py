@@ -2,12 +2,14 @@
 
 import math
 from collections import deque
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from tripod_backends.graph import functions, resizing
 from tripod_backends.graph.ir import Array, Graph, Node, Shape
 from tripod_backends.graph.quantised import dequantise_constant
 
@@ -74,6 +76,8 @@ class _Specialiser:
         elif (values := self._computed(node, proto)) is not None:
             for name, value in zip(node.outputs, values, strict=False):
                 graph.add_constant(name, value)
+        elif node.op in functions.OPERATORS and (parts := self._definition(node, proto)):
+            self._pending.extendleft(reversed(parts))
         else:
             graph.nodes.append(node)
             self._infer(node, proto)
@@ -90,6 +94,10 @@ class _Specialiser:
             feeds[proto.input[1]] = np.zeros((), graph.dtypes[node.inputs[1]])
         if node.op in _RANDOM or any(value is None for value in feeds.values()):
             return None
+        if node.op in resizing.OPERATORS and graph.dtypes[node.inputs[0]].kind == "f":
+            self._infer(node, proto)
+            with suppress(resizing.UnknownMode):
+                return [resizing.resized_constant(node, graph)] if node.outputs[0] in graph.shapes else None
         from onnx.reference import ReferenceEvaluator  # Slow to import, and many graphs never get here.
 
         try:
@@ -97,18 +105,32 @@ class _Specialiser:
         except Exception:  # It stays a node, and whoever cannot run it will name it.
             return None
 
+    def _types(self, node: Node, proto: onnx.NodeProto) -> dict[str, onnx.TypeProto] | None:
+        """The type of each input, under the name that `proto` uses. None if the shape of any is unknown."""
+        graph = self._graph
+        if any(name and name not in graph.shapes for name in node.inputs):
+            return None
+        return {
+            old: helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(graph.dtypes[new]), graph.shapes[new])
+            for old, new in zip(proto.input, node.inputs, strict=True)
+            if old
+        }
+
+    def _definition(self, node: Node, proto: onnx.NodeProto) -> list[onnx.NodeProto] | None:
+        types = self._types(node, proto)
+        return None if types is None else functions.definition(proto, types, self._graph.opset)
+
     def _infer(self, node: Node, proto: onnx.NodeProto) -> None:
         graph = self._graph
-        names = {old: new for old, new in zip(proto.input, node.inputs, strict=True) if old}
-        if any(name not in graph.shapes for name in names.values()):
+        if (types := self._types(node, proto)) is None:
             return
-        types = {
-            old: helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(graph.dtypes[new]), graph.shapes[new])
-            for old, new in names.items()
-        }
+        if node.op == "GroupNormalization":  # ONNX has no shape inference for it.
+            graph.shapes[node.outputs[0]] = graph.shapes[node.inputs[0]]
+            graph.dtypes[node.outputs[0]] = graph.dtypes[node.inputs[0]]
+            return
         data = {
             old: numpy_helper.from_array(graph.constants[new], old)
-            for old, new in names.items()
+            for old, new in zip(proto.input, node.inputs, strict=True)
             if new in graph.constants and graph.constants[new].size <= _SMALL
         }
         try:
@@ -123,6 +145,8 @@ class _Specialiser:
             if tensor.HasField("shape") and all(dim.HasField("dim_value") for dim in tensor.shape.dim):
                 graph.shapes[name] = tuple(dim.dim_value for dim in tensor.shape.dim)
                 graph.dtypes[name] = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+        if node.op in resizing.OPERATORS and node.outputs[0] in graph.shapes:
+            graph.shapes[node.outputs[0]] = resizing.resized_shape(node, graph, graph.shapes[node.outputs[0]])
         if node.attributes.get("ceil_mode") and node.outputs[0] in graph.shapes:
             graph.shapes[node.outputs[0]] = _without_empty_windows(node, graph)
 

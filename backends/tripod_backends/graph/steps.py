@@ -53,7 +53,10 @@ class Step:
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Map(Step):
-    """y = activation(op(x, b) + c), over views of one shape with any strides."""
+    """y = activation(op(x, b) + c), over views of one shape with any strides.
+
+    A comparison gives 1 or 0. The `op` where is different: it gives b where x is not 0, and c elsewhere.
+    """
 
     op: str = "copy"
     b: View | None = None
@@ -112,6 +115,19 @@ class Reduce(Step):
     op: str
     count: int
     inner: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Resample(Step):
+    """Dense [outer, count, inner] to [outer, results, inner].
+
+    Each result is a weighted sum of a few `positions` of the middle axis. Those and `weights` are [results, taps].
+    """
+
+    count: int
+    inner: int
+    positions: Array
+    weights: Array
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)

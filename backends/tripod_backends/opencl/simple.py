@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tripod_backends.graph.steps import Conv, LayerNorm, Lrn, Map, Pool, Reduce, Softmax, Step
+from tripod_backends.graph.steps import Conv, LayerNorm, Lrn, Map, Pool, Reduce, Resample, Softmax, Step
 from tripod_backends.graph.views import Storage, View, merged_axes
 from tripod_backends.model import ImageInput
 from tripod_backends.opencl.launch import (
@@ -63,6 +63,8 @@ def simple_launch(step: Step, traits: Traits, family: Family) -> Launch:
             outer = step.y.size // step.inner
             defines: Defines = {"OP": f"OP_{step.op.upper()}", "OUTER": outer, "COUNT": step.count, "INNER": step.inner}
             return _launch(step, traits, "reduce", {**defines, "WIDTH": width}, step.y.size // width)
+        case Resample():
+            return _resample(step, traits)
         case Softmax():
             return _rows(step, traits, "softmax", step.count, {"LOGARITHM": step.log})
         case LayerNorm():
@@ -158,6 +160,23 @@ def _pool(step: Pool, traits: Traits) -> Launch:
         "ALIGNED": not traits.is_cpu and aligned(width, [step.x, step.y]),
     }
     return _launch(step, traits, "pool", defines, step.y.size // (width * vectors))
+
+
+def _resample(step: Resample, traits: Traits) -> Launch:
+    width, (results, taps) = traits.width_for(step.inner), step.positions.shape
+    vectors = math.gcd(4, step.inner // width) if traits.is_cpu else 1
+    defines = {
+        "WIDTH": width,
+        "VECTORS": vectors,
+        "OUTER": step.x.size // (step.count * step.inner),
+        "COUNT": step.count,
+        "INNER": step.inner,
+        "RESULTS": results,
+        "TAPS": taps,
+        "ALIGNED": not traits.is_cpu and aligned(width, [step.x, step.y]),
+    }
+    table = Storage.holding(np.stack([step.positions, step.weights], axis=-1).astype(np.float32))
+    return _launch(step, traits, "resample", defines, step.y.size // (width * vectors), table)
 
 
 def map_launch(step: Map, traits: Traits) -> Launch:

@@ -15,7 +15,19 @@ from torch.nn import functional
 from tripod_backends.engines.torch_graph.tensors import Place, Tensors
 from tripod_backends.engines.torch_graph.values import BINARY, activated
 from tripod_backends.engines.torch_graph.windows import Layer, convolution, pool
-from tripod_backends.graph.steps import Attention, Conv, LayerNorm, Lrn, Map, MatMul, Pool, Reduce, Softmax, Step
+from tripod_backends.graph.steps import (
+    Attention,
+    Conv,
+    LayerNorm,
+    Lrn,
+    Map,
+    MatMul,
+    Pool,
+    Reduce,
+    Resample,
+    Softmax,
+    Step,
+)
 from tripod_backends.graph.views import View
 
 _REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -35,6 +47,10 @@ def _number(view: View | None) -> float | None:
 def _map(step: Map, place: Place) -> Layer:
     op, activation = step.op, step.activation
     x, b, c = (view and view.transposed(step.y.order) for view in (step.x, step.b, step.c))
+    if op == "where":
+        assert x and b and c
+        condition, yes, no = x, b, c
+        return lambda tensors: torch.where(tensors.read(condition) != 0, tensors.read(yes), tensors.read(no))
     if op in ("add", "mul") and _number(x) is not None:
         x, b = b, x
     # torch takes a plain number at full precision, so that an epsilon does not round to zero.
@@ -79,6 +95,18 @@ def _reduce(step: Reduce, place: Place) -> Layer:
     return lambda tensors: reduction(tensors.rows(x, count, inner))
 
 
+def _resample(step: Resample, place: Place) -> Layer:
+    x, count, inner, (results, taps) = step.x, step.count, step.inner, step.positions.shape
+    positions = torch.tensor(step.positions.reshape(-1), device=place.device)
+    weights = None if taps == 1 and (step.weights == 1).all() else place.put(step.weights[..., None])
+
+    def run(tensors: Tensors) -> Tensor:
+        picked = tensors.rows(x, count, inner).index_select(1, positions)
+        return picked if weights is None else (picked.unflatten(1, (results, taps)) * weights).sum(2)
+
+    return run
+
+
 def _softmax(step: Softmax, place: Place) -> Layer:
     x, count, function = step.x, step.count, torch.log_softmax if step.log else torch.softmax
     return lambda tensors: function(tensors.rows(x, count), 1, dtype=torch.float32)
@@ -112,6 +140,7 @@ _MAKERS: dict[type[Step], Callable[[Any, Place], Layer]] = {
     MatMul: _product,
     Pool: pool,
     Reduce: _reduce,
+    Resample: _resample,
     Softmax: _softmax,
 }
 

@@ -25,6 +25,7 @@ def _hard_sigmoid(x: Tensor, slope: float, offset: float) -> Tensor:
 _ACTIVATIONS: dict[str, Callable[[Tensor, float, float], Tensor]] = {
     "abs": lambda x, *_: x.abs(),
     "clip": _clip,
+    "cos": lambda x, *_: x.cos(),
     "elu": lambda x, alpha, _: functional.elu(x, alpha),
     "erf": lambda x, *_: x.erf(),
     "exp": lambda x, *_: x.exp(),
@@ -42,7 +43,9 @@ _ACTIVATIONS: dict[str, Callable[[Tensor, float, float], Tensor]] = {
     "replace_nan": lambda x, value, _: x.masked_fill(x.isnan(), value),
     "selu": lambda x, alpha, gain: gain * functional.elu(x, alpha),
     "sigmoid": lambda x, *_: x.sigmoid(),
+    "sign": lambda x, *_: x.sign(),
     "silu": lambda x, alpha, _: functional.silu(x) if alpha == 1 else x * (alpha * x).sigmoid(),
+    "sin": lambda x, *_: x.sin(),
     "softplus": lambda x, *_: functional.softplus(x),
     "sqrt": lambda x, *_: x.sqrt(),
     "tanh": lambda x, *_: x.tanh(),
@@ -51,6 +54,9 @@ _ACTIVATIONS: dict[str, Callable[[Tensor, float, float], Tensor]] = {
 BINARY: dict[str, Callable[[Any, Any], Tensor]] = {
     "add": torch.add,
     "div": torch.div,
+    "equal": lambda x, b: (x == b).to(x.dtype),
+    "less": lambda x, b: (x < b).to(x.dtype),
+    "less_or_equal": lambda x, b: (x <= b).to(x.dtype),
     "max": torch.maximum,
     "min": torch.minimum,
     "mul": torch.mul,

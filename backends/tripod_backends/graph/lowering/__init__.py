@@ -6,11 +6,20 @@ from dataclasses import dataclass
 import onnx
 
 from tripod_backends.errors import UnsupportedModel, brief
-from tripod_backends.graph import activations
+from tripod_backends.graph import activations, functions
 from tripod_backends.graph.attention import fuse_attention
 from tripod_backends.graph.fuse import fuse
 from tripod_backends.graph.ir import Graph, Node
-from tripod_backends.graph.lowering import arithmetic, movement, products, quantising, reductions
+from tripod_backends.graph.lowering import (
+    arithmetic,
+    einsum,
+    indexing,
+    movement,
+    products,
+    quantising,
+    reductions,
+    resampling,
+)
 from tripod_backends.graph.lowering.builder import Builder, Unsupported
 from tripod_backends.graph.quantised import spell_out
 from tripod_backends.graph.static import specialise
@@ -18,12 +27,30 @@ from tripod_backends.graph.steps import Step
 from tripod_backends.graph.views import View
 from tripod_backends.model import Model
 
-_RULES = {**arithmetic.RULES, **movement.RULES, **products.RULES, **reductions.RULES}
+_RULES = {
+    op: rule
+    for module in (arithmetic, einsum, indexing, movement, products, reductions, resampling)
+    for op, rule in module.RULES.items()
+}
 
-_EXACT_ON_BYTES = {*movement.RULES, "MaxPool", "QuantizeLinear"}
-_FUSED = {"Activation", "Affine", "FusedAttention", "Linear"}
+_MOVING = {*indexing.RULES, *movement.RULES}
+# Kernels compute in floats, which is exact for moved bytes and for truth values but not for integer arithmetic.
+_EXACT = {
+    **dict.fromkeys(("int8", "uint8"), _MOVING | {"MaxPool", "QuantizeLinear"}),
+    "bool": _MOVING | arithmetic.CONDITIONS | {"Where"},
+}
+_FUSED = {"Activation", "Affine", "FusedAttention", "GroupNorm", "Linear", "TransposedConv"}
+# These have no rule, because they become other nodes or vanish before the rules run.
+_REWRITTEN = {
+    "BatchNormalization",
+    "ConvTranspose",
+    "Dropout",
+    "GroupNormalization",
+    "Identity",
+    "InstanceNormalization",
+}
 
-OPERATORS = frozenset({*_RULES, *activations.OPERATORS, "BatchNormalization", "Dropout", "Identity"} - _FUSED)
+OPERATORS = frozenset({*_RULES, *activations.OPERATORS, *functions.OPERATORS, *_REWRITTEN} - _FUSED)
 """The ONNX operators that may touch the image. Any operator may compute constants and shapes.
 
 Tripod's own kernels also take those of `quantising`.
@@ -99,8 +126,7 @@ def _lower_node(builder: Builder, node: Node) -> None:
     if 0 in shape or (node.op in products.RULES and any(0 in graph.shapes[name] for name in node.inputs if name)):
         raise Unsupported("empty tensor")
     dtype = graph.dtypes[node.outputs[0]]
-    # Kernels compute in floats, which is exact for moved bytes but not for integer arithmetic.
-    if dtype not in ("float32", "float16") and not (dtype in ("uint8", "int8") and node.op in _EXACT_ON_BYTES):
+    if dtype not in ("float32", "float16") and node.op not in _EXACT.get(dtype.name, ()):
         raise Unsupported(f"{dtype} result")
     builder.layer = node.name
     builder.views[node.outputs[0]] = rules[node.op](builder, node, shape)

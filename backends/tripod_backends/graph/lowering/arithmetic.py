@@ -5,6 +5,11 @@ from tripod_backends.graph.lowering.builder import Builder, Rule, Unsupported
 from tripod_backends.graph.views import View
 
 _BINARY = {"Add": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "PRelu": "prelu"}
+# A truth value is held as the float 1 or 0.
+_LOGICAL = {"And": "min", "Equal": "equal", "Less": "less", "LessOrEqual": "less_or_equal", "Or": "max"}
+_MIRRORED = {"Greater": "less", "GreaterOrEqual": "less_or_equal"}
+CONDITIONS = frozenset({*_LOGICAL, *_MIRRORED, "Not"})
+"""The operators whose result is a truth value."""
 _VARIADIC = {"Sum": "add", "Max": "max", "Min": "min"}
 
 
@@ -19,6 +24,21 @@ def _binary(builder: Builder, node: Node, shape: Shape) -> View:
     if node.op == "Add" and addend is not None and not addend.any() and node.activation == NO_ACTIVATION:
         return builder.view(node.inputs[0]).broadcast(shape)  # Exported attention adds a mask that hides nothing.
     return builder.elementwise(_BINARY[node.op], shape, *map(builder.view, node.inputs), activation=node.activation)
+
+
+def _condition(builder: Builder, node: Node, shape: Shape) -> View:
+    if "axis" in node.attributes:
+        raise Unsupported("broadcasting by axis, from before opset 7")
+    operands = [builder.view(name) for name in node.inputs]
+    if node.op == "Not":
+        return builder.elementwise("equal", shape, *operands, View.of(0.0))
+    if node.op in _MIRRORED:
+        return builder.elementwise(_MIRRORED[node.op], shape, *reversed(operands))
+    return builder.elementwise(_LOGICAL[node.op], shape, *operands)
+
+
+def _where(builder: Builder, node: Node, shape: Shape) -> View:
+    return builder.elementwise("where", shape, *map(builder.view, node.inputs))
 
 
 def _power(builder: Builder, node: Node, shape: Shape) -> View:
@@ -48,9 +68,11 @@ def _cast(builder: Builder, node: Node, shape: Shape) -> View:
 RULES: dict[str, Rule] = {
     **dict.fromkeys(_BINARY, _binary),
     **dict.fromkeys(_VARIADIC, _variadic),
+    **dict.fromkeys(CONDITIONS, _condition),
     "Activation": _activation,
     "Affine": _affine,
     "Cast": _cast,
     "CastLike": _cast,
     "Pow": _power,
+    "Where": _where,
 }

@@ -1,13 +1,18 @@
 """What the lowering rules share: the steps so far, and the view of each tensor."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from tripod_backends.graph.ir import NO_ACTIVATION, Activation, Array, Graph, Node, Shape
-from tripod_backends.graph.steps import Conv, Map, Step
-from tripod_backends.graph.views import Storage, View
+from tripod_backends.graph.steps import Conv, Map, Resample, Step
+from tripod_backends.graph.views import Storage, View, merged_axes
 
 MOST_AXES = 6
+# Kernels read positions as float32, which holds every whole number up to this one.
+_LONGEST_RESAMPLED = 1 << 24
 
 
 class Unsupported(Exception):
@@ -49,9 +54,10 @@ class Builder:
         return step.y
 
     def map(self, op: str, *operands: View, into: View, activation: Activation = NO_ACTIVATION) -> View:
-        if sum(size > 1 for size in into.shape) > MOST_AXES:
-            raise Unsupported(f"more than {MOST_AXES} axes")
         x, *rest = (operand.broadcast(into.shape) for operand in operands)
+        walked = [view.transposed(into.order) for view in (into, x, *rest)]
+        if len(merged_axes(walked[0].shape, [view.strides for view in walked])[0]) > MOST_AXES:
+            raise Unsupported(f"more than {MOST_AXES} axes")
         b, c = [*rest, None, None][:2]
         return self.add(Map(layer=self.layer, op=op, x=x, b=b, c=c, y=into, activation=activation))
 
@@ -72,6 +78,37 @@ class Builder:
         result = view.reshaped(shape) or self.copy(view, view.order_for_reshape(shape)).reshaped(shape)
         assert result is not None
         return result
+
+    def join(self, parts: Sequence[View], axis: int) -> View:
+        shape = list(parts[0].shape)
+        shape[axis] = sum(part.shape[axis] for part in parts)
+        result, start = View.new(tuple(shape), max(parts, key=lambda part: part.size).order), 0
+        for part in parts:
+            if part.size:
+                self.map("copy", part, into=result.sliced(axis, start, part.shape[axis]))
+            start += part.shape[axis]
+        return result
+
+    def resample(self, view: View, axis: int, positions: Array, weights: Array | None = None) -> View:
+        """Replace an axis by weighted sums of its `positions`, which are [results, taps]. Weights default to 1."""
+        weights = np.ones(positions.shape) if weights is None else weights
+        if positions.shape[1] == 1 and (weights == 1).all():
+            steps = np.unique(np.diff(positions[:, 0])).tolist() or [1]
+            if len(steps) == 1:
+                return view.sliced(axis, int(positions[0, 0]), len(positions), steps[0])
+        if view.shape[axis] > _LONGEST_RESAMPLED:
+            raise Unsupported(f"an axis of more than {_LONGEST_RESAMPLED} values")
+        order = view.order
+        step = Resample(
+            layer=self.layer,
+            x=self.dense(view, order),
+            y=View.new((*view.shape[:axis], len(positions), *view.shape[axis + 1 :]), order),
+            count=view.shape[axis],
+            inner=math.prod(view.shape[other] for other in order[order.index(axis) + 1 :]),
+            positions=positions,
+            weights=weights,
+        )
+        return self.add(step)
 
     def pad(self, view: View, before: Sequence[int], shape: Shape, value: float, order: Sequence[int]) -> View:
         result = inside = self.map("copy", View.of(value), into=View.new(shape, order))

@@ -1,12 +1,14 @@
 """Operators that rearrange values. Most only make a new view."""
 
+from typing import Literal
+
 import numpy as np
 
 from tripod_backends.graph.ir import Node, Shape
 from tripod_backends.graph.lowering.builder import Builder, Rule, Unsupported
 from tripod_backends.graph.views import View
 
-_MOST_GATHERED = 16
+_PAD_MODES: dict[str, Literal["edge", "reflect", "wrap"]] = {"edge": "edge", "reflect": "reflect", "wrap": "wrap"}
 
 
 def _reshape(builder: Builder, node: Node, shape: Shape) -> View:
@@ -42,34 +44,36 @@ def _split(builder: Builder, node: Node, shape: Shape) -> View:
     return builder.views[node.outputs[0]]
 
 
-def _joined(builder: Builder, parts: list[View], axis: int) -> View:
-    shape = list(parts[0].shape)
-    shape[axis] = sum(part.shape[axis] for part in parts)
-    result, start = View.new(tuple(shape), max(parts, key=lambda part: part.size).order), 0
-    for part in parts:
-        if part.size:
-            builder.map("copy", part, into=result.sliced(axis, start, part.shape[axis]))
-        start += part.shape[axis]
-    return result
-
-
 def _concat(builder: Builder, node: Node, shape: Shape) -> View:
-    return _joined(builder, [builder.view(name) for name in node.inputs], node.attributes["axis"])
+    return builder.join([builder.view(name) for name in node.inputs], node.attributes["axis"])
 
 
-def _gather(builder: Builder, node: Node, shape: Shape) -> View:
-    view, axis = builder.view(node.inputs[0]), node.attributes.get("axis", 0)
-    indices = (builder.constant(node.inputs[1]).reshape(-1) % view.shape[axis]).tolist()
-    steps = set(np.diff(indices).tolist()) or {1}
-    if len(steps) == 1:
-        return builder.reshape(view.sliced(axis, indices[0], len(indices), steps.pop()), shape)
-    if len(indices) > _MOST_GATHERED:
-        raise Unsupported(f"more than {_MOST_GATHERED} unevenly spaced indices")
-    return builder.reshape(_joined(builder, [view.sliced(axis, index, 1) for index in indices], axis), shape)
+def _tile(builder: Builder, node: Node, shape: Shape) -> View:
+    view = builder.view(node.inputs[0])
+    for axis, size in enumerate(shape):
+        view = builder.resample(view, axis, np.arange(size)[:, None] % view.shape[axis])
+    return view
+
+
+def _depth_to_space(builder: Builder, node: Node, shape: Shape) -> View:
+    view, side = builder.view(node.inputs[0]), node.attributes["blocksize"]
+    images, _, height, width = view.shape
+    if node.attributes.get("mode", "DCR") == "DCR":
+        blocks = builder.reshape(view, (images, side, side, shape[1], height, width)).transposed((0, 3, 4, 1, 5, 2))
+    else:
+        blocks = builder.reshape(view, (images, shape[1], side, side, height, width)).transposed((0, 1, 4, 2, 5, 3))
+    return builder.reshape(blocks, shape)
+
+
+def _space_to_depth(builder: Builder, node: Node, shape: Shape) -> View:
+    view, side = builder.view(node.inputs[0]), node.attributes["blocksize"]
+    blocks = builder.reshape(view, (*view.shape[:2], shape[2], side, shape[3], side))
+    axes = (0, 3, 5, 1, 2, 4) if node.attributes.get("mode", "DCR") == "DCR" else (0, 1, 3, 5, 2, 4)
+    return builder.reshape(blocks.transposed(axes), shape)
 
 
 def _pad(builder: Builder, node: Node, shape: Shape) -> View:
-    if (mode := node.attributes.get("mode", "constant")) != "constant":
+    if (mode := node.attributes.get("mode", "constant")) not in ("constant", *_PAD_MODES):
         raise Unsupported(f"mode {mode}")
     view = builder.view(node.inputs[0])
     pads = builder.integers(node, "pads", 1) or []
@@ -80,6 +84,13 @@ def _pad(builder: Builder, node: Node, shape: Shape) -> View:
         before[axis] = max(0, start)
     if view.shape == shape:
         return view
+    if mode != "constant":
+        if not view.size:
+            raise Unsupported("empty tensor")
+        for axis, (start, size) in enumerate(zip(before, view.shape, strict=True)):
+            positions = np.pad(np.arange(size), (start, shape[axis] - size - start), _PAD_MODES[mode])
+            view = builder.resample(view, axis, positions[:, None])
+        return view
     value = builder.constant(node.input(2)).item() if node.input(2) else node.attributes.get("value", 0.0)
     return builder.pad(view, before, shape, value, view.order)
 
@@ -87,10 +98,12 @@ def _pad(builder: Builder, node: Node, shape: Shape) -> View:
 RULES: dict[str, Rule] = {
     **dict.fromkeys(("Flatten", "Reshape", "Squeeze", "Unsqueeze"), _reshape),
     "Concat": _concat,
+    "DepthToSpace": _depth_to_space,
     "Expand": _expand,
-    "Gather": _gather,
     "Pad": _pad,
     "Slice": _slice,
+    "SpaceToDepth": _space_to_depth,
     "Split": _split,
+    "Tile": _tile,
     "Transpose": _transpose,
 }

@@ -16,9 +16,32 @@ _FEW_CHANNELS = 8
 
 
 def _conv(builder: Builder, node: Node, shape: Shape) -> View:
+    x = builder.view(node.inputs[0])
+    return _convolved(
+        builder, node, x, window_of(node, x.shape, shape, builder.constant(node.inputs[1]).shape[2:]), shape
+    )
+
+
+def _transposed_conv(builder: Builder, node: Node, shape: Shape) -> View:
+    """A plain convolution, after the input's pixels have been spread out by the stride with zeros between them."""
+    x, options, rank = builder.view(node.inputs[0]), node.attributes, len(shape) - 2
+    kernel, dilations = builder.constant(node.inputs[1]).shape[2:], options.get("dilations", [1] * rank)
+    for axis, stride in enumerate(options.get("strides", [1] * rank)):
+        size, new, reach = x.shape[2 + axis], shape[2 + axis], (kernel[axis] - 1) * dilations[axis]
+        cropped = options.get("pads", [0] * rank)[axis]
+        if (mode := options.get("auto_pad", "")).startswith("SAME") or "output_shape" in options:
+            total = max(0, stride * (size - 1) + options.get("output_padding", [0] * rank)[axis] + reach + 1 - new)
+            cropped = total // 2 if mode == "SAME_UPPER" else total - total // 2
+        positions, gaps = np.divmod(np.arange(new + reach)[:, None] + cropped - reach, stride)
+        is_pixel = (gaps == 0) & (positions >= 0) & (positions < size)
+        x = builder.resample(x, 2 + axis, positions.clip(0, size - 1), is_pixel.astype(np.float32))
+    window = window_of(replace(node, attributes={"dilations": dilations}), x.shape, shape, kernel)
+    return _convolved(builder, node, x, window, shape)
+
+
+def _convolved(builder: Builder, node: Node, x: View, window: Window, shape: Shape) -> View:
     weights, bias = builder.constant(node.inputs[1]), builder.constant(node.inputs[2])
-    x, order, groups = builder.view(node.inputs[0]), channels_last(len(shape)), node.attributes.get("group", 1)
-    window = window_of(node, x.shape, shape, weights.shape[2:])
+    order, groups = channels_last(len(shape)), node.attributes.get("group", 1)
     if window.padded and x.shape[1] < _FEW_CHANNELS and groups == 1 and len(shape) == 4 and not builder.for_library:
         sides = map(sum, zip(window.before, window.input, window.after, strict=True))
         height, width = (side + -side % 4 for side in sides)  # So that whole vectors can clear it.
@@ -68,7 +91,7 @@ def _last_axis_innermost(view: View) -> Shape:
     return *(axis for axis in view.order if axis != last), last
 
 
-def _product(builder: Builder, x: View, b: View) -> View:
+def product(builder: Builder, x: View, b: View) -> View:
     """[..., rows, depth] times [..., depth, columns], as [groups, rows, columns]."""
     outer = np.broadcast_shapes(x.shape[:-2], b.shape[:-2])
 
@@ -90,7 +113,7 @@ def _matmul(builder: Builder, node: Node, shape: Shape) -> View:
 def _any_ranks(builder: Builder, x: View, b: View, shape: Shape) -> View:
     x = x if len(x.shape) > 1 else builder.reshape(x, (1, *x.shape))
     b = b if len(b.shape) > 1 else builder.reshape(b, (*b.shape, 1))
-    return builder.reshape(_product(builder, x, b), shape)
+    return builder.reshape(product(builder, x, b), shape)
 
 
 def _swapped(view: View) -> View:
@@ -132,4 +155,5 @@ RULES: dict[str, Rule] = {
     "Gemm": _gemm,
     "Linear": _linear,
     "MatMul": _matmul,
+    "TransposedConv": _transposed_conv,
 }

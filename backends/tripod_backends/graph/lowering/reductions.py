@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from tripod_backends.graph.ir import Node, Shape
+from tripod_backends.graph.ir import Activation, Node, Shape
 from tripod_backends.graph.lowering.builder import Builder, Rule, Unsupported, channels_last
 from tripod_backends.graph.lowering.windows import window_of
 from tripod_backends.graph.steps import LayerNorm, Lrn, Pool, Reduce, Softmax
@@ -27,7 +27,7 @@ def _pool(builder: Builder, node: Node, shape: Shape) -> View:
     return builder.add(Pool(layer=node.name, op=op, window=window, x=builder.dense(x, order), y=View.new(shape, order)))
 
 
-def _reduced(builder: Builder, op: str, x: View, axes: Collection[int], shape: Shape) -> View:
+def reduced(builder: Builder, op: str, x: View, axes: Collection[int], shape: Shape) -> View:
     order = [axis for axis in x.order if x.shape[axis] > 1]
     first = next((place for place, axis in enumerate(order) if axis in axes), 0)
     inner_axes = [axis for axis in order[first:] if axis not in axes]
@@ -50,11 +50,11 @@ def _reduce(builder: Builder, node: Node, shape: Shape) -> View:
         raise Unsupported("empty tensor")
     if not axes:
         axes = [] if node.attributes.get("noop_with_empty_axes") else list(range(len(x.shape)))
-    return _reduced(builder, _REDUCTIONS[node.op], x, {axis % len(x.shape) for axis in axes}, shape)
+    return reduced(builder, _REDUCTIONS[node.op], x, {axis % len(x.shape) for axis in axes}, shape)
 
 
 def _global_pool(builder: Builder, node: Node, shape: Shape) -> View:
-    return _reduced(builder, _GLOBAL_POOLS[node.op], builder.view(node.inputs[0]), range(2, len(shape)), shape)
+    return reduced(builder, _GLOBAL_POOLS[node.op], builder.view(node.inputs[0]), range(2, len(shape)), shape)
 
 
 def _softmax(builder: Builder, node: Node, shape: Shape) -> View:
@@ -88,6 +88,39 @@ def _layer_norm(builder: Builder, node: Node, shape: Shape) -> View:
     return builder.add(step)
 
 
+def _group_norm(builder: Builder, node: Node, shape: Shape) -> View:
+    """Each channel is reduced first and each group afterwards, so that channels-last data stays where it is."""
+    x, groups, pixels = builder.view(node.inputs[0]), node.attributes["groups"], range(2, len(shape))
+    by_group, by_channel = (shape[0], groups, shape[1] // groups), (*shape[:2], *[1] * len(pixels))
+
+    def of_each_group(op: str, values: View) -> View:
+        return reduced(builder, op, reduced(builder, op, values, pixels, by_group), [2], (*by_group[:2], 1))
+
+    mean = builder.copy(of_each_group("mean", x).broadcast(by_group))
+    centred = builder.elementwise("sub", shape, x, builder.reshape(mean, by_channel))
+    # The deviation is the length of the centred values over the root of their number.
+    length, count = of_each_group("l2", centred), math.prod(shape[1:]) // groups
+    floor = View.of(count * node.attributes.get("epsilon", 1e-5))
+    length = builder.elementwise("mul", length.shape, length, length, floor, activation=Activation("sqrt"))
+    scale, shift = (builder.constant(name) for name in node.inputs[1:])
+    gain = builder.map("div", View.of(scale.reshape(groups, -1) * count**0.5), length, into=View.new(by_group))
+    operands = centred, builder.reshape(gain, by_channel), View.of(shift.reshape(by_channel[1:]))
+    return builder.elementwise("mul", shape, *operands, activation=node.activation)
+
+
+def _lp_norm(builder: Builder, node: Node, shape: Shape) -> View:
+    x, axis = builder.view(node.inputs[0]), node.attributes.get("axis", -1) % len(shape)
+    kept = (*shape[:axis], 1, *shape[axis + 1 :])
+    if node.attributes.get("p", 2) == 2:
+        length = reduced(builder, "l2", x, [axis], kept)
+    else:
+        length = reduced(
+            builder, "sum", builder.elementwise("copy", shape, x, activation=Activation("abs")), [axis], kept
+        )
+    # A row of zeros stays zeros.
+    return builder.elementwise("div", shape, x, builder.elementwise("where", kept, length, length, View.of(1.0)))
+
+
 def _lrn(builder: Builder, node: Node, shape: Shape) -> View:
     order, options = channels_last(len(shape)), node.attributes
     step = Lrn(
@@ -106,9 +139,11 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(_REDUCTIONS, _reduce),
     **dict.fromkeys(_GLOBAL_POOLS, _global_pool),
     "AveragePool": _pool,
+    "GroupNorm": _group_norm,
     "LRN": _lrn,
     "LayerNormalization": _layer_norm,
     "LogSoftmax": _softmax,
+    "LpNormalization": _lp_norm,
     "MaxPool": _pool,
     "Softmax": _softmax,
 }

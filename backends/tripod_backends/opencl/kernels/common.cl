@@ -92,7 +92,7 @@ FOR_WIDTH(DEFINE_BYTES_OF, WIDTH)
 enum {
     ACT_NONE, ACT_ABS, ACT_CLIP, ACT_ELU, ACT_ERF, ACT_EXP, ACT_GELU, ACT_GELU_TANH, ACT_HARD_SIGMOID, ACT_HARD_SWISH,
     ACT_LEAKY_RELU, ACT_LOG, ACT_MISH, ACT_NEG, ACT_RECIPROCAL, ACT_RELU, ACT_REPLACE_NAN, ACT_SELU, ACT_SIGMOID,
-    ACT_SILU, ACT_SOFTPLUS, ACT_SQRT, ACT_TANH
+    ACT_SILU, ACT_SOFTPLUS, ACT_SQRT, ACT_TANH, ACT_COS, ACT_SIGN, ACT_SIN
 };
 
 #ifdef ACTIVATION
@@ -124,6 +124,7 @@ INLINE vec activated(vec x, int kind, float alpha, float beta)
     switch (kind) {
     case ACT_ABS: return fabs(x);
     case ACT_CLIP: return limited(x, alpha, beta);
+    case ACT_COS: return cos(x);
     case ACT_ELU: return x < 0.0f ? alpha * expm1(x) : x;
     case ACT_ERF: return erf(x);
     case ACT_EXP: return exp(x);
@@ -140,7 +141,9 @@ INLINE vec activated(vec x, int kind, float alpha, float beta)
     case ACT_REPLACE_NAN: return x == x ? x : (vec)(alpha);
     case ACT_SELU: return beta * (x < 0.0f ? alpha * expm1(x) : x);
     case ACT_SIGMOID: return logistic(x);
+    case ACT_SIGN: return x > 0.0f ? ONE : x < 0.0f ? -ONE : x;
     case ACT_SILU: return x * logistic(alpha * x);
+    case ACT_SIN: return sin(x);
     case ACT_SOFTPLUS: return softplus(x);
     case ACT_SQRT: return sqrt(x);
     case ACT_TANH: return tanh(x);

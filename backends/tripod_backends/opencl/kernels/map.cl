@@ -1,5 +1,6 @@
 /* y = activate(OP(x, b) + c) over strided views, of which the first OPERANDS are used. Copies, transposes, padding
  * and concatenation are this kernel too. One work-item computes one vec along the innermost axis.
+ * OP_WHERE is different: it gives b where x is not 0, and c elsewhere.
  *
  * Shapes are arguments here, not constants: a network has hundreds of these steps and only memory limits their speed.
  * Lanes 0 to RANK-1 of `sizes` and of each layout are the axes, innermost first, with that axis counted in vecs.
@@ -7,7 +8,10 @@
  * An operand's _SPLAT is set when it does not vary along the innermost axis.
  */
 
-enum { OP_COPY, OP_ADD, OP_SUB, OP_MUL, OP_DIV, OP_POW, OP_MAX, OP_MIN, OP_PRELU };
+enum {
+    OP_COPY, OP_ADD, OP_SUB, OP_MUL, OP_DIV, OP_POW, OP_MAX, OP_MIN, OP_PRELU, OP_EQUAL, OP_LESS, OP_LESS_OR_EQUAL,
+    OP_WHERE
+};
 
 INLINE vec combine(vec x, vec b)
 {
@@ -20,6 +24,9 @@ INLINE vec combine(vec x, vec b)
     case OP_MAX: return MAX(x, b);
     case OP_MIN: return MIN(x, b);
     case OP_PRELU: return x < 0.0f ? x * b : x;
+    case OP_EQUAL: return x == b ? ONE : ZERO;
+    case OP_LESS: return x < b ? ONE : ZERO;
+    case OP_LESS_OR_EQUAL: return x <= b ? ONE : ZERO;
     default: return x;
     }
 }
@@ -54,9 +61,12 @@ kernel void map(global const X_TYPE *x, global const B_TYPE *b, global const C_T
     index[RANK - 1] = rest;
 
     vec value = FETCH(X, x + locate(index, item, x_layout));
-    if (OPERANDS > 1)
+    if (OP == OP_WHERE) {
+        const vec yes = FETCH(B, b + locate(index, item, b_layout)), no = FETCH(C, c + locate(index, item, c_layout));
+        value = value != 0.0f ? yes : no;
+    } else if (OPERANDS > 1)
         value = combine(value, FETCH(B, b + locate(index, item, b_layout)));
-    if (OPERANDS > 2)
+    if (OP != OP_WHERE && OPERANDS > 2)
         value += FETCH(C, c + locate(index, item, c_layout));
     WRITE(Y, activate(value), y + locate(index, item, y_layout));
 }
