@@ -21,9 +21,10 @@ REFUSED = set(Path(__file__).with_name("refused_cases.txt").read_text().split())
 """The cases that are refused at load. Every other must give the right answer."""
 
 OF_TRUTH_VALUES = ("And", "Not", "Or", "Where")
+# Each case of these builds many OpenCL programs, all of kernels that the other operators' cases cover.
+COMPOSITE = {*functions.OPERATORS, "ConvTranspose", "GroupNormalization", "InstanceNormalization", "LpNormalization"}
 ENGINES_AND_OPERATORS = [
-    # Each case of a function builds a dozen OpenCL programs, all for operators that have cases of their own.
-    pytest.param(engine, op, marks=[needs(engine), *[slow] * (engine == "opencl" and op in functions.OPERATORS)])
+    pytest.param(engine, op, marks=[needs(engine), *[slow] * (engine == "opencl" and op in COMPOSITE)])
     for engine in ("opencl", "torch")
     for op in sorted(OPERATORS)
 ]
