@@ -56,7 +56,9 @@ class Batcher:
         self.worked_seconds: dict[str, float] = {}
         """How long each model's batches have taken in all."""
         self._exclusive_since: float | None = None
-        self._lock = threading.Condition()
+        lock = threading.RLock()
+        self._lock, self._reading = threading.Condition(lock), threading.Condition(lock)
+        self._resting: set[FrontLink] = set()
         self._queue: Queue[FrontLink] = Queue()
         self._begun_at: dict[Batch[FrontLink], float] = {}
         self._collector = ThreadPoolExecutor(1, "collector")
@@ -67,6 +69,7 @@ class Batcher:
         with self._lock:
             self.residents[key], self.worked_seconds[key] = resident, 0
             self._queue.add_model(key, resident.size, resident.loaded.in_flight)
+            self._catch_up()
 
     def remove(self, key: str) -> Resident | None:
         """Waits for its batches that are running."""
@@ -101,17 +104,42 @@ class Batcher:
             self._queue.set_in_flight(key, resident.loaded.in_flight)
 
     def serve(self, front: FrontLink) -> None:
-        """Until the front has gone."""
-        for images, abandoned in front.received():
+        """Take in a front's images, until the front has gone.
+
+        While the device could start nothing anyway, small messages are left in the socket and read together when a
+        batch ends. Waking for each would cost more than all else that the worker does for an image.
+        """
+        while not front.has_gone:
+            front.wait()
             with self._lock:
+                self._take_in(front)
+                self._schedule()
+                if front.can_wait and self._queue.is_full:
+                    self._resting.add(front)
+                    self._reading.wait_for(lambda: front not in self._resting)
+
+    def _take_in(self, front: FrontLink) -> None:
+        try:
+            for images, abandoned in front.received():
                 for number, line, payload in images:
                     if not self._queue.put(job := Job(front, number, Line(*line), payload)):
                         _give_back([job], Returned((), "unloaded", ""))
                 if abandoned:
                     self._queue.drop(front, set(abandoned).__contains__)
-                self._schedule()
-        with self._lock:
+        except Exception as error:
+            front.has_gone, front.can_wait = True, False
+            self.notices.put(Broken(f"it could not read from a front ({_described(error)})"))
+        if front.has_gone:
             self._queue.drop(front, lambda _: True)
+
+    def _catch_up(self) -> None:
+        """Read what the resting fronts have sent, start what can be started, and wake the readers that are needed."""
+        for front in self._resting:
+            self._take_in(front)
+        self._schedule()
+        if awake := {front for front in self._resting if not (front.can_wait and self._queue.is_full)}:
+            self._resting -= awake
+            self._reading.notify_all()
 
     def check(self, key: str, batch_seconds: float) -> None:
         """Raises `DeviceLost` if a batch is overdue, or if the device is idle and no longer gets that model right."""
@@ -248,7 +276,7 @@ class Batcher:
         with self._lock:
             self._queue.done(batch)
             del self._begun_at[batch]
-            self._schedule()
+            self._catch_up()
             self._lock.notify_all()
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from tripod.processes.frames import Data
 from tripod.worker.link import FrontLink
 from tripod.worker.messages import Order
 from tripod.worker.queue import Batch, Job
@@ -31,7 +32,7 @@ def decoded(batch: Batch[FrontLink], order: Order, session: Session) -> tuple[li
     readable = [
         (job, jpeg)
         for job in batch.jobs
-        if isinstance(job.payload, bytes) and (jpeg := described(job.payload, order.device_framing))
+        if isinstance(job.payload, Data) and (jpeg := described(bytes(job.payload), order.device_framing))
     ]
     places, images = session.jpeg_decoder.decode([jpeg for _, jpeg in readable])
     return [readable[place][0] for place in places], images

@@ -4,14 +4,14 @@ import os
 import socket
 import threading
 import weakref
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from tripod.processes.frames import pack, read
+from tripod.processes.frames import Unpacker, pack
 from tripod.worker.messages import Payload, Report, Work
 
 _DO_NOT_WAIT = getattr(socket, "MSG_DONTWAIT", 0)
+_READ_BYTES, _SMALL_READ_BYTES = 1 << 20, 64 << 10
 
 
 class FrontLink:
@@ -23,16 +23,37 @@ class FrontLink:
         self._lock = threading.Lock()
         self._writer = ThreadPoolExecutor(1, "writer")
         self._backlog = 0
+        self._unpacker = Unpacker()
+        self.has_gone = False
+        self.can_wait = False
+        """The front's last messages only named places in its arena, so the socket has room for many more."""
         # A batch may still use both after the front has gone.
         weakref.finalize(self, channel.close)
         if arena is not None:
             weakref.finalize(self, os.close, arena)
 
-    def received(self) -> Iterator[Work]:
-        """Until the front has gone."""
-        with self._channel.makefile("rb") as file, suppress(EOFError, OSError):
-            while True:
-                yield read(file)
+    def wait(self) -> None:
+        """Block until the front has sent something, or has gone."""
+        with suppress(OSError):
+            self._channel.recv(1, socket.MSG_PEEK)
+
+    def received(self) -> list[Work]:
+        """The messages that have arrived, without waiting for more. One thread at a time may call this."""
+        try:
+            data = self._channel.recv(_READ_BYTES, _DO_NOT_WAIT)
+        except BlockingIOError:
+            return []
+        except OSError:
+            data = b""
+        messages: list[Work] = [*self._unpacker.feed(data)]
+        self.has_gone = not data
+        self.can_wait = (
+            bool(messages)
+            and len(data) < _SMALL_READ_BYTES
+            and self._arena is not None
+            and all(isinstance(payload, int) for images, _ in messages for _, _, payload in images)
+        )
+        return messages
 
     def copy(self, payload: Payload, into: memoryview) -> None:
         if isinstance(payload, int):

@@ -9,7 +9,7 @@ from tripod.processes import door
 from tripod.worker.autotuning.tuner import Autotuner
 from tripod.worker.batcher import Batcher, Resident
 from tripod.worker.link import FrontLink
-from tripod.worker.messages import Broken, Loaded, Notice, Order, Status
+from tripod.worker.messages import Loaded, Notice, Order, Status
 from tripod.worker.queue import BatchSize
 from tripod_backends import Adapter, Device, Limits, Unavailable
 from tripod_backends.toolkit import adapter_class, move_driver_caches
@@ -87,11 +87,4 @@ class Worker:
     def connect(self, parcel: door.Parcel) -> None:
         channel, files = door.receive(parcel)
         link = FrontLink(channel, files[0] if files else None)
-        threading.Thread(target=self._serve, args=(link,), name="front", daemon=True).start()
-
-    def _serve(self, link: FrontLink) -> None:
-        try:
-            self._batcher.serve(link)
-        except BaseException as error:
-            self._batcher.notices.put(Broken(f"it could not read from a front ({error!r})"))
-            raise
+        threading.Thread(target=self._batcher.serve, args=(link,), name="front", daemon=True).start()

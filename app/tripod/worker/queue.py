@@ -73,6 +73,11 @@ class Queue(Generic[Front]):
     def __len__(self) -> int:
         return sum(len(jobs) for model in self._models.values() for jobs in model.lines.values())
 
+    @property
+    def is_full(self) -> bool:
+        """Whether no model could start another batch before one that is running ends."""
+        return bool(self.running) and all(len(self.running) >= model.in_flight for model in self._models.values())
+
     def add_model(self, key: str, size: BatchSize, in_flight: int) -> None:
         self._models[key] = _Model(size, in_flight)
 

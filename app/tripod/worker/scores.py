@@ -21,16 +21,22 @@ def activated(output: Scores, activation: str) -> Scores:
     return output
 
 
+def top_k(scores: Scores, count: int) -> tuple[list[list[int]], list[list[float]]]:
+    """The indices and values of each image's highest scores. Ties go to the lower index, so that all devices agree."""
+    images, classes = scores.shape
+    if count > _MOST_BY_SCANNING or count >= classes:
+        ranked = np.argsort(-scores, axis=1, kind="stable")[:, :count]
+        return ranked.tolist(), np.take_along_axis(scores, ranked, axis=1).tolist()
+    left, starts = scores.copy(), np.arange(0, images * classes, classes)
+    ranked, flat = np.empty((count, images), np.intp), left.reshape(-1)
+    for indices in ranked:
+        flat[left.argmax(axis=1, out=indices) + starts] = -math.inf
+    return ranked.T.tolist(), scores.take(ranked + starts).T.tolist()
+
+
 def best(scores: Scores, count: int) -> tuple[list[int], list[float]]:
-    """One image's highest scores, and their indices. Ties go to the lower index, so that all devices agree."""
-    if count > _MOST_BY_SCANNING or count >= len(scores):
-        ranked = np.argsort(-scores, kind="stable")[:count]
-        return ranked.tolist(), scores[ranked].tolist()
-    left, indices, values = scores.copy(), [], []
-    for _ in range(count):
-        indices.append(index := int(left.argmax()))
-        values.append(left.item(index))
-        left[index] = -math.inf
+    """`top_k` for the scores of one image."""
+    (indices,), (values,) = top_k(scores[None], count)
     return indices, values
 
 
@@ -38,6 +44,8 @@ def best(scores: Scores, count: int) -> tuple[list[int], list[float]]:
 def outcomes(output: Scores, order: Order, outputs: Sequence[Output]) -> list[Outcome]:
     finite = np.logical_and.reduce(np.isfinite(output), axis=1).tolist()
     scores = activated(output[:, : order.scores], order.activation)[:, order.label_offset :]
+    most = max((wanted for wanted in outputs if isinstance(wanted, int)), default=0)
+    indices, values = top_k(scores, most) if most else ([], [])
     results: list[Outcome] = []
     for row, wanted in enumerate(outputs):
         if not finite[row]:
@@ -51,5 +59,5 @@ def outcomes(output: Scores, order: Order, outputs: Sequence[Output]) -> list[Ou
         elif wanted == "scores":
             results.append(scores[row].tolist())
         else:
-            results.append(best(scores[row], wanted))
+            results.append((indices[row][:wanted], values[row][:wanted]))
     return results

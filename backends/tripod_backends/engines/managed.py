@@ -46,7 +46,7 @@ class ManagedSession(Session):
         return watched_collect
 
     def input_buffer(self, shape: tuple[int, ...], dtype: type[np.uint8 | np.float32]) -> Batch:
-        return (self._inner or super()).input_buffer(shape, dtype)
+        return self._inner.input_buffer(shape, dtype) if self._inner else np.empty(shape, dtype)
 
     @contextmanager
     def _watched(self) -> Iterator[None]:
