@@ -5,7 +5,9 @@ import os
 import socket
 import subprocess
 import sys
+import time
 from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import httpx
@@ -69,10 +71,29 @@ class Contender:
             )
         self._log = Path(log.name)
 
-    def warm(self):
+    def warm(self, tunes=False):
+        """A server that `tunes` starts with no remembered winner, and is kept busy until it has tried every engine."""
         until(self._answers, 300)
+        if tunes:
+            self._load_until_tuned()
         self.load(8, 3)
         self._each("suspend")
+
+    def _load_until_tuned(self):
+        started, wrong, engines = (
+            time.monotonic(),
+            0,
+            ["the OpenCL engine", *["OpenVINO"] * bool(find_spec("openvino"))],
+        )
+        while engines and time.monotonic() < started + 600:
+            wrong += self.load(16, 3)["wrong"]
+            for line in self._log.read_text().splitlines():
+                if engines and engines[0] in line:
+                    print(
+                        f"After {time.monotonic() - started:.0f} s under load, with {wrong:.0f} requests lost: {line}"
+                    )
+                    del engines[0]
+        assert not engines, self._log.read_text()
 
     def _answers(self):
         assert self._process.poll() is None, self._log.read_text()

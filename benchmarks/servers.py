@@ -86,7 +86,7 @@ def entrants(scene, models, source):
     yield ("tripod", DEFAULT_MODEL if scene == "fp32" else model), {}
     if scene == "fp32":
         yield ("tripod", models["int8"]), {"precision": "int8"}
-        yield ("tripod", DEFAULT_MODEL), {"device": "opencl"}
+        yield ("tripod", DEFAULT_MODEL, "--engine=onnxruntime"), {"engine": "onnxruntime"}
         if host.has_bf16():
             yield ("tripod", DEFAULT_MODEL, "--precision=fast"), {"precision": "fast"}
         yield ("fastapi", source), {"threads": cores}
@@ -145,7 +145,7 @@ def measure(scene, models, source, cases, folder, arguments):
             if server in arguments.servers:
                 contenders.append(Contender(server, served, cases, folder, *flags, **setting))
                 stack.callback(contenders[-1].stop)
-                contenders[-1].warm()
+                contenders[-1].warm(tunes=(server, scene, setting) == ("tripod", "fp32", {}))
         own, others = ([each for each in contenders if (each.server == "tripod") == ours] for ours in (True, False))
         ways = engine_alone(models[scene], peers.preprocess(cases[0][0]))
         rates = play(others, ways, HEATS, arguments.seconds)
