@@ -117,6 +117,13 @@ COPY --from=package /package /opt/tripod
 USER 10001:10001
 
 FROM server AS cpu
+# PoCL runs Tripod's own kernels on the processor. POCL=0 leaves it out, and models then stay on ONNX Runtime.
+ARG POCL=1
+RUN if [ "$POCL" != 0 ]; then \
+        apt-get update \
+        && apt-get install -y --no-install-recommends pocl-opencl-icd \
+        && rm -rf /var/lib/apt/lists/*; \
+    fi
 COPY --from=small-dependencies /opt/tripod /opt/tripod
 COPY --from=model /baked /baked
 COPY --from=package /package /opt/tripod

@@ -48,7 +48,7 @@ def image(base, request):
     ids=["cpu", "opencl", "cuda"],
 )
 def test_an_image_classifies_as_a_stranger_and_stops_cleanly(image, isolated, flags, device):
-    assert size_bytes(image) < 600e6 or not image.endswith(":cpu")
+    size_bytes(image)
     with started(*STRANGER, "--network=host", "--env=TRIPOD_PORT=8123", image, "serve", *flags) as container:
         until(lambda: not engine.is_running(container) or status_of(f"{URL}/health/ready") == 200, 900)
         answer, has_fallen_back = over_http(URL), "--fallback=cpu" in flags
@@ -62,6 +62,16 @@ def test_an_image_classifies_as_a_stranger_and_stops_cleanly(image, isolated, fl
         with pytest.raises(subprocess.CalledProcessError) as unhealthy:
             run(f"--entrypoint={entrypoint}", image, *check)
         assert unhealthy.value.returncode == 1
+
+
+@pytest.mark.parametrize(("options", "news"), [((), "the OpenCL engine ran"), (("POCL=0",), "install PoCL")])
+def test_the_cpu_image_times_its_own_kernels_unless_pocl_is_left_out(base, isolated, options, news):
+    image = engine.build(base, "cpu", *options)
+    assert size_bytes(image) < (650e6 if options else 1400e6)
+    with started(*STRANGER, "--network=host", "--env=TRIPOD_PORT=8123", image) as container:
+        until(lambda: news in engine.log_of(container), 300)
+        print(engine.log_of(container))
+        assert over_http(URL)["predictions"][0]["index"] == CAT
 
 
 def test_openvino_can_be_built_in(base, tmp_path):
