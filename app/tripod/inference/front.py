@@ -20,6 +20,7 @@ from tripod.inference.heads import Head, Heads
 from tripod.inference.holds import Holds
 from tripod.inference.link import Job
 from tripod.inference.metrics import Metrics
+from tripod.inference.other_sizes import OtherSizes
 from tripod.inference.question import Question
 from tripod.inference.request import Answer, ImageFile, Pixels, Request, Result, Tensor, Unreadable, Upload
 from tripod.inference.router import Router
@@ -50,6 +51,7 @@ class Front:
         files = [] if seat.arena_file is None else [seat.arena_file]
         self.decoders = pool_for(settings, seat.index, seat.fronts, seat.board, files)
         self.heads = Heads(supervisor)
+        self.other_sizes = OtherSizes(settings.decode_memory)
         self.routes = Routes()
         self._arena = Arena(seat.arena_file, settings.max_queue_bytes // seat.fronts)
         self._router = Router(self.metrics)
@@ -65,6 +67,7 @@ class Front:
     async def stop(self) -> None:
         self._holds.stop()
         await self.decoders.stop()
+        await self.other_sizes.stop()
         await self._router.stop()
 
     @property

@@ -27,9 +27,10 @@ class Unreadable:
 
 @dataclass(frozen=True, slots=True)
 class Tensor:
-    """One image as the model's own input, in float32."""
+    """One image as the model's own input, in float32. It has a `shape` only if that is not the model's usual one."""
 
     data: bytes | memoryview
+    shape: tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True, slots=True)

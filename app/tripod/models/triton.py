@@ -96,6 +96,13 @@ class Signature:
             values["size"] = tuple(side if side > 0 else _USUAL_SIDE for side in size)
         return values
 
+    def takes_any_size(self, facts: Facts, source_format: str) -> bool:
+        """Whether the input is declared with -1 for its height or width, and the model's own file allows that."""
+        dims = self.input.dims[-3:] if self.input else ()
+        is_declared = -1 in (dims[1:] if facts.layout == "nchw" else dims[:2])
+        is_fixed = facts.origins.get("size") == "graph" or bool(facts.own_shape or facts.word_logits)
+        return is_declared and not is_fixed and source_format in ("onnx", "torchscript", "export")
+
     def declared_as(self, own_name: str, source_format: str) -> list[Declared]:
         """The declarations of the output that the imported model calls `own_name`."""
         position = 0 if own_name == TORCH_SCORES else position_in(own_name)
@@ -107,6 +114,11 @@ class Signature:
         """By the model's own names for its outputs, with notes. As in Triton, line N is class N, and no more."""
         sizes = {facts.output_name: facts.outputs} | {name: math.prod(dims) for name, dims, _ in facts.other_outputs}
         found, notes = {}, self._type_notes(facts, source_format)
+        if self.takes_any_size(facts, source_format):
+            notes.append(
+                f"{CONFIG} allows an input of any size. Tensors of {facts.height} x {facts.width} run on the model's "
+                "devices, and others one at a time on the cpu; set `size` to the one that its clients send most"
+            )
         for name, size in sizes.items():
             outputs = self.declared_as(name, source_format)
             if name == facts.output_name and source_format in ("tflite", "keras"):  # Conversion may rename it.

@@ -50,6 +50,13 @@ class Interface:
             "config.pbtxt or the keep_outputs setting",
         )
 
+    def allows(self, shape: Sequence[int]) -> bool:
+        """Whether the input's last three axes, with -1 for any size, take one image or a batch of that shape."""
+        wanted = self.shown_input_shape[-3:]
+        if self.shown_input_shape == self.input_shape or len(shape) not in (3, 4):
+            return False
+        return all(each in (-1, size) for each, size in zip(wanted, shape[-3:], strict=True))
+
     def shape(self, output: Output, images: int, classes: int) -> list[int]:
         """Of an answer. Where the declared shape has no place for several images, they get an axis of their own."""
         is_bare = images == 1 and not self.is_batched
@@ -85,13 +92,13 @@ def interface(model: ServedModel) -> Interface:
         )
     named = [signature.input.name] if signature.input else []
     shape = _shape(signature.input, facts.own_shape or image.shape(1)[1:], is_batched=is_batched)
-    is_fixed = facts.origins.get("size") == "graph"
+    takes_any_size = signature.takes_any_size(facts, prepared.source.format)
     return Interface(
         image=image,
         input_names=(*named, image.name, *("INPUT__0", "input__0") * is_torch),
         input_datatype=served_type(signature.input, image.dtype),
         input_shape=shape,
-        shown_input_shape=shape if is_fixed else _with_variable_sizes(shape, signature.input),
+        shown_input_shape=_with_variable_sizes(shape, signature.input) if takes_any_size else shape,
         outputs=tuple(outputs),
         is_batched=is_batched,
     )

@@ -1,5 +1,6 @@
 """What each call means, whether it came over REST or gRPC."""
 
+import math
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version as installed
@@ -11,9 +12,10 @@ from tripod.api.oip.interface import Interface, interface
 from tripod.api.oip.tensors import Asked
 from tripod.devices.routes import ServedModel, VersionRoute
 from tripod.errors import RequestError
+from tripod.inference.admission import Ticket
 from tripod.inference.front import Front
 from tripod.inference.question import Question
-from tripod.inference.request import Answer, Request
+from tripod.inference.request import Answer, Request, Tensor
 
 _EXTENSIONS = [
     *("binary_tensor_data", "classification", "model_configuration", "model_repository", "parameters", "statistics")
@@ -97,11 +99,23 @@ async def infer(call: Call, name: str, version: str | None, parse: Callable[[Int
         request = Request(
             model=model, images=asked.images, output=head.output, finish=head.finish, pin=pin, answer_bytes=answer_bytes
         )
+        if isinstance(first := asked.images[0], Tensor) and first.shape:
+            return Inferred(model, own, asked, await _at_another_size(front, request, first.shape, ticket))
         results = await front.classify(request, ticket)
     for index, result in enumerate(results):
         if isinstance(result, RequestError):
             raise RequestError(result.code, f"image {index}: {result.detail}")
     return Inferred(model, own, asked, [result for result in results if isinstance(result, Answer)])
+
+
+async def _at_another_size(front: Front, request: Request, shape: tuple[int, ...], ticket: Ticket) -> Sequence[Answer]:
+    ticket.admit(request.answer_bytes + 4 * len(request.images) * math.prod(shape))
+    async with front.deadline():
+        answers = await front.other_sizes.run(request, shape)
+    name, waits_seconds = request.model.name, [each.waited_seconds for each in answers]
+    front.metrics.answered(name, answers[0].device, waits_seconds, fallback=answers[0].fallback)
+    front.metrics.computed(name, request.model.version, answers)
+    return answers
 
 
 async def index(front: Front, *, only_ready: bool) -> list[schemas.OipIndexEntry]:

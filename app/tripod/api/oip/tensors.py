@@ -182,8 +182,10 @@ def _tensors(tensor: Input, raw: Data | None, interface: Interface, max_images: 
     if tensor.datatype not in _NUMBERS or (tensor.datatype == "UINT8") != (image.dtype == "uint8"):
         raise _bad(f"the input is {tensor.datatype[:20]}; send {interface.input_datatype}, or image files as BYTES")
     one, declared = list(image.shape(1)[1:]), [size for size in interface.input_shape if size != -1]
-    if 0 in tensor.shape or not any(each in (tensor.shape, tensor.shape[1:]) for each in (one, declared)):
-        raise _bad(f"the input's shape is {tensor.shape}; send {list(interface.input_shape)} ({image.layout})")
+    is_usual = any(each in (tensor.shape, tensor.shape[1:]) for each in (one, declared))
+    if 0 in tensor.shape or not (is_usual or interface.allows(tensor.shape)):
+        raise _bad(f"the input's shape is {tensor.shape}; send {list(interface.shown_input_shape)} ({image.layout})")
+    one, other_shape = (one, None) if is_usual else (tensor.shape[-3:], tuple(tensor.shape[-3:]))
     count = math.prod(tensor.shape) // math.prod(one)
     check_count(count, max_images)
     try:
@@ -205,5 +207,5 @@ def _tensors(tensor: Input, raw: Data | None, interface: Interface, max_images: 
         raise _bad("UINT8 values must be whole numbers from 0 to 255")
     if raw is not None and tensor.datatype == "FP32":  # As it came, with no copy.
         view, size_bytes = memoryview(raw), rows[0].nbytes
-        return [Tensor(view[start : start + size_bytes]) for start in range(0, len(view), size_bytes)]
-    return [Tensor(row.tobytes()) for row in rows]
+        return [Tensor(view[start : start + size_bytes], other_shape) for start in range(0, len(view), size_bytes)]
+    return [Tensor(row.tobytes(), other_shape) for row in rows]

@@ -1,0 +1,115 @@
+"""Answers tensors whose height or width is not the one that their model was loaded for.
+
+A device's worker holds a model at one size, but `-1` in Triton's config.pbtxt lets each request choose its own. Such
+requests run an image at a time in a process of the front's, on the CPU, and their answers name that device.
+"""
+
+import asyncio
+import math
+import time
+from collections.abc import Sequence
+
+from tripod.devices.routes import ServedModel
+from tripod.errors import RequestError
+from tripod.inference.request import Answer, Request, Tensor
+from tripod.models.any_size import FreeModel
+from tripod.models.triton import position_in
+from tripod.processes.frames import Bug, Bulk
+from tripod.processes.parent import Child, ChildLost
+from tripod_backends import BackendError
+
+_DEVICE = "cpu"
+_IDLE_SECONDS = 300
+_CALL_SECONDS = 300
+
+
+class OtherSizes:
+    """Owns the process for such tensors, which starts with the first of them and ends when none has come for long."""
+
+    def __init__(self, memory_bytes: int) -> None:
+        self._memory_bytes = memory_bytes
+        self._turn = asyncio.Lock()
+        self._child: Child | None = None
+        self._call: asyncio.Task[bytes | RequestError] | None = None
+        self._idle: asyncio.TimerHandle | None = None
+
+    async def run(self, request: Request, shape: tuple[int, ...]) -> Sequence[Answer]:
+        """`shape` is that of one of the request's tensors. Raises `RequestError`."""
+        model, prepared = request.model, request.model.prepared
+        is_fallback, free, answers = self._check(request, shape), _free_model(model), []
+        values = prepared.facts.all_outputs - prepared.facts.feature_count
+        for image in request.images:
+            assert isinstance(image, Tensor)
+            asked_at = time.monotonic()
+            await self._turn.acquire()
+            started_at = time.monotonic()
+            # The turn is given up only once the process is free again, even if this request is cancelled before that.
+            self._call = asyncio.create_task(self._compute(free, image, shape))
+            self._call.add_done_callback(lambda _: self._turn.release())
+            if isinstance(outcome := await asyncio.shield(self._call), RequestError):
+                raise RequestError(outcome.code, f"{outcome.detail}; {_remedy(model)}")
+            if len(outcome) != 4 * (prepared.facts.all_outputs if free.format == "onnx" else values):
+                detail = f"at {list(shape)} the outputs of {model.name} have other sizes, which Tripod cannot send"
+                raise RequestError("bad_request", f"{detail}; {_remedy(model)}")
+            raw = outcome[4 * prepared.label_offset : 4 * values]
+            answers.append(Answer(_DEVICE, is_fallback, raw, started_at - asked_at, time.monotonic() - started_at))
+        return answers
+
+    def _check(self, request: Request, shape: tuple[int, ...]) -> bool:
+        """Refuses what may not run here. Returns whether the CPU is only a fallback for this model."""
+        model, prepared = request.model, request.model.prepared
+        allowed = [each for each in model.placements if each.device.id in (request.pin or {each.device.id})]
+        if not (cpu := [each for each in allowed if each.device.id == _DEVICE]):
+            detail = f"a tensor of {list(shape)} can run only on the cpu, which this model or request does not allow"
+            raise RequestError("bad_request", f"{detail}; allow it, or {_remedy(model)}")
+        growth = math.prod(shape) / math.prod(prepared.model.input.shape(1))
+        if (needed_bytes := int(growth * prepared.facts.activation_bytes_per_image)) > self._memory_bytes:
+            raise RequestError(
+                "too_large",
+                f"a tensor of {list(shape)} would take about {needed_bytes >> 20} MiB to run and the limit is "
+                f"{self._memory_bytes >> 20} MiB; send a smaller one, or raise --decode-memory",
+            )
+        return cpu[0].fallback
+
+    async def _compute(self, model: FreeModel, image: Tensor, shape: tuple[int, ...]) -> bytes | RequestError:
+        if self._idle:
+            self._idle.cancel()
+        try:
+            if not self._child or self._child.lost.done():
+                self._child = await Child.start("tripod.models.any_size:AnySizeRunner")
+            return bytes(
+                await self._child.call("run", model, Bulk(image.data), shape, lane="main", seconds=_CALL_SECONDS)
+            )
+        except BackendError as error:
+            return RequestError("bad_request", f"the model fails on a tensor of {list(shape)} ({error})")
+        except (ChildLost, Bug, OSError) as error:
+            return RequestError("inference_failed", f"running a tensor of {list(shape)} failed ({error})")
+        finally:
+            if self._child:
+                self._idle = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._child.kill, "it was idle")
+
+    async def stop(self) -> None:
+        if self._call:
+            self._call.cancel()
+        if self._child:
+            await self._child.close()
+
+
+def _remedy(model: ServedModel) -> str:
+    return f"send {list(model.prepared.model.input.shape(1)[1:])}, or set `size` in the model's settings"
+
+
+def _free_model(model: ServedModel) -> FreeModel:
+    prepared, facts = model.prepared, model.prepared.facts
+    if prepared.source.format == "onnx":
+        assert prepared.model.onnx_path is not None
+        return FreeModel(format="onnx", path=prepared.model.onnx_path, dtype=facts.dtype, fixed_batch=facts.fixed_batch)
+    return FreeModel(
+        format=prepared.source.format,
+        path=prepared.source.path,
+        dtype=facts.dtype,
+        fixed_batch=facts.torch_fixed_batch,
+        stamp=model.entry.stamp,
+        output=facts.output_name if position_in(facts.output_name) else None,
+        keep_outputs=tuple(prepared.recipe.values.get("keep_outputs") or ()),
+    )

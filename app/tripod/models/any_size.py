@@ -1,0 +1,89 @@
+"""Runs a model on tensors of another height or width than it was imported for. Runs in a child process, on the CPU."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+
+from tripod.models.repository import Stamp, stamp_of
+from tripod_backends import TorchSource, UnsupportedModel
+from tripod_backends.toolkit import host
+
+_Run = Callable[[np.ndarray], list[np.ndarray]]
+_MOST_OPEN_MODELS = 4
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class FreeModel:
+    """A model's file whose input has no fixed size.
+
+    That is the imported graph of an ONNX model, but the source of a torch model, since exporting one fixes its size.
+    `stamp` is the state of the source when it was imported, and `output` and `keep_outputs` are its settings.
+    """
+
+    format: str
+    path: Path
+    dtype: str
+    fixed_batch: int | None
+    stamp: Stamp = ()
+    output: str | None = None
+    keep_outputs: tuple[str, ...] = ()
+
+
+class AnySizeRunner:
+    """The object inside that process."""
+
+    def run(self, model: FreeModel, tensor: bytes, shape: tuple[int, ...]) -> bytes:
+        """All outputs for one image, one after another, in float32. Raises `BackendError`."""
+        image = np.frombuffer(tensor, np.float32).reshape(1, *shape).astype(model.dtype)
+        outputs = _opened(model)(image.repeat(images := model.fixed_batch or 1, axis=0))
+        if any(each.size % images for each in outputs):
+            raise UnsupportedModel("its outputs are not one for each image")
+        return np.concatenate([each.reshape(images, -1)[0] for each in outputs]).astype("<f4").tobytes()
+
+
+@lru_cache(_MOST_OPEN_MODELS)
+def _opened(model: FreeModel) -> _Run:
+    return _open_onnx(model) if model.format == "onnx" else _open_torch(model)
+
+
+def _open_onnx(model: FreeModel) -> _Run:
+    import onnx
+
+    from tripod_backends.toolkit.onnx_files import Provider, create_session, repair, translated
+
+    with translated("opening it", UnsupportedModel):
+        graph = onnx.load(model.path)
+        repair.declare_input(graph, [None] * 4)
+        session = create_session(graph.SerializeToString(), Provider(threads=host.compute_threads()))
+    name = graph.graph.input[0].name
+
+    def run(batch: np.ndarray) -> list[np.ndarray]:
+        with translated("running it", UnsupportedModel):
+            return list(session.run(None, {name: batch}))
+
+    return run
+
+
+def _open_torch(model: FreeModel) -> _Run:
+    import torch
+
+    from tripod.models.importers.torch_outputs import selected, wanted_outputs
+    from tripod_backends.toolkit.torch_files import open_module, translated
+
+    torch.set_num_threads(host.compute_threads())
+    with translated("opening it", UnsupportedModel):
+        own = open_module(TorchSource(format=cast(Any, model.format), path=model.path), torch.device("cpu"))
+    if not any(now[1:] == then[1:] for now in stamp_of([model.path]) for then in model.stamp):
+        raise UnsupportedModel("its file has changed since it was loaded, so it must be loaded again")
+    module = selected(own, wanted_outputs(model.output, model.keep_outputs))
+
+    def run(batch: np.ndarray) -> list[np.ndarray]:
+        with translated("running it", UnsupportedModel), torch.no_grad():
+            outputs = module(torch.from_numpy(batch))
+            return [each.float().numpy() for each in (outputs if isinstance(outputs, tuple) else [outputs])]
+
+    return run
