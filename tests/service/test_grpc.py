@@ -27,6 +27,8 @@ triton = grpc_client()
 
 INPUT = "gpu_0/data_0"
 INFER = "/inference.GRPCInferenceService/ModelInfer"
+STREAM = "/inference.GRPCInferenceService/ModelStreamInfer"
+FILE = {"name": "files", "datatype": "BYTES", "shape": [1], "contents": {"bytes_contents": [flat(1)]}}
 
 
 def grey(value, images=1):
@@ -155,6 +157,32 @@ def test_a_stream_answers_in_order_and_outlives_a_bad_request(pets):
     ]
 
 
+def test_every_answer_of_a_stream_is_marked_as_its_requests_last(pets):
+    requests = [
+        message("inference.InferRequest")(model_name=name, inputs=[FILE], id=name).SerializeToString()
+        for name in ("pets", "other")
+    ]
+    with grpc.insecure_channel(f"127.0.0.1:{pets.grpc_port}") as channel:
+        answers = [
+            *map(triton.service_pb2.ModelStreamInferResponse.FromString, channel.stream_stream(STREAM)(iter(requests)))
+        ]
+    assert [bool(each.error_message) for each in answers] == [False, True]
+    assert [each.infer_response.parameters["triton_final_response"].bool_param for each in answers] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("bad", "status"), [(("other", grey(1)), "NOT_FOUND"), (("pets", grey(np.nan)), "INVALID_ARGUMENT")]
+)
+def test_with_triton_grpc_error_a_failure_ends_the_stream_with_its_status(pets, bad, status):
+    answers = queue.SimpleQueue()
+    with connect(pets) as client:
+        client.start_stream(lambda result, error: answers.put(error or result), headers={"triton_grpc_error": "true"})
+        for request in (("pets", grey(4)), bad):
+            client.async_stream_infer(*request)
+        assert answers.get(timeout=60).as_numpy("scores")[0, 0] == 8
+        assert answers.get(timeout=60).status() == f"StatusCode.{status}"
+
+
 def test_tritons_aio_client(pets):
     from tritonclient.grpc import aio
 
@@ -236,6 +264,18 @@ def test_the_key_and_tls_are_those_of_http_and_health_needs_no_key(probe, tmp_pa
         assert server.process.wait(20) == 0
 
 
+def a_stream_that_is_not_read_ends_with_a_status(server):
+    """An answer repeats its request's id, so a long one fills what the client takes in without being read."""
+    request = message("inference.InferRequest")(model_name="probe", inputs=[FILE], id="x" * (2 << 20))
+    with grpc.insecure_channel(f"127.0.0.1:{server.grpc_port}", [("grpc.http2.bdp_probe", 0)]) as channel:
+        answers = channel.stream_stream(STREAM)(iter([request.SerializeToString()] * 2), timeout=60)
+        until(lambda: "read no answer from this stream" in server.log)
+        with pytest.raises(grpc.RpcError) as caught:
+            list(answers)
+    assert (caught.value.code().name, "read no answer" in caught.value.details()) == ("DEADLINE_EXCEEDED", True)
+    until(lambda: server.metric("tripod_admitted_requests") == 0)
+
+
 def test_deadlines_the_queue_and_the_drain_are_those_of_http(probe, faulty, tmp_path):
     flags = "--device", "faulty", "--grpc-port", 0, "--max-queue", 2, "--max-batch", 1, "--request-timeout", 2
     with serving(probe, *flags, env=faulty) as server, connect(server) as client, ThreadPoolExecutor(3) as pool:
@@ -250,6 +290,8 @@ def test_deadlines_the_queue_and_the_drain_are_those_of_http(probe, faulty, tmp_
         for each in late:
             with refused("DEADLINE_EXCEEDED", "--request-timeout"):
                 each.result()
+
+        a_stream_that_is_not_read_ends_with_a_status(server)
 
         answers = queue.SimpleQueue()
         client.start_stream(lambda result, error: answers.put(error or result))

@@ -87,9 +87,7 @@ class Handlers:
         except grpc.aio.BaseError:  # Its client has gone.
             raise asyncio.CancelledError from None
         except Exception as error:
-            refusal = _noted(call, error)
-            context.set_code(_CODES.get(refusal.code, grpc.StatusCode.INVALID_ARGUMENT))
-            context.set_details(refusal.detail[:_DETAIL_CHARACTERS])
+            _set_status(context, _noted(call, error))
             return None
         call.status = 200
         return answer
@@ -136,6 +134,8 @@ class Handlers:
         answering: deque[asyncio.Task[None]] = deque()
         stopping, reading = asyncio.create_task(self._stopping.wait()), asyncio.create_task(context.read())
         try:
+            # gRPC would send these with the first answer. If that one timed out, it could then send no status.
+            await context.send_initial_metadata(())
             while not stopping.done():
                 await asyncio.wait(
                     [reading, stopping, *([answering[0]] if answering else [])], return_when=asyncio.FIRST_COMPLETED
@@ -154,7 +154,9 @@ class Handlers:
             if stopping.done():
                 context.set_code(grpc.StatusCode.UNAVAILABLE)
                 context.set_details("the server is stopping; send what is unanswered on a new stream")
-        except (TimeoutError, grpc.aio.BaseError):
+        except RequestError as refusal:
+            _set_status(context, refusal)
+        except grpc.aio.BaseError:  # Its client has gone.
             raise asyncio.CancelledError from None
         finally:
             for task in (stopping, reading, *answering):
@@ -163,22 +165,39 @@ class Handlers:
     async def _answer_one(
         self, context: Any, headers: dict[bytes, bytes], data: bytes, before: asyncio.Task[None] | None
     ) -> None:
-        call, answer = self._begin(_STREAM, headers), message("inference.StreamResponse")()
+        """Answers one request of a stream after the one `before` it. Raises `RequestError` to end the stream."""
+        call, answer, refusal = self._begin(_STREAM, headers), message("inference.StreamResponse")(), None
         try:
             request, last = grpc_calls.infer_request(data)
             answer.infer_response.id = request.id
             answer.infer_response.CopyFrom(await grpc_calls.infer(call, request, last, len(data)))
         except Exception as error:
-            answer.error_message = _noted(call, error).detail
+            answer.error_message = (refusal := _noted(call, error)).detail
+        # Triton's clients read until this is set, since its models may give several answers to one request.
+        answer.infer_response.parameters["triton_final_response"].bool_param = True
         if before:
             await before
-        async with asyncio.timeout(self._settings.request_timeout):
-            await context.write(answer.SerializeToString())
+        if refusal and headers.get(b"triton_grpc_error", b"").lower() == b"true":
+            raise RequestError(refusal.code, refusal.detail)
+        try:
+            async with asyncio.timeout(seconds := self._settings.request_timeout):
+                await context.write(answer.SerializeToString())
+        except TimeoutError:
+            detail = (
+                f"the client read no answer from this stream for {seconds:g} s; send what is unanswered on a new "
+                "stream and read answers as they come, or raise --request-timeout"
+            )
+            raise _noted(call, RequestError("deadline_exceeded", detail)) from None
         call.status = call.status if call.error else 200
 
 
 def _headers(context: Any) -> dict[bytes, bytes]:
     return {key.encode(): value.encode() for key, value in context.invocation_metadata() if isinstance(value, str)}
+
+
+def _set_status(context: Any, refusal: RequestError) -> None:
+    context.set_code(_CODES.get(refusal.code, grpc.StatusCode.INVALID_ARGUMENT))
+    context.set_details(refusal.detail[:_DETAIL_CHARACTERS])
 
 
 def _noted(call: Call, error: Exception) -> RequestError:
