@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from tripod.errors import RequestError, UserError
 from tripod.images.geometry import Framing
 from tripod.images.limits import DecodeLimits, NeedsMemory
-from tripod.images.regions import Region, split
+from tripod.images.regions import Region, first_turn, split
 from tripod.processes.arena import Slot
 from tripod.processes.board import Board, Column
 from tripod.processes.frames import Bug, Bulk
@@ -33,6 +33,8 @@ _MOST_GROUPED_BYTES = 512 << 10
 # The longest that an image which hangs a decoder can hold up the rest of its group.
 _GROUP_SECONDS = 2
 _ASK_AGAIN_SECONDS = 0.005
+# An event loop's clock is coarse, so its timers may fire this much early.
+_TIMER_SLACK_SECONDS = 0.02
 
 _T = TypeVar("_T")
 _Image = tuple[Bulk, Framing, Slot | None]
@@ -205,36 +207,58 @@ class DecoderPool:
         self._retrying.append(future)
         return await self._receive(future)
 
-    async def _call(self, child: Child, method: str, *arguments: object, large: bool = False) -> Any:
-        seconds, reason = self._seconds * (_LARGE_IMAGE_TIME_FACTOR if large else 1), None
+    async def _call(self, child: Child, method: str, *arguments: object, left: asyncio.Event | None = None) -> Any:
+        """Tries again on a new decoder if this one is lost. Returns a `RequestError` if that does not help.
+
+        A call for a large image has more time, and outlives its client. It has `left`, which is set if the client goes.
+        """
+        seconds, reason, is_late = self._seconds * (_LARGE_IMAGE_TIME_FACTOR if left else 1), None, False
         for _ in range(2):
+            if reason and left and left.is_set():
+                break
             child = await self._take_new() if reason else child
             if not child.lost.done():
                 self._lent[child] = arguments
+            started = time.monotonic()
             try:
                 return await child.send(method, *arguments, seconds=seconds, then=self._give)
             except ChildLost as error:
-                reason = error
-        raise RequestError("damaged_image", f"this image stopped a decoder twice ({reason}); convert it to JPEG or PNG")
+                reason, is_late = error, time.monotonic() - started > seconds - _TIMER_SLACK_SECONDS
+        if left and is_late:
+            remedy = "send a smaller image or smaller regions, or raise --batch-timeout"
+            return RequestError("deadline_exceeded", f"decoding this image took over {seconds:g} s; {remedy}")
+        return RequestError(
+            "damaged_image", f"this image stopped a decoder twice ({reason}); convert it to JPEG or PNG"
+        )
 
     async def decode(self, data: bytes, framing: Framing, slot: Slot | None = None) -> memoryview:
         """The pixels, or nothing if they were written to the `slot`."""
         image = Bulk(data), framing, slot
-        result = await self._turn(image if len(data) <= _MOST_GROUPED_BYTES and not framing.regions else None)
+        result = await self._turn(image if len(data) <= _MOST_GROUPED_BYTES else None)
         if isinstance(result, Child):
-            (result,) = await self._call(result, "decode", [image], self._limits, _OWN_BYTES)
+            result = _only(await self._call(result, "decode", [image], self._limits, _OWN_BYTES))
         if isinstance(result, NeedsMemory):
             result = await self._decode_large(image, result.size_bytes)
-        if isinstance(result, RequestError):
-            raise RequestError(result.code, result.detail)  # Raising `result` would tie it and this frame in a cycle.
-        assert isinstance(result, memoryview)
-        return result
+        return _pixels(result)
 
     async def regions(
         self, data: bytes, framing: Framing, regions: tuple[Region, ...]
     ) -> list[memoryview | RequestError]:
-        """The pixels of each, from one decoding."""
-        return split(await self.decode(data, replace(framing, regions=regions)), regions, framing.size_bytes)
+        """The pixels of each region.
+
+        They share one decoding, unless they are much work. They then take several turns at the decoders, so that other
+        images are decoded in between, and so that the work ends soon after its client has left.
+        """
+        found: dict[Region, memoryview | RequestError] = {}
+        while waiting := tuple(region for region in dict.fromkeys(regions) if region not in found):
+            turn = first_turn(waiting, _OWN_BYTES)
+            image: _Image = Bulk(data), replace(framing, regions=turn), None
+            result = _only(await self._call(await self._take(), "decode", [image], self._limits, _OWN_BYTES))
+            if isinstance(result, NeedsMemory):
+                turn = first_turn(turn, result.size_bytes)
+                result = await self._decode_large((Bulk(data), replace(framing, regions=turn), None), result.size_bytes)
+            found |= zip(turn, split(_pixels(result), turn, framing.size_bytes), strict=True)
+        return [found[region] for region in regions]
 
     async def part(self, data: bytes, framing: Framing, region: Region | None) -> memoryview:
         """The pixels of one region, or of the whole."""
@@ -244,26 +268,42 @@ class DecoderPool:
         return pixels
 
     async def _decode_large(self, image: _Image, size_bytes: int) -> _Outcome:
-        """Once begun it runs to its end, and keeps its memory, even if its client leaves: a new decoder costs more."""
+        """A call that has begun ends and keeps its memory even if its client leaves, since a new decoder costs more."""
+        left = asyncio.Event()
         with ExitStack() as taken:
             await self._large.acquire()
             taken.callback(self._large.release)
             await self._allowance.take(size_bytes)
             taken.callback(self._allowance.give_back, size_bytes)
             child = await self._take()
-            call = asyncio.create_task(self._call(child, "decode", [image], self._limits, size_bytes, large=True))
+            call = asyncio.create_task(self._call(child, "decode", [image], self._limits, size_bytes, left=left))
             held = taken.pop_all()
         self._large_calls.add(call)
         call.add_done_callback(self._large_calls.discard)
         call.add_done_callback(lambda _: held.close())
-        outcomes: list[_Outcome] = await asyncio.shield(call)
-        return outcomes[0]
+        try:
+            return _only(await asyncio.shield(call))
+        finally:
+            left.set()
 
     async def to_png(self, pixels: memoryview, framing: Framing, heat: list[list[float]] | None = None) -> bytes:
-        return bytes(await self._call(await self._take(), "to_png", Bulk(pixels), framing, heat))
+        png = await self._call(await self._take(), "to_png", Bulk(pixels), framing, heat)
+        return bytes(_pixels(png))
 
     async def stop(self) -> None:
         tasks = [*self._keepers, *self._large_calls]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def _only(answer: list[_Outcome] | RequestError) -> _Outcome:
+    """The outcome of a call that held one image."""
+    return answer if isinstance(answer, RequestError) else answer[0]
+
+
+def _pixels(outcome: _Outcome) -> memoryview:
+    if isinstance(outcome, RequestError):
+        raise RequestError(outcome.code, outcome.detail)  # Raising `outcome` would tie it and this frame in a cycle.
+    assert not isinstance(outcome, NeedsMemory)
+    return outcome

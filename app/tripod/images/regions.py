@@ -1,5 +1,6 @@
 """Parts of an image that are each classified as if they were files of their own."""
 
+import itertools
 import math
 import re
 import struct
@@ -11,6 +12,12 @@ IMAGE_SIZE = struct.Struct("<II")
 """The upright image's width and height, which follow the regions' pixels."""
 
 _FARTHEST = 1_000_000_000
+# A decoder cuts out and resizes about this many pixels in a second or two.
+_TURN_PIXELS = 200_000_000
+# Each turn decodes the image again, which costs about as much as this many regions of its full size.
+_LEAST_IMAGES_IN_TURN = 4
+# What a decoder usually holds for each pixel, by which the size of an image is judged from its memory.
+_BYTES_PER_PIXEL = 12
 
 
 class Region(NamedTuple):
@@ -43,6 +50,14 @@ class Region(NamedTuple):
 
     def __str__(self) -> str:
         return ",".join(map(str, self))
+
+
+def first_turn(regions: tuple[Region, ...], held_bytes: int) -> tuple[Region, ...]:
+    """The leading regions that a decoder may do in one turn, for an image that takes `held_bytes` to decode."""
+    pixels = held_bytes // _BYTES_PER_PIXEL
+    most_pixels = max(_TURN_PIXELS, _LEAST_IMAGES_IN_TURN * pixels)
+    totals = itertools.accumulate(min(region.width * region.height, pixels) for region in regions)
+    return regions[: sum(total <= most_pixels for total in totals)]
 
 
 def split(data: memoryview, regions: tuple[Region, ...], size_bytes: int) -> list[memoryview | RequestError]:
