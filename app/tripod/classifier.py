@@ -8,7 +8,7 @@ from collections.abc import Coroutine, Iterable
 from concurrent.futures import CancelledError, Future
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from PIL.Image import Image as Picture
@@ -34,13 +34,32 @@ Regions = str | Iterable[float] | Iterable[str | Iterable[float]]
 _CLOSED = "this Classifier is closed; make a new one"
 
 
-def _source(image: Image) -> bytes | Path | Unreadable:
-    if not isinstance(image, Picture | np.ndarray):
-        return image if isinstance(image, bytes) else Path(image)
+def _listed(images: Any) -> list[Any]:
+    """Tells one image from several. An array of numbers holds pixels, and any other array or Series holds images."""
+    if isinstance(images, str | bytes | bytearray | memoryview | os.PathLike | Picture) or hasattr(images, "read"):
+        return [images]
+    if not hasattr(images, "__array__"):
+        return list(images) if isinstance(images, Iterable) else [images]
+    array = np.asarray(images)
+    if array.dtype.kind not in "OUST" and array.shape != (0,):
+        return [array] if array.ndim < 4 else list(array)
+    if array.ndim > 1 and array.size != len(array):
+        raise UserError(f"the images are a table of {list(array.shape)}; give only the column that holds them")
+    return list(array.ravel())
+
+
+def _source(image: Any) -> bytes | Path | Unreadable:
+    if isinstance(image, str | os.PathLike):
+        return Path(image)
+    if isinstance(image, bytes | bytearray | memoryview):
+        return bytes(image)
     try:
-        return as_file(image)
+        if isinstance(image, Picture) or hasattr(image, "__array__"):
+            return as_file(image if isinstance(image, Picture) else np.asarray(image))
     except RequestError as error:
         return Unreadable(error)
+    detail = f"{image!r:.60} is no image; give a path, the bytes of a file, one of Pillow's images, or uint8 pixels"
+    return Unreadable(RequestError("not_an_image", detail))
 
 
 class Classifier:
@@ -87,8 +106,7 @@ class Classifier:
     ) -> list[dict[str, Any]]:
         front = self._service.front
         question = replace(question, regions=regions_from(region, front.settings.max_images))
-        is_one = isinstance(images, str | bytes | os.PathLike | Picture) or getattr(images, "ndim", 4) < 4
-        sources = [*map(_source, cast(Iterable[Image], [images] if is_one else images))]
+        sources = [*map(_source, _listed(images))]
 
         async def work() -> list[dict[str, Any]]:
             model = front.pinned()

@@ -12,7 +12,7 @@ from PIL import ExifTags, Image
 from tests.support import graphs
 from tests.support.pictures import COLOURS, encoded, flat, means, photo, picture
 from tests.support.processes import serving
-from tripod import Classifier, RequestError
+from tripod import Classifier, RequestError, UserError
 
 NETWORK = 'range = [0, 1]\nresize = "squash"\n'
 
@@ -120,7 +120,13 @@ def test_a_models_own_min_score_is_the_default(tmp_path):
         ({"region": [0, 0, 1e400, 1]}, "four numbers"),
         ({"region": [0.1, 0.1, 0.5, 0.5]}, "not as fractions"),
         ({"region": [96, 0, 5, 5]}, "which is 96 x 64"),
-        ({"region": [[0, 0, 5, 5]] * 257}, "--max-images"),
+        ({"region": [[0, 0, 5, 5]] * 257}, "257 regions"),
+        ({"region": [[0, 0, 5, 5]] * 5000}, "may hold 256 regions"),
+        ({"region": ["0,0,5,5"] * 5000}, "5000 regions"),
+        ({"classes": [str(n) for n in range(20_000)]}, "may hold 1000 classes"),
+        ({"classes": ['a, "b": [c,' * 10] * 1000}, "has no class"),
+        ({"images": [""] * 20_000}, "may hold 256 images"),
+        ({"notes": {"images": [0] * 20_000}}, "too many values under 'notes'"),
     ],
 )
 def test_a_bad_parameter_names_its_cause(server, asked, cause):
@@ -169,6 +175,35 @@ def test_python_takes_pillows_images_and_numpys_frames(probe):
         np.testing.assert_allclose(result["scores"], means(), atol=8)
     assert "give uint8 pixels" in results[4]["error"]["detail"]
     assert part["region"] == [0, 0, 48, 32] and part["scores"] == means([COLOURS[0]] * 4).tolist()
+
+
+@pytest.mark.parametrize(
+    ("field", "cause"), [("classes", "1000 classes"), ("region", "256 regions"), ("a", "256 images")]
+)
+def test_a_form_with_too_many_fields_is_told_which(server, field, cause):
+    response = server.post("/v1/classify", files={"image": encoded()}, data={field: ["1"] * 3000})
+    assert (response.status_code, cause in response.json()["detail"]) == (413, True)
+
+
+@pytest.mark.needs("pandas")
+def test_python_takes_arrays_and_series_of_images(probe, tmp_path):
+    import pandas as pd
+
+    paths = [tmp_path / f"{grey}.png" for grey in (1, 2, 3)]
+    for path in paths:
+        path.write_bytes(flat(int(path.stem)))
+    table = pd.DataFrame({"path": [*map(str, paths)], "bytes": [*map(flat, (1, 2, 3))]}, index=[9, 5, 7])
+    frames = pd.Series([np.full((8, 8, 3), grey, np.uint8) for grey in (1, 2, 3)])
+    arrays = np.array(paths), table["path"].to_numpy(str), table["path"].astype("string"), table[["path"]]
+    with Classifier(probe, device="cpu") as model:
+        for images in (table["path"], table["bytes"], pd.Index(table["path"]), frames, *arrays):
+            assert [round(each["scores"][0]) for each in model.classify(images, top_k=0)] == [1, 2, 3]
+        assert len(model.classify(bytearray(flat(1)), classes=np.array([0, 1]))[0]["predictions"]) == 2
+        assert model.classify(table["path"][:0]) == model.classify(np.array([])) == []
+        found, missing = model.classify(pd.Series([paths[0], np.nan]))
+        assert (found["name"], missing["error"]["code"]) == (str(paths[0]), "not_an_image")
+        with pytest.raises(UserError, match="only the column"):
+            model.classify(table)
 
 
 def test_the_heat_is_where_the_class_is_read(server):

@@ -3,6 +3,7 @@
 import binascii
 import codecs
 import re
+from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -25,6 +26,8 @@ _JSON_SHAPE = 'send {"images": ["<base64>", ...]}'
 _TEXT_FIELDS = ("class", "classes", "region", "min_score", "version")
 # Text fields beside the files.
 _SPARE_PARTS = 64
+# A JSON string, with the colon that would make it a key; or a comma or bracket outside any string.
+_JSON_TOKEN = re.compile(rb"""("(?:[^"\\]++|\\.)*+"?)(\s*+:)?|[,\[\]{}]""", re.DOTALL)
 
 
 class Body(NamedTuple):
@@ -57,10 +60,7 @@ def find_images(body: bytes, content_type: str, max_images: int, fields: Collect
 
 def check_count(images: int, max_images: int) -> None:
     if images > max_images:
-        raise RequestError(
-            "too_large",
-            f"a request may hold {max_images} images and this one holds more; split it, or raise --max-images",
-        )
+        raise _too_many("images", max_images)
 
 
 def from_base64(text: bytes) -> Upload:
@@ -83,9 +83,10 @@ def _image_in_text(text: bytes) -> bytes | None:
 
 
 def _json(body: bytes, max_images: int) -> tuple[list[Upload], dict[str, Any]]:
-    # Parsed JSON can take many times the memory of its text, so what cannot be a list of images is not parsed.
-    if body.count(b",") > 6 * max_images + 8 * MOST_CLASSES:
-        check_count(max_images + 1, max_images)
+    # Parsed JSON can take many times the memory of its text, so a body with too many values is not parsed.
+    most_values = 6 * max_images + 8 * MOST_CLASSES
+    if body.count(b",") > most_values and (key := _overfull_key(body, most_values)) is not None:
+        raise _too_many(key, max_images)
     try:
         value = orjson.loads(body)
     except orjson.JSONDecodeError as error:
@@ -97,6 +98,35 @@ def _json(body: bytes, max_images: int) -> tuple[list[Upload], dict[str, Any]]:
     check_count(len(images), max_images)
     del value["images"]
     return [from_base64(image.encode()) for image in images], value
+
+
+def _overfull_key(body: bytes, most_values: int) -> str | None:
+    """The top-level key with the most values, if the JSON holds over `most_values`. It is read no further than that."""
+    values: Counter[bytes] = Counter()
+    key, depth, commas = b"", 0, 0
+    for tokens, found in enumerate(_JSON_TOKEN.finditer(body)):
+        if found[1] is None:
+            depth += (found[0] in b"[{") - (found[0] in b"]}")
+            commas += found[0] == b","
+        elif found[2] and depth == 1:
+            key = found[1][1:-1][:40]
+        values[key] += 1
+        if commas > most_values or tokens > 4 * most_values:
+            return values.most_common(1)[0][0].decode(errors="replace")
+    return None
+
+
+def _too_many(key: str, max_images: int) -> RequestError:
+    """The refusal of a body that is too full to be parsed. `key` is the key or the field that fills it."""
+    if key == "classes":
+        detail = f"a request may hold {MOST_CLASSES} classes and this one holds more; give fewer"
+    elif key in ("images", "region"):
+        what = "regions" if key == "region" else key
+        detail = f"a request may hold {max_images} {what} and this one holds more; split it, or raise --max-images"
+    else:
+        where = f" under {key!r}" if key else ""
+        detail = f"the body holds too many values{where}; send only images and this route's parameters"
+    return RequestError("too_large", detail)
 
 
 def _refuse_parameters(names: Collection[str]) -> None:
@@ -146,7 +176,9 @@ def _parts(body: bytes, boundary: bytes, max_images: int) -> list[_Part]:
     ended = False
 
     def begin() -> None:
-        check_count((len(parts) - _SPARE_PARTS - MOST_CLASSES) // 2, max_images)
+        if len(parts) > 2 * max_images + MOST_CLASSES + _SPARE_PARTS + 1:
+            keys = (part.field if part.file_name is None and part.field in _TEXT_FIELDS else "images" for part in parts)
+            raise _too_many(Counter(keys).most_common(1)[0][0], max_images)
         parts.append(_Part("", None, []))
 
     def add_to_header(index: int) -> Any:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 
 from tripod.errors import RequestError
 from tripod.images.regions import Region
@@ -29,7 +30,7 @@ def classes_from(given: object) -> tuple[str, ...]:
     values = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
     if given is None:
         return ()
-    if not values or not all(isinstance(each, str | int) and str(each).strip(", ") for each in values):
+    if not values or not all(isinstance(each, str | Integral) and str(each).strip(", ") for each in values):
         raise RequestError("bad_request", "a class is empty or is not text; give words, or leave classes out")
     return tuple(map(str, values))
 
@@ -65,7 +66,9 @@ def regions_from(given: object, most: int) -> tuple[Region, ...]:
         values = [values if len(values) > 1 else values[0]]
     if not values:
         raise RequestError("bad_request", "region is an empty list; give X,Y,W,H, or leave it out for the whole image")
-    check_parts(len(values), most)
+    if len(values) > most:
+        remedy = "split it, or raise --max-images"
+        raise RequestError("too_large", f"there are {len(values)} regions, and a request may hold {most}; {remedy}")
     return tuple(map(Region.parse, values))
 
 
