@@ -27,8 +27,18 @@ spec:
       readinessProbe:
         httpGet: {path: /v2/health/ready, port: 8080}
         periodSeconds: 2
+      # Knative sends an HTTP liveness probe to the service's port, whichever port the probe names. That fails for
+      # ever if the service's port is gRPC's, so a command asks instead.
       livenessProbe:
-        httpGet: {path: /v2/health/live, port: 8080}
+        exec:
+          command:
+            - python
+            - -c
+            - |
+              from http.client import HTTPConnection
+              connection = HTTPConnection("127.0.0.1", 8080, timeout=4)
+              connection.request("GET", "/v2/health/live")
+              raise SystemExit(connection.getresponse().status != 200)
         initialDelaySeconds: 10
         timeoutSeconds: 5
       resources:

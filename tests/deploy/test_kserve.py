@@ -31,7 +31,7 @@ def pod_of_the_service(mount):
 
 def wait_until_ready(container, pod):
     until(lambda: not engine.is_running(container) or passes(pod["containers"][0], "readinessProbe"), 300)
-    assert passes(pod["containers"][0], "livenessProbe")
+    engine.podman("exec", container, *pod["containers"][0]["livenessProbe"]["exec"]["command"])
 
 
 def test_its_pod_is_admitted_and_answers_both_protocols(cpu_image, cluster, tmp_path):

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
@@ -95,6 +96,23 @@ def test_kserves_runtime_takes_the_example_service_and_has_this_releases_image()
     assert model["protocolVersion"] in runtime["spec"]["protocolVersions"]
     assert any(model["modelFormat"].items() <= each.items() for each in runtime["spec"]["supportedModelFormats"])
     assert container["image"] == f"tripod:{CHART['appVersion']}-cuda"
+
+
+@pytest.mark.parametrize("status", [200, 503])
+def test_kserves_liveness_probe_is_a_command_since_knative_would_move_an_http_one_to_grpcs_port(status):
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response_only(status if self.path == "/v2/health/live" else 404)
+            self.end_headers()
+
+    (container,) = yaml.safe_load((DEPLOY / "kserve/runtime.yaml").read_text())["spec"]["containers"]
+    program, flag, code = container["livenessProbe"]["exec"]["command"]
+    assert (program, "--port=8080" in container["args"], code.count("8080")) == ("python", True, 1)
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.timeout = 60
+        with subprocess.Popen([sys.executable, flag, code.replace("8080", str(server.server_port))]) as probe:
+            server.handle_request()
+    assert probe.returncode == (status != 200)
 
 
 def test_every_flag_variable_route_and_metric_exists():
