@@ -1,5 +1,7 @@
 """`tripod teach` from examples, `tripod embed`, and what `tripod eval` suggests."""
 
+import tomllib
+
 import numpy as np
 import onnx
 import pytest
@@ -58,6 +60,35 @@ def test_a_taught_model_names_its_classes_and_refuses_others(folder):
 def test_teaching_that_cannot_work_says_why(folder, arguments, cause):
     done = tripod("teach", "net.onnx", *arguments.split(), cwd=folder)
     assert done.returncode == 1 and cause in done.stderr and not (folder / "new.onnx").exists()
+
+
+def test_teaching_again_replaces_only_what_was_taught(folder):
+    asked, model, settings = (
+        ("teach", "net.onnx", "examples", "--device", "cpu", "-o"),
+        folder / "new.onnx",
+        folder / "new.toml",
+    )
+    mine = graphs.save(folder, "mine").read_bytes()
+    done = tripod(*asked, "mine.onnx", cwd=folder)
+    assert done.returncode == 1 and "did not write it" in done.stderr and (folder / "mine.onnx").read_bytes() == mine
+    assert tripod(*asked, model, cwd=folder).returncode == 0
+    released = onnx.load(model)
+    del released.metadata_props[:]  # The releases recorded nothing in the model.
+    onnx.save(released, model)
+    settings.write_text(
+        "# From the north field\n" + settings.read_text().replace("min_score = 0.5", "min_score = 0.25")
+    )
+    (folder / "examples/pink").rename(folder / "examples/rose")
+    assert tripod(*asked, model, cwd=folder).returncode == 0
+    found = tomllib.loads(settings.read_text())
+    assert (found["labels"], found["min_score"]) == (["=green ü", "red", "rose"], 0.25)
+    assert "# From the north field" in settings.read_text()
+
+
+def test_embed_replaces_no_other_file(folder):
+    np.savez(folder / "mine.npz", weights=[1])
+    done = tripod("embed", "examples/red", "--model", "net.onnx", "-o", "mine.npz", cwd=folder)
+    assert "did not write it" in done.stderr and np.load(folder / "mine.npz")["weights"] == [1]
 
 
 def test_held_out_evidence_is_that_of_a_head_without_the_example():

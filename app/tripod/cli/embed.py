@@ -2,6 +2,8 @@
 
 import json
 import sys
+import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -40,6 +42,7 @@ def embed(
     settings = settings_from(flags, model=[model] if model else None)
     if output:
         check_writable(output, ".npz")
+        _check_replaceable(output)
     names, regions = named_images(images, from_list), regions_from(region or None, settings.max_images)
 
     async def work() -> list[Vector]:
@@ -63,3 +66,13 @@ def embed(
     if failures := len(names) * (len(regions) or 1) - len(vectors):
         print(f"{failures} of {failures + len(vectors)} images failed", file=sys.stderr)
         raise typer.Exit(1)
+
+
+def _check_replaceable(output: Path) -> None:
+    """Raises `UserError` if the file holds anything but the arrays that this command writes."""
+    if not output.exists() or not output.stat().st_size:
+        return
+    with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(output) as archive:
+        if {Path(name).stem for name in archive.namelist()} - {"regions"} == {"names", "embeddings", "devices"}:
+            return
+    raise UserError(f"{output} exists, and tripod embed did not write it; move it away, or give -o another name")

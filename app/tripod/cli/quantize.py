@@ -10,7 +10,7 @@ import typer
 
 from tripod import loop
 from tripod.cli.options import MODEL_FLAGS, JsonFlag, ModelArgument, settings_from, with_settings
-from tripod.cli.output import check_writable, print_json, print_table
+from tripod.cli.output import check_writable, print_json, print_table, replacing
 from tripod.config import Settings
 from tripod.devices.catalogue import only_entry
 from tripod.devices.inventory import discover
@@ -72,7 +72,7 @@ def quantize(
 
 
 async def _quantise(settings: Settings, folder: Path, output: Path, portable: bool) -> dict[str, Any]:
-    from tripod.models.settings_file import write_settings
+    from tripod.models.generated import check_replaceable, write_record_and_settings
 
     entry = only_entry(settings)
     prepared = await replace(entry, overrides=(*entry.overrides, {"embedding": False})).prepare()
@@ -83,21 +83,23 @@ async def _quantise(settings: Settings, folder: Path, output: Path, portable: bo
     own_settings = prepared.source.settings_path
     if output.resolve() == prepared.source.path.resolve() or output.with_suffix(".toml") == own_settings:
         raise UserError(f"-o {output.name} would overwrite the model or its settings; choose another name")
+    check_replaceable(output, "quantize")
     pixels = await _decoded(settings, prepared, folder)
     split = min(len(pixels) // 3, _MOST_TO_CALIBRATE)
     log.info("Calibrating on %d images", split)
-    try:
-        portable = await call_once(
-            "tripod.quantising.quantiser:Quantiser", "run", prepared.model, pixels[:split], output, portable
-        )
-    except ChildLost as error:
-        raise UserError(f"quantising failed ({error}); free some memory and try again") from error
     values = prepared.recipe.preprocessing()
     values |= {
         key: v for key, v in prepared.recipe.values.items() if key in ("activation", "label_offset", "min_score")
     }
     labels = {"labels": prepared.labels} if "labels" in prepared.recipe.values else {}
-    write_settings(output.with_suffix(".toml"), values | labels, keep=False)
+    with replacing(output) as path, replacing(output.with_suffix(".toml")) as settings_path:
+        try:
+            portable = await call_once(
+                "tripod.quantising.quantiser:Quantiser", "run", prepared.model, pixels[:split], path, portable
+            )
+        except ChildLost as error:
+            raise UserError(f"quantising failed ({error}); free some memory and try again") from error
+        write_record_and_settings(output, "quantize", values | labels, new_model=path, new_settings=settings_path)
     agreement, speedup = await _compare(prepared, await prepare(output.stem, str(output)), pixels[split:])
     return {
         "calibrated": split,

@@ -58,7 +58,7 @@ def teach(
 
 
 async def _teach(settings: Settings, folder: Path | None, words: list[str], output: Path) -> dict[str, Any]:
-    from tripod.models.settings_file import write_settings
+    from tripod.models.generated import check_replaceable, write_record_and_settings
 
     examples, entry = folder and lessons.examples_in(folder), only_entry(settings)
     entry = replace(entry, overrides=(*entry.overrides, {WITH_TOKENS: bool(examples)}))
@@ -68,6 +68,7 @@ async def _teach(settings: Settings, folder: Path | None, words: list[str], outp
     own = [path.resolve() for path in (backbone.source.path, backbone.source.settings_path) if path]
     if output.resolve() in own or beside.resolve() in own:
         raise UserError(f"-o {output.name} would overwrite the backbone or its settings; choose another name")
+    check_replaceable(output, "teach")
     if examples:
         async with Service(settings, [entry]) as front:
             lesson = await lessons.from_examples(front, examples)
@@ -82,7 +83,8 @@ async def _teach(settings: Settings, folder: Path | None, words: list[str], outp
             tensor = await call_once("tripod.teaching.graph:Writer", "write", lesson.backbone, lesson.head, path)
         except ChildLost as error:
             raise UserError(f"writing the model failed ({error}); free some memory and try again") from error
-        write_settings(settings_path, {**backbone.recipe.preprocessing(), "embedding": tensor, **lesson.settings})
+        values = {**backbone.recipe.preprocessing(), "embedding": tensor, **lesson.settings}
+        write_record_and_settings(output, "teach", values, new_model=path, new_settings=settings_path)
     return {"model": str(output), "settings": str(beside), **lesson.report}
 
 

@@ -10,10 +10,10 @@ from tripod.errors import UserError
 from tripod.text import read_text
 
 
-def write_settings(path: Path, values: Mapping[str, Any], table: str | None = None, *, keep: bool = True) -> None:
+def write_settings(path: Path, values: Mapping[str, Any], table: str | None = None) -> None:
     """With `table`, the values go under `[models.<table>]`."""
     try:
-        document = tomlkit.parse(read_text(path) if keep and path.exists() else "")
+        document = tomlkit.parse(read_text(path) if path.exists() else "")
     except ValueError as error:
         raise UserError(f"{path} is not valid TOML ({error}); choose another file with -o") from error
     section: Any = document
