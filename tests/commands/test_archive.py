@@ -4,6 +4,7 @@ import csv
 import errno
 import json
 import os
+import shutil
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -13,10 +14,14 @@ import pytest
 from tests.support import graphs
 from tests.support.pictures import flat
 from tests.support.processes import COMMAND, serving, tripod, until
+from tests.support.repository import versions
+from tripod.cli import sorting
+from tripod.cli.origin import Origin
 from tripod.cli.resume import cut, progress_in
 from tripod.cli.sorting import Sorter, folder_name
 from tripod.errors import UserError
 from tripod.images.files import images_in
+from tripod.models.cache import digest
 
 MODEL = "--model", "probe.onnx", "--device", "cpu"
 
@@ -95,6 +100,117 @@ def test_sorting_copies_across_disks_and_follows_no_link_out(tmp_path, monkeypat
     (tmp_path / "sorted/dog").symlink_to(tmp_path)
     with pytest.raises(UserError, match="leads out"):
         sorter.place(tmp_path / "a.png", "dog")
+
+
+@pytest.mark.parametrize("has_links", [True, False])
+def test_two_runs_that_copy_at_once_keep_every_image_whole(tmp_path, monkeypatch, has_links):
+    link, copy, waiting = os.link, shutil.copy2, [tmp_path / "b/x.png", tmp_path / "c/y.png", tmp_path / "a/x.png"]
+
+    def across_disks(file, target):
+        if not has_links or file.parent != target.parent:
+            raise OSError(errno.EXDEV, "another disk")
+        link(file, target)
+
+    def interrupted(image, partial):
+        copy(image, partial)
+        if waiting:
+            Sorter(tmp_path / "sorted").place(waiting.pop(0), "cat")
+
+    for image in waiting:
+        image.parent.mkdir()
+        image.write_text(image.parent.name)
+    monkeypatch.setattr(os, "link", across_disks)
+    monkeypatch.setattr(shutil, "copy2", interrupted)
+    Sorter(tmp_path / "sorted").place(tmp_path / "a/x.png", "cat")
+    found = {each.name: each.read_text() for each in (tmp_path / "sorted/cat").iterdir()}
+    assert found == {"x.png": "a", "x-2.png": "b", "y.png": "c"}
+
+
+def test_images_of_one_name_are_each_read_a_few_times_and_not_once_for_every_other(tmp_path, monkeypatch):
+    reads, images = [], [tmp_path / f"{number}/frame.png" for number in range(200)]
+    monkeypatch.setattr(sorting, "digest", lambda path: reads.append(path) or digest(path))
+    for image in images:
+        image.parent.mkdir()
+        image.write_text(image.parent.name.zfill(4))
+    for how in ("linked", "there already"):
+        sorter = Sorter(tmp_path / "sorted")
+        for image in images:
+            sorter.place(image, "cat")
+        assert sorter.counts == {how: 200}
+    assert len({each.read_text() for each in (tmp_path / "sorted/cat").iterdir()}) == 200
+    assert 200 <= len(reads) <= 6 * 200
+
+
+def test_an_image_that_an_earlier_run_put_under_another_label_is_named(tmp_path, caplog):
+    for name in ("a.png", "b.png"):
+        (tmp_path / name).write_text(name)
+    first = Sorter(tmp_path / "sorted")
+    first.place(tmp_path / "a.png", "cat")
+    first.place(tmp_path / "b.png", "cat", "dog")
+    again = Sorter(tmp_path / "sorted")
+    again.place(tmp_path / "b.png", "dog", "cat")
+    assert not caplog.text
+    again.place(tmp_path / "a.png", "dog")
+    assert again.in_other_folders == 1 and "belongs in dog" in caplog.text and "cat/a.png" in caplog.text
+    assert (tmp_path / "sorted/cat/a.png").exists()
+
+
+def test_resuming_never_mixes_the_rows_of_two_models(folder):
+    versions(folder / "pets", 1)
+    asked, path = (
+        ("classify", "photos", "--model", "pets", "--device", "cpu", "-o", "r.csv", "--resume"),
+        folder / "r.csv",
+    )
+    assert tripod(*asked, cwd=folder).returncode == 0
+    path.write_bytes(half := path.read_bytes()[:-200])
+    assert {(row["model"], row["version"]) for row in [*csv.DictReader(half.decode().splitlines())][:-1]} == {
+        ("pets", "1")
+    }
+    versions(folder / "pets", 2)
+    assert "from pets version 1, and the model is now pets version 2" in tripod(*asked, cwd=folder).stderr
+    assert path.read_bytes() == half
+    with serving(folder / "pets", "--device", "cpu") as server:
+        assert tripod("classify", "photos", "--server", server.url, *asked[-3:], cwd=folder).returncode == 0
+    rows = [*csv.DictReader(path.read_text().splitlines())]
+    assert (
+        len(rows) == 20 and {row["version"] for row in rows} == {"1"} and max(float(row["score"]) for row in rows) == 4
+    )
+
+
+@pytest.mark.parametrize(
+    ("now", "cause"),
+    [
+        (("pets", "1", "a"), None),
+        (("renamed", "1", "a"), None),
+        (("pets", "1", ""), None),
+        (("pets", "1", "b"), "have changed"),
+        (("pets", "2", ""), "now pets version 2"),
+        (("birds", "1", "b"), "now birds version 1"),
+    ],
+)
+def test_a_model_is_known_by_its_fingerprint_or_else_by_its_name_and_version(now, cause):
+    found = Origin(*now).difference_from(Origin("pets", "1", "a"))
+    assert cause in found if cause else found is None
+
+
+@pytest.mark.parametrize(
+    ("ending", "released"),
+    [
+        (
+            "csv",
+            "name,rank,index,label,score,device,fallback,error\nphotos/a.png,,,,,cpu,false,\nphotos/b.png,,,,,cpu,false,\n",
+        ),
+        ("jsonl", "".join(f'{{"name": "photos/{name}.png", "device": "cpu", "predictions": []}}\n' for name in "ab")),
+    ],
+    ids=["csv", "jsonl"],
+)
+def test_a_file_of_an_earlier_release_is_resumed_with_a_warning(folder, ending, released):
+    (path := folder / f"r.{ending}").write_text(released)
+    done = tripod("classify", "photos", *MODEL, "--top-k", 1, "-o", path, "--resume", cwd=folder)
+    assert done.returncode == 0 and "does not say which model" in done.stderr
+    lines = path.read_text().splitlines()
+    assert lines[0] == released.splitlines()[0] and len(lines) == 4 + (ending == "csv")
+    assert {*map(len, csv.reader(lines))} == {8} if ending == "csv" else json.loads(lines[-1])["model"] == "probe"
 
 
 def test_a_walk_follows_links_reads_bare_names_and_names_the_rest(folder):

@@ -1,5 +1,6 @@
 """`tripod classify`."""
 
+import asyncio
 import logging
 import sys
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
@@ -15,6 +16,7 @@ from tripod import loop
 from tripod.api import reports
 from tripod.cli.images import FLAGS, FromList, ImagesArgument, RegionFlag, named_images, sources
 from tripod.cli.options import MODEL_FLAGS, settings_from, with_settings
+from tripod.cli.origin import Origin, fingerprint
 from tripod.cli.resume import Progress, cut, only_writer, progress_in
 from tripod.cli.sorting import Sorter
 from tripod.cli.writers import WRITERS, Heading, Table
@@ -31,7 +33,7 @@ from tripod.progress import progress_bar
 log = logging.getLogger(__name__)
 
 Results = AsyncGenerator[tuple[Heading, list[dict[str, Any]]]]
-"""For each image, the results of its regions, or its one result."""
+"""For each image, its model, and the results of its regions or its one result."""
 
 
 class Format(StrEnum):
@@ -94,18 +96,28 @@ def classify(
     server_flags = *MODEL_FLAGS, "precision", "engine", "memory_limit", "max_batch", "fallback"
     if server and (local := [key for key in server_flags if flags[key]]):
         raise UserError(f"--{local[0].replace('_', '-')} has no effect with --server; give it to tripod serve")
+    is_resumable = bool(output) and chosen in (Format.CSV, Format.JSONL)
     with only_writer(output):
         progress = _progress(output, names, chosen, question, resume=resume)
         if server:
             query = {"model": model, "device": ",".join(flags["device"] or ()) or None}
+            query["version"] = (progress.origin and progress.origin.version) or None
             results = _remote(settings, server, query, question, progress.left)
         else:
-            results = _local(settings, question, progress.left)
+            results = _local(settings, question, progress.left, has_origin=is_resumable)
+        if progress.origin:
+            results = _of_one_model(results, progress.origin, output)
         failures, writing = progress.failures, partial(_writing, output, chosen, question, progress)
         if progress.left:
             failures += loop.run(_write(results, progress.left, writing, sorter))
     if sorter and sorter.counts:
         log.info("In %s: %s", sort_into, ", ".join(f"{count} {how}" for how, count in sorter.counts.items()))
+    if sorter and sorter.in_other_folders:
+        log.warning(
+            "%d images are now in the folders of two labels, since nothing is removed; to have each in one, sort into "
+            "a new folder",
+            sorter.in_other_folders,
+        )
     if failures:
         print(f"{failures} of {len(names)} images failed", file=sys.stderr)
     raise typer.Exit(min(failures, 1))
@@ -123,6 +135,8 @@ def _progress(output: Path | None, names: list[str], chosen: Format, question: Q
     except OSError as error:
         raise UserError(f"cannot read {output}: {error.strerror}; check its permissions") from error
     log.info("%s has %d of the %d images already", output, len(names) - len(found.left), len(names))
+    if found.end and not found.origin:
+        log.warning("%s does not say which model its rows are from; make sure that it is still the same one", output)
     return found
 
 
@@ -135,16 +149,18 @@ def _writing(output: Path | None, chosen: Format, question: Question, progress: 
     try:
         cut(output, progress)
         with output.open("a", buffering=1, encoding="utf-8", newline="") as file:
-            yield writer(file)
+            yield writer(file, has_origin=progress.can_hold_origin)
     except OSError as error:
         raise UserError(f"cannot write {output}: {error.strerror}; mend that, and carry on with --resume") from error
 
 
-async def _local(settings: Settings, question: Question, names: Sequence[str]) -> Results:
+async def _local(settings: Settings, question: Question, names: Sequence[str], *, has_origin: bool) -> Results:
     async with Service(settings, [only_entry(settings)]) as front:
         model = front.pinned()
         head = await head_for(front, model, question)
         heading: Heading = {"model": model.name, "version": model.version}
+        if has_origin:
+            heading["fingerprint"] = await asyncio.to_thread(fingerprint, model.prepared, question.classes)
         for warning in caveats(model, question):
             heading["warnings"] = [*heading.get("warnings", ()), warning]
             log.warning("%s", warning)
@@ -164,6 +180,18 @@ async def _remote(
             yield remote.heading, found
 
 
+async def _of_one_model(results: Results, earlier: Origin, output: Path | None) -> Results:
+    """Passes results on only while they come from the model that wrote the file's earlier rows."""
+    async with aclosing(results):
+        async for heading, parts in results:
+            if (origin := Origin.of(heading)) and (difference := origin.difference_from(earlier)):
+                raise UserError(
+                    f"{output} holds another model's rows: {difference}; "
+                    "go back to that model, or start a new file with another -o"
+                )
+            yield heading, parts
+
+
 async def _write(
     results: Results,
     names: Sequence[str],
@@ -180,9 +208,9 @@ async def _write(
                 if done:
                     model, parts = await anext(results)
                 failures += any("error" in each for each in parts)
+                if sorter and (answers := [each["predictions"] for each in parts if "predictions" in each]):
+                    sorter.place(Path(name), *(best[0]["label"] if best else NONE_OF_THESE for best in answers))
                 for result in parts:
-                    if sorter and "predictions" in result:
-                        sorter.place(Path(name), next((p["label"] for p in result["predictions"]), NONE_OF_THESE))
                     writer.write(model, {**result, "name": None if name == "-" else name})
                 advance(done + 1, len(names))
             writer.finish()

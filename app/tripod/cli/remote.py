@@ -53,7 +53,15 @@ class Remote:
                 body = await self._persist(file.data)
         code, detail = body.get("code"), str(body.get("detail"))
         if "results" in body:
-            self.heading = {key: body[key] for key in ("model", "version", "warnings") if key in body}
+            heading = {key: body[key] for key in ("model", "version", "warnings") if key in body}
+            first = self.heading = self.heading or heading
+            if "version" in first:  # The server's default may change during the run.
+                self._query["version"] = first["version"]
+            if first.get("version") != heading.get("version"):
+                raise UserError(
+                    f"{self._base} changed from version {first.get('version')} of {first['model']} to "
+                    f"{heading.get('version')} during the run; run it again"
+                )
             for warning in body.get("warnings", ()):
                 self._say(warning)
             return list(body["results"])

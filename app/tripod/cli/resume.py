@@ -11,17 +11,23 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from tripod.cli.writers import columns, inert
+from tripod.cli.origin import ORIGIN_FIELDS, Origin
+from tripod.cli.writers import csv_heading, inert
 from tripod.errors import UserError
 
 
 @dataclass(frozen=True, slots=True)
 class Progress:
-    """`left` are the images still to do, and `failures` how many of the others failed. The file is whole to `end`."""
+    """`left` are the images still to do, and `failures` how many of the others failed. The file is whole to `end`.
+
+    `origin` is the model of its rows. Earlier releases did not record it, and their CSV has no columns for it.
+    """
 
     left: Sequence[str]
     failures: int = 0
     end: int = 0
+    origin: Origin | None = None
+    can_hold_origin: bool = True
 
 
 @contextmanager
@@ -51,20 +57,22 @@ def progress_in(path: Path, names: Sequence[str], *, is_csv: bool, has_regions: 
     written = {name: inert(name) if is_csv else name for name in names}
     if twins := [shown for shown, count in Counter(written.values()).items() if count > 1]:
         raise UserError(f"two files are both written as {twins[0]} in CSV, so it cannot be resumed; use .jsonl")
-    heading = (",".join(columns(has_regions=has_regions)) + "\n").encode() if is_csv else b""
+    heading, old_heading = (csv_heading(has_regions=has_regions, has_origin=each).encode() for each in (True, False))
     failed: dict[str, bool] = {}
     with path.open("rb") as file:
-        if not heading.startswith(first := file.read(len(heading))):
+        first = file.readline(len(heading)) if is_csv else b""
+        if not (heading.startswith(first) or first == old_heading):
             raise _foreign(path, "its columns differ")
-        end, last = 0, None
+        end, last, origin, has_origin = 0, None, None, first != old_heading
         place = len(first)
         for number, line in enumerate(file, 1 + is_csv):
             if not line.endswith(b"\n") and (is_csv or b'{"name": '.startswith(line[:9])):
                 break
             try:
-                name, has_failed = _csv_row(line) if is_csv else _json_row(line)
+                name, has_failed, own = _csv_row(line, has_origin=has_origin) if is_csv else _json_row(line)
             except (ValueError, LookupError, TypeError, csv.Error):
                 raise _foreign(path, f"line {number} is no result") from None
+            origin = own or origin
             if name != last:
                 end, last = place, name
             failed[name] = failed.get(name, False) or has_failed
@@ -76,7 +84,9 @@ def progress_in(path: Path, names: Sequence[str], *, is_csv: bool, has_regions: 
     elif last is not None:  # Its file has gone, so its rows are all there will be.
         end = place
     left = [name for name in names if written[name] not in failed]
-    return Progress(left, sum(failed.get(shown, False) for shown in written.values()), end)
+    return Progress(
+        left, sum(failed.get(shown, False) for shown in written.values()), end, origin, has_origin or not end
+    )
 
 
 def cut(path: Path, progress: Progress) -> None:
@@ -84,14 +94,15 @@ def cut(path: Path, progress: Progress) -> None:
         os.truncate(path, progress.end)
 
 
-def _csv_row(line: bytes) -> tuple[str, bool]:
+def _csv_row(line: bytes, *, has_origin: bool) -> tuple[str, bool, Origin | None]:
     (row,) = csv.reader([line.decode()])
-    return row[0], bool(row[7])
+    fields = dict(zip(ORIGIN_FIELDS, row[8:][-len(ORIGIN_FIELDS) :], strict=True)) if has_origin else {}
+    return row[0], bool(row[7]), Origin.of(fields)
 
 
-def _json_row(line: bytes) -> tuple[str, bool]:
+def _json_row(line: bytes) -> tuple[str, bool, Origin | None]:
     result = json.loads(line)
-    return str(result["name"]), "error" in result
+    return str(result["name"]), "error" in result, Origin.of(result)
 
 
 def _foreign(path: Path, reason: str) -> UserError:

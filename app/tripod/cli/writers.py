@@ -5,16 +5,22 @@ import json
 import sys
 from typing import Any, TextIO
 
+from tripod.cli.origin import ORIGIN_FIELDS
 from tripod.evaluation.confusion import NONE_OF_THESE
 from tripod.text import printable
 
 Heading = dict[str, Any]
-"""The model's name and version, as an answer gives them."""
+"""The model's name and version, as an answer gives them, and its fingerprint if the results can be resumed."""
 
 
 class Table:
-    def __init__(self, file: TextIO, *, has_regions: bool = False, is_new: bool = True) -> None:
+    """The format for people, and the base of the others. With `has_origin`, each row names its model."""
+
+    def __init__(
+        self, file: TextIO, *, has_regions: bool = False, is_new: bool = True, has_origin: bool = False
+    ) -> None:
         self._file, self._has_regions = file, has_regions
+        self._origin_fields = ORIGIN_FIELDS if has_origin else ()
         if is_new:
             self._begin()
 
@@ -40,7 +46,7 @@ class Table:
 
 class JsonLines(Table):
     def write(self, model: Heading, result: dict[str, Any]) -> None:
-        print(json.dumps(result), file=self._file)
+        print(json.dumps(result | {key: model[key] for key in self._origin_fields if key in model}), file=self._file)
 
 
 class Json(Table):
@@ -74,17 +80,18 @@ class Csv(Table):
     """Every result has a row. That of "none of these" has no label and no score."""
 
     def _begin(self) -> None:
-        self._row(*columns(has_regions=self._has_regions))
+        self._file.write(csv_heading(has_regions=self._has_regions, has_origin=bool(self._origin_fields)))
 
     def _row(self, *cells: object) -> None:
         csv.writer(self._file, lineterminator="\n").writerow(cells)
 
     def write(self, model: Heading, result: dict[str, Any]) -> None:
         name, region = inert(result["name"] or "-"), [inert(_region(result))] * self._has_regions
+        last = [*region, *(inert(model.get(key, "")) for key in self._origin_fields)]
         if "error" in result:
-            self._row(name, *[""] * 6, inert(result["error"]["detail"]), *region)
+            self._row(name, *[""] * 6, inert(result["error"]["detail"]), *last)
             return
-        where = inert(result["device"]), str(result["fallback"]).lower(), "", *region
+        where = inert(result["device"]), str(result["fallback"]).lower(), "", *last
         for rank, each in enumerate(result.get("predictions", ()), 1):
             self._row(name, rank, each["index"], inert(each["label"]), f"{each['score']:.6g}", *where)
         for index, score in enumerate(result.get("scores", ())):
@@ -93,8 +100,9 @@ class Csv(Table):
             self._row(name, *[""] * 4, *where)
 
 
-def columns(*, has_regions: bool) -> list[str]:
-    return ["name", "rank", "index", "label", "score", "device", "fallback", "error", *["region"] * has_regions]
+def csv_heading(*, has_regions: bool, has_origin: bool) -> str:
+    columns = ["name", "rank", "index", "label", "score", "device", "fallback", "error", *["region"] * has_regions]
+    return ",".join([*columns, *ORIGIN_FIELDS * has_origin]) + "\n"
 
 
 def _region(result: dict[str, Any]) -> str:
