@@ -14,7 +14,8 @@ from tripod.images.geometry import Framing
 from tripod.models import cache
 from tripod.models.facts import MODEL_FILE, TFLITE_FILE, Facts, Wishes
 from tripod.models.formats import refuse_pickled_network
-from tripod.models.labels import OffsetMissing, load_labels
+from tripod.models.label_order import arrange
+from tripod.models.labels import OffsetMissing, blamed_on, in_order, read_names
 from tripod.models.pruning import Lease
 from tripod.models.recipe import Recipe, settle
 from tripod.models.settings import read_settings
@@ -23,6 +24,7 @@ from tripod.models.triton import CONFIG, Signature, position_in
 from tripod.models.words import DEFAULT_PROMPT, MOST_CLASSES, Words
 from tripod.processes.frames import Bug
 from tripod.processes.parent import ChildLost, call_once
+from tripod.text import read_text
 from tripod_backends import Model, TorchSource
 
 log = logging.getLogger(__name__)
@@ -82,7 +84,7 @@ async def prepare(
     merged = {key: value for given in settings for key, value in given.items()}
     wishes = Wishes(**{each.name: merged.get(each.name) for each in dataclasses.fields(Wishes)})
     if source.format == "onnx" and not wishes.output and merged.get("labels"):
-        wishes = dataclasses.replace(wishes, label_count=len(load_labels(merged["labels"], 0)))
+        wishes = dataclasses.replace(wishes, label_count=len(read_names(merged["labels"], 0, notes=[])))
     if source.format != "state_dict":
         wishes = dataclasses.replace(wishes, architecture=None)  # One flag serves a folder of mixed models.
     else:
@@ -146,6 +148,10 @@ def assemble(
         activation_bytes_per_image=facts.activation_bytes_per_image,
         quantised=facts.quantised,
     )
+    notes = _notes(recipe, facts)
+    if source.label_file and recipe.origins.get("labels") == source.label_file.name:
+        read_text(source.label_file, notes)  # The importer has read it too, but could not note its encoding.
+    labels = _words(recipe, notes) if words else _labels(recipe, facts, notes)
     return Prepared(
         source=source,
         facts=facts,
@@ -154,8 +160,8 @@ def assemble(
         framing=recipe.framing(facts),
         activation="none" if facts.final_activation else recipe.values["activation"],
         label_offset=recipe.values["label_offset"],
-        labels=_words(recipe) if words else _labels(recipe, facts.outputs),
-        notes=_notes(recipe, facts),
+        labels=labels,
+        notes=notes,
         embedding=_embedding(recipe, facts),
         words=words,
     )
@@ -169,8 +175,9 @@ def _embedding(recipe: Recipe, facts: Facts) -> tuple[int, int] | None:
     return (facts.all_outputs - facts.feature_count, facts.all_outputs) if facts.feature_count else None
 
 
-def _words(recipe: Recipe) -> list[str]:
-    labels = load_labels(recipe.values["labels"], 0) if "labels" in recipe.values else []
+def _words(recipe: Recipe, notes: list[str]) -> list[str]:
+    with blamed_on(setting := recipe.values.get("labels", [])):
+        labels = in_order(read_names(setting, 0, notes))
     if recipe.values["label_offset"]:
         raise UserError("label_offset is for a model with classes of its own; remove the setting")
     if len(labels) > MOST_CLASSES:
@@ -178,19 +185,31 @@ def _words(recipe: Recipe) -> list[str]:
     return labels
 
 
-def _labels(recipe: Recipe, outputs: int) -> list[str]:
-    offset = recipe.values["label_offset"]
+def _labels(recipe: Recipe, facts: Facts, notes: list[str]) -> list[str]:
+    offset, outputs = recipe.values["label_offset"], facts.outputs
     classes = outputs - offset
     if "labels" not in recipe.values:
         return [str(index) for index in range(classes)]
-    labels = load_labels(recipe.values["labels"], classes)
-    if recipe.origins["labels"] != "settings" and len(labels) == outputs:
+    setting, is_own = recipe.values["labels"], recipe.origins["labels"] != "settings"
+    hinted = [values.get("labels") for _, values in facts.hints if not is_own]
+    own_lists = [own[offset:] for own in hinted if isinstance(own, list) and len(own) == outputs]
+    with blamed_on(setting):
+        labels = arrange(read_names(setting, classes, notes), own_lists, notes)
+    if is_own and len(labels) == outputs:
         labels = labels[offset:]  # A model's own labels cover all its outputs.
+    elif is_own and (len(labels), outputs) == (2, 1):
+        notes.append(
+            f"it has one output for its two classes, which was taken to be the score of the second, {labels[1]!r}; "
+            f"a low score means {labels[0]!r}. If it is the other way round, set labels to the first alone"
+        )
+        labels = labels[1:]
     if len(labels) == classes:
         return [label or str(index) for index, label in enumerate(labels)]
     kind, remedy = UserError, "give one label for each output"
     if len(labels) == outputs - 1:
         kind, remedy = OffsetMissing, "if its first output is a background class, set label_offset = 1"
+    elif (len(labels), outputs) == (2, 1):
+        remedy = f"one output scores one class, usually the second, {labels[1]!r}; remove the other label"
     elif len(labels) == classes + 1:
         remedy = f"if the first label, {labels[0]!r}, is a heading or a background class, remove it"
     after = f" after label_offset = {offset}" if offset else ""
