@@ -121,8 +121,6 @@ def test_a_training_scripts_checkpoint_gives_its_head_and_its_class_names(tmp_pa
     module = architectures.seeded(module)
     extras = {"accuracy": np.float64(0.9), "losses": np.zeros(2, "f4"), "class_to_idx": {"b": 1, "a": 0, "c": 2}}
     torch.save({"model_state_dict": module.state_dict(), **extras}, tmp_path / "a.pth")
-    with pytest.raises(UserError, match="--architecture"):
-        prepared(tmp_path / "a.pth")
     found = prepared(tmp_path / "a.pth", architecture="torchvision:shufflenet_v2_x0_5")
     assert found.labels == ["a", "b", "c"]
     assert_serves_as(module, found.model)

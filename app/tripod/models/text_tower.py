@@ -43,14 +43,15 @@ class TextTower:
         import torch
 
         config = self._model.config
-        most = config.text_config.max_position_embeddings
+        most, is_siglip = config.text_config.max_position_embeddings, config.model_type == "siglip"
+        if is_siglip:  # It was trained on lower case, which the tokenizer that comes with SigLIP 2 does not apply.
+            phrases = [phrase.lower() for phrase in phrases]
         for phrase, tokens in zip(phrases, self._tokenizer(list(phrases))["input_ids"], strict=True):
             if len(tokens) > most:
                 raise RequestError(
                     "bad_request", f"{phrase[:60]!r}... is {len(tokens)} tokens and the model reads {most}; shorten it"
                 )
         # SigLIP reads its last position, and was trained on padded text with no mask.
-        is_siglip = config.model_type == "siglip"
         padding = {"padding": "max_length", "max_length": most} if is_siglip else {"padding": True}
         batch = self._tokenizer(list(phrases), return_tensors="pt", return_attention_mask=not is_siglip, **padding)
         with torch.inference_mode():

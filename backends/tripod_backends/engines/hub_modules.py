@@ -1,5 +1,6 @@
 """Opens a transformers checkpoint: a classifier, a backbone, or the image side of CLIP or SigLIP."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from tripod_backends.errors import UnsupportedModel
 
 _TWO_TOWERS = ("clip", "siglip")
+_NEVER_IN_AN_ANSWER = re.compile(r"pooler\.|mask_token|position_ids|num_batches_tracked|relative_position_index")
 _LOCAL: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
 
 
@@ -40,16 +42,17 @@ class ImageTower(torch.nn.Module):
         return vectors
 
 
-def open_transformers(folder: Path) -> torch.nn.Module:
+def open_transformers(folder: Path, notes: list[str]) -> torch.nn.Module:
+    """Opens a model's folder, and adds to `notes` the tensors that its network has no place for."""
     import transformers
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     config = transformers.AutoConfig.from_pretrained(folder, **_LOCAL)
-    names = config.architectures or ["Classification"]
-    is_classifier = any("Classification" in name for name in names)
+    names = config.architectures or []
+    is_classifier = any("Classification" in name for name in names) if names else _has_head(folder, config)
     kind = transformers.AutoModelForImageClassification if is_classifier else transformers.AutoModel
-    if names[0] == "CLIPVisionModelWithProjection":
+    if names[:1] == ["CLIPVisionModelWithProjection"]:
         kind = transformers.CLIPVisionModelWithProjection
     module: torch.nn.Module
     module, report = kind.from_pretrained(folder, output_loading_info=True, **_LOCAL)
@@ -60,7 +63,28 @@ def open_transformers(folder: Path) -> torch.nn.Module:
             f"the checkpoint has no weights for {', '.join(missing[:4])}, so its answers would be random; "
             "use a whole checkpoint of a classifier or a backbone"
         )
+    if spare := sorted(key for key in report["unexpected_keys"] if not _NEVER_IN_AN_ANSWER.search(key)):
+        notes.append(
+            f"{type(module).__name__} has no place for {len(spare)} of the checkpoint's tensors "
+            f"({', '.join(spare[:4])}), so they were not used. If the answers depend on them, correct "
+            "`architectures` in config.json, or export the model to ONNX where its code is"
+        )
     if is_classifier:
         return module
     pools = not any("pooler." in key for key in report["missing_keys"])
     return ImageTower(module) if has_towers else Backbone(module, pools=pools)
+
+
+def _has_head(folder: Path, config: Any) -> bool:
+    """Whether a checkpoint whose config names no `architectures`, as SigLIP 2's does not, is a classifier.
+
+    It is one if its config names classes, or if it has a classifier's tensors that the bare network does not take.
+    """
+    import transformers
+
+    if type(config) not in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
+        return False
+    if config.id2label != {0: "LABEL_0", 1: "LABEL_1"} or config.model_type == "timm_wrapper":
+        return True
+    _, report = transformers.AutoModel.from_pretrained(folder, output_loading_info=True, **_LOCAL)
+    return any("classifier" in key or key.startswith("head.") for key in report["unexpected_keys"])

@@ -56,8 +56,8 @@ def scores_in(output: Any) -> torch.Tensor:
     )
 
 
-def open_module(source: TorchSource, device: torch.device) -> torch.nn.Module:
-    """The model on `device`, in evaluation mode."""
+def open_module(source: TorchSource, device: torch.device, notes: list[str] | None = None) -> torch.nn.Module:
+    """The model on `device`, in evaluation mode. A hub model's tensors that go unused are named in `notes`."""
     if source.format == "torchscript":
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", (DeprecationWarning, FutureWarning))
@@ -69,14 +69,14 @@ def open_module(source: TorchSource, device: torch.device) -> torch.nn.Module:
 
         # The pass rewrites devices written into the graph too. An exported module refuses eval().
         return move_to_device_pass(torch.export.load(source.path), device).module()
-    module = _eager_module(source).eval().float().to(device)
+    module = _eager_module(source, [] if notes is None else notes).eval().float().to(device)
     return Tapped(module, source.features) if source.features else module
 
 
-def _eager_module(source: TorchSource) -> torch.nn.Module:
+def _eager_module(source: TorchSource, notes: list[str]) -> torch.nn.Module:
     module: torch.nn.Module
     if source.format == "transformers":
-        module = open_transformers(source.path)
+        module = open_transformers(source.path, notes)
     elif source.format == "timm":
         import timm
 

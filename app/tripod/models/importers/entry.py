@@ -72,7 +72,9 @@ def _import(source: Source, wishes: Wishes, folder: Path) -> Facts:
     if source.format == "onnx":
         facts = import_graph(read_onnx(source.path), wishes, hints, folder)
     elif is_resnet:
-        facts = import_graph(resnet.import_resnet(source.path, config), wishes, hints, folder, proven=True)
+        notes: list[str] = []
+        facts = import_graph(resnet.import_resnet(source.path, config, notes), wishes, hints, folder, proven=True)
+        facts = dataclasses.replace(facts, notes=[*facts.notes, *notes])
     else:
         from tripod.models.importers.torch_export import import_torch
 

@@ -22,14 +22,24 @@ def can_import(folder: Path, config: Mapping[str, Any]) -> bool:
     )
 
 
-def import_resnet(folder: Path, config: Mapping[str, Any]) -> onnx.ModelProto:
+def import_resnet(folder: Path, config: Mapping[str, Any], notes: list[str] | None = None) -> onnx.ModelProto:
+    """Builds the graph, and adds to `notes` the tensors that config.json leaves no place for."""
     path = folder / "model.safetensors"
     try:
-        return _Network(load_file(path)).build(config)
+        model = _Network(weights := load_file(path)).build(config)
     except SafetensorError as error:
         raise UserError(f"{path} is damaged or incomplete ({error}); download it again") from error
     except KeyError as error:
         raise UserError(f"{path} and its config.json do not fit together: {error} is missing") from error
+    used = {tensor.name for tensor in model.graph.initializer}
+    spare = sorted(key for key in weights if key not in used and not key.endswith("num_batches_tracked"))
+    if spare and notes is not None:
+        notes.append(
+            f"the ResNet that config.json describes has no place for {len(spare)} of the checkpoint's tensors "
+            f"({', '.join(spare[:4])}), so they were not used. If the answers depend on them, correct config.json, "
+            "or export the model to ONNX where its code is"
+        )
+    return model
 
 
 class _Network:

@@ -16,12 +16,11 @@ import torch
 
 from tripod.models.external import read_onnx
 from tripod.models.facts import MODEL_FILE, Facts, Wishes
-from tripod.models.importers import processors
-from tripod.models.importers.hints import Hints, metadata_hints, timm_recipe
+from tripod.models.importers import checkpoint_hints, processors
+from tripod.models.importers.hints import Hints, metadata_hints
 from tripod.models.importers.onnx_graph import import_graph, output_of
 from tripod.models.importers.shapes import Candidate, candidates, check_vector, looks_like_probabilities
 from tripod.models.importers.torch_outputs import selected, wanted_outputs
-from tripod.models.labels import from_structure
 from tripod.models.pruning import is_full
 from tripod.models.sources import Source
 from tripod_backends import ImageInput, TorchSource, UnsupportedModel
@@ -31,9 +30,9 @@ from tripod_backends.toolkit.torch_files import (
     Backbone,
     Classifier,
     ImageTower,
+    open_checkpoint,
     open_module,
     pooled,
-    saved_classes,
     translated,
 )
 
@@ -46,10 +45,17 @@ def import_torch(source: Source, wishes: Wishes, hints: Hints, folder: Path) -> 
         raise UnsupportedModel("the `input` setting is for ONNX files; remove it")
     wanted = wanted_outputs(wishes.output, wishes.keep_outputs or ())
     torch.set_num_threads(host.compute_threads())
+    notes: list[str] = []
+    checkpoint = None
     with translated("opening it (if another version of torch saved it, export it to ONNX there)", UnsupportedModel):
-        own = TorchSource(format=cast(Any, source.format), path=source.path, architecture=wishes.architecture)
-        module = open_module(own, torch.device("cpu"))
-    hints, unmatched = _file_hints(source, module, wishes) or hints, None
+        if source.format == "state_dict":
+            checkpoint = open_checkpoint(source.path, wishes.architecture or "")
+            module, notes = checkpoint.module.eval().float(), checkpoint.notes
+            hints = checkpoint_hints.recipe_hints(checkpoint, wishes.architecture or "")
+        else:
+            own = TorchSource(format=cast(Any, source.format), path=source.path)
+            module = open_module(own, torch.device("cpu"), notes)
+    hints, unmatched = _script_hints(source) or hints, None
     if source.format == "timm":
         hints, unmatched = processors.proven(
             hints, processors.timm_transform(module), source.hub_file("config.json")["architecture"]
@@ -68,7 +74,9 @@ def import_torch(source: Source, wishes: Wishes, hints: Hints, folder: Path) -> 
         return np.array((output.float() if output.is_floating_point() else output).numpy())
 
     chosen, images, outputs = _accepted(run, list(candidates(declared, wishes, hints)), declared.dims[0])
-    image, hints = chosen.image, [*hints, *_saved_labels(source, outputs)]
+    if checkpoint:
+        hints = [*hints, *checkpoint_hints.label_hints(checkpoint.classes, outputs, notes)]
+    image = chosen.image
     pixels = image.sample(3)
 
     def scores(size: int | None) -> np.ndarray:
@@ -136,6 +144,7 @@ def import_torch(source: Source, wishes: Wishes, hints: Hints, folder: Path) -> 
         facts,
         origins=origins,
         unmatched=unmatched,
+        notes=[*facts.notes, *notes],
         torch_fixed_batch=fixed_batch,
         headless=facts.headless or is_backbone,
         word_logits=[module.scale, module.bias] if isinstance(module, ImageTower) else None,
@@ -207,37 +216,12 @@ def _layer_that_reads(
     return found[-1] if found else None
 
 
-def _file_hints(source: Source, module: Any, wishes: Wishes) -> Hints:
+def _script_hints(source: Source) -> Hints:
+    """The metadata that Ultralytics stores in a TorchScript file."""
     if source.format == "torchscript":
         with zipfile.ZipFile(source.path) as archive, suppress(ValueError, AttributeError):
             for name in archive.namelist():
                 if name.endswith("/extra/config.txt"):
                     saved = json.loads(archive.read(name))
                     return metadata_hints({k: v if isinstance(v, str) else json.dumps(v) for k, v in saved.items()})
-    if source.format == "state_dict":
-        # Fine-tuning usually keeps the architecture's preprocessing, but the checkpoint does not say.
-        library, _, name = (wishes.architecture or "").partition(":")
-        return [("guess", timm_recipe(module.pretrained_cfg) if library == "timm" else _torchvision_recipe(name))]
     return []
-
-
-def _saved_labels(source: Source, outputs: int) -> Hints:
-    for saved in saved_classes(source.path) if source.format == "state_dict" else ():
-        with suppress(ValueError):
-            if len(labels := from_structure(saved)) == outputs and len(set(labels)) > 1:
-                return [("checkpoint", {"labels": labels})]
-    return []
-
-
-def _torchvision_recipe(name: str) -> dict[str, Any]:
-    import torchvision
-
-    transform = next(iter(torchvision.models.get_model_weights(name))).transforms()
-    side = transform.crop_size[0]
-    return {
-        "size": (side, side),
-        "crop_fraction": min(1.0, side / transform.resize_size[0]),
-        "interpolation": transform.interpolation.value,
-        "mean": tuple(transform.mean),
-        "std": tuple(transform.std),
-    }
