@@ -1,6 +1,8 @@
 """Fetches a model from the Hugging Face hub, and keeps it at the commit that it first had."""
 
+import fnmatch
 import hashlib
+import json
 import logging
 import os
 import re
@@ -10,6 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from tripod.errors import UserError
+from tripod.models.formats import SUFFIXES
 from tripod.text import read_toml
 from tripod_backends.toolkit import brief, cache_folder
 
@@ -25,6 +28,8 @@ _DESCRIPTIONS = [
 # Each in order of preference. Code is never fetched.
 _TORCH = (["model.safetensors"], ["model.safetensors.index.json", "model-*-of-*.safetensors"], ["pytorch_model.bin"])
 _ONNX = (["model.onnx", "model.onnx?data"], ["onnx/model.onnx", "onnx/model.onnx?data"])
+_ONNX_DATA = [f"{folder}model.onnx{mark}data" for folder in ("", "onnx/") for mark in "._"]
+OPEN_CLIP_WEIGHTS = ("open_clip_model.safetensors", "open_clip_pytorch_model.bin")
 
 
 def has_torch() -> bool:
@@ -109,23 +114,79 @@ def _cached(repository: str, revision: str | None) -> Path | None:
     return None
 
 
+def open_clip_refusal(what: object) -> UserError:
+    return UserError(
+        f"{what} is in open_clip's format, which Tripod does not load; choose the model's edition for transformers, "
+        "such as google/siglip-base-patch16-224 or openai/clip-vit-base-patch32, or export its image side to ONNX"
+    )
+
+
+def _file_names(repository: str, revision: str | None) -> list[str]:
+    """Lists a repository's files. Where a mirror serves files but no listing, it asks for each that Tripod can use."""
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url, list_repo_files
+
+    try:
+        return list_repo_files(repository, revision=revision)
+    except (errors.HfHubHTTPError, ValueError) as error:
+        unlisted = error
+    names = []
+    for name in (*_DESCRIPTIONS, *(patterns[0] for patterns in _weights()), *_ONNX_DATA, *OPEN_CLIP_WEIGHTS):
+        try:
+            get_hf_file_metadata(hf_hub_url(repository, name, revision=revision))
+        except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
+            raise
+        except errors.HfHubHTTPError as error:
+            # After any other failure the file may exist, and the model's answers may depend on it.
+            if error.response.status_code not in (403, 404):
+                raise
+        else:
+            names.append(name)
+    if not names:
+        raise unlisted
+    return names
+
+
+def _download_files(repository: str, revision: str | None, names: list[str], patterns: list[str]) -> Path:
+    """Fetches the descriptions and one kind of weights, all from one commit, and returns their folder."""
+    from huggingface_hub import errors, hf_hub_download
+
+    def download(name: str) -> Path:
+        nonlocal revision
+        folder = Path(str(hf_hub_download(repository, name, revision=revision))).parents[name.count("/")]
+        revision = folder.name
+        return folder
+
+    data = [name for pattern in patterns[1:] for name in fnmatch.filter(_ONNX_DATA, pattern)]
+    folders = [download(name) for name in (*_DESCRIPTIONS, *data) if name in names]
+    if folders and (labels := label_file(folders[0])):
+        try:
+            download(labels.relative_to(folders[0]).as_posix())
+        except errors.EntryNotFoundError as error:
+            raise UserError(
+                f"the tripod.toml of {repository} names the label file {labels.name}, which could not be fetched; "
+                "download the model to a folder and correct that, or try again"
+            ) from error
+    # The file that `_cached` looks for comes last, so that a folder that has it is whole. Shards are counted there.
+    folder = download(patterns[0])
+    if patterns == _TORCH[1]:
+        shards = json.loads((folder / patterns[0]).read_bytes())["weight_map"].values()
+        for name in sorted({name for name in fnmatch.filter(shards, patterns[1]) if "/" not in name}):
+            download(name)
+    return folder
+
+
 def _download(repository: str, revision: str | None) -> Path:
-    from huggingface_hub import errors, list_repo_files, snapshot_download
+    from huggingface_hub import errors
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     if not (sys.stderr and sys.stderr.isatty()):  # Its bars would land among the log's lines.
         disable_progress_bars()
     log.info("Fetching %s from the Hugging Face hub", repository)
     try:
-        names = list_repo_files(repository, revision=revision)
+        names = _file_names(repository, revision)
         for patterns in _weights():
             if patterns[0] in names:
-                # The file that is looked for comes last, so that a folder that has it is whole.
-                first = [*_DESCRIPTIONS, *patterns[1:]]
-                folder = Path(str(snapshot_download(repository, revision=revision, allow_patterns=first)))
-                labels = [path.relative_to(folder).as_posix()] if (path := label_file(folder)) else []
-                snapshot_download(repository, revision=folder.name, allow_patterns=[patterns[0], *labels])
-                return folder
+                return _download_files(repository, revision, names, patterns)
     except UserError:
         raise
     except errors.RevisionNotFoundError as error:
@@ -143,4 +204,8 @@ def _download(repository: str, revision: str | None) -> Path:
             f"({brief(error, 200)}); "
             "check the spelling and the network, or download it elsewhere and name the folder"
         ) from error
-    raise UserError(f"{repository} has no safetensors, PyTorch or ONNX weights; choose another model")
+    if any(name in names for name in OPEN_CLIP_WEIGHTS):
+        raise open_clip_refusal(repository)
+    others = [name for name in names if name.endswith((*SUFFIXES, ".bin"))]
+    remedy = f"download one of its other files ({', '.join(others[:4])}) and name that" if others else "choose another"
+    raise UserError(f"{repository} has no model.safetensors, pytorch_model.bin or model.onnx; {remedy}")

@@ -86,6 +86,7 @@ def locate(location: str) -> Source:
     path = path.absolute()
     if path.is_dir():
         return _in_folder(path)
+    _refuse_open_clip([path])
     # Hub files describe only the file that the hub would call the model.
     folder = path.parent if path.stem in ("model", "pytorch_model") else None
     found = _existing(path.with_suffix(".toml")) or (folder and _existing(folder / "tripod.toml"))
@@ -125,11 +126,17 @@ def _in_folder(folder: Path) -> Source:
             kind: Literal["timm", "transformers"] = "timm" if is_timm else "transformers"
             return Source(format=kind, path=folder, folder=folder, settings_path=settings_path)
     files = model_files(folder)
+    _refuse_open_clip(files or sorted(folder.glob("open_clip_*.bin")))
     if len(files) != 1:
         found = f"several model files ({', '.join(path.name for path in files)}); name one" if files else "no model"
         raise UserError(f"{folder} holds {found}")
     settings_path = settings_path or _existing(files[0].with_suffix(".toml"))
     return Source(format=sniff(files[0]), path=files[0], folder=folder, settings_path=settings_path)
+
+
+def _refuse_open_clip(files: list[Path]) -> None:
+    if files and all(path.name in hub.OPEN_CLIP_WEIGHTS for path in files):
+        raise hub.open_clip_refusal(files[0])
 
 
 def listed(folder: Path) -> list[Path]:
