@@ -6,9 +6,9 @@ import sys
 
 import numpy as np
 import pytest
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
-from tests.support.graphs import graph, node
+from tests.support.graphs import graph, node, quadrants
 from tests.support.processes import ROOT
 from tripod import UserError
 from tripod.models.facts import Wishes
@@ -82,6 +82,13 @@ def test_a_scaling_that_a_uint8_input_was_not_calibrated_for_is_named(tmp_path):
 )
 def test_ultralytics_normalised_its_images_until_march_2023(version, mean):
     assert hinted(metadata_hints({"author": "Ultralytics", "version": version}), "mean")[0] == mean
+
+
+def test_onnx_metadata_that_is_not_used_is_named(tmp_path):
+    proto = quadrants()
+    helper.set_model_props(proto, {"image_mean": "[0.5]", "names": "{0: 'ant', 5: 'bee'}", "meaning": "none"})
+    labels, scaling = import_graph(proto, Wishes(), [], tmp_path).notes
+    assert "the names in its metadata cannot be read" in labels and "has image_mean = '[0.5]', which" in scaling
 
 
 def test_keras_computes_in_float32_but_keeps_a_float16_input_and_its_names():

@@ -174,6 +174,13 @@ def test_lossy_kinds(case):
     assert error_of(LOSSY[case], SMOOTH) <= 8
 
 
+@pytest.mark.parametrize("mode", ["1", "L", "LA", "P", "PA", "RGB", "RGBA", "RGBX", "CMYK"])
+def test_what_pillow_writes(mode):
+    image = Image.fromarray(RGB).convert("P" if mode == "PA" else "RGB").convert(mode)
+    for compression in ("raw", "packbits", "tiff_lzw", "tiff_adobe_deflate"):
+        assert error_of(encoded(image, "TIFF", compression=compression), np.asarray(image.convert("RGB"))) == 0
+
+
 @pytest.mark.parametrize("kind", ["u1", "u2", "YCbCr"])
 def test_every_orientation(kind):
     across = SMOOTH.transpose(1, 0, 2)

@@ -200,7 +200,7 @@ class Tiff:
             return np.asarray(table[:, samples[:, 0]].T >> (8 if table.max() > 255 else 0))
         colour = eight_bits(samples, levels)
         if self._photometric == _CMYK:
-            return np.asarray(Image.frombytes("CMYK", (len(colour), 1), colour.tobytes()).convert("RGB"))[0]
+            return np.asarray(Image.frombytes("CMYK", (len(colour), 1), colour.tobytes()).convert("RGB")).reshape(-1, 3)
         return 255 - colour if self._photometric == _WHITE_IS_ZERO else colour
 
     def _on_white(self, colour: np.ndarray, alpha: np.ndarray) -> np.ndarray:

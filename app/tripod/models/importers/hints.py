@@ -9,11 +9,14 @@ from typing import Any
 from tripod.models.importers.processor_defaults import DEFAULTS, completed, kind_of
 from tripod.models.labels import from_structure, parse_labels
 from tripod.models.recipe import PRESETS
+from tripod_backends.toolkit import brief
 
 Hints = list[tuple[str, dict[str, Any]]]
 
 _PILLOW_FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 _ONNX_RANGES = {"nominalrange_0_255": (0, 255), "normalized_0_1": (0, 1), "normalized_1_1": (-1, 1)}
+_LABEL_KEYS = ("names", "labels", "classes", "class_names", "id2label")
+_PREPROCESSING_KEY = re.compile(r"(?<![a-z])(means?|stds?|normali[sz]\w*|preprocess\w*|transforms?)(?![a-z])")
 # Ultralytics normalised its classifiers' images as ImageNet's until release 8.0.53, in March 2023.
 _EARLY_ULTRALYTICS, _PLAIN_SINCE = re.compile(r"8\.0\.(\d{1,2})"), 53
 
@@ -115,7 +118,7 @@ def _height_and_width(size: Any) -> tuple[int, int]:
 def metadata_hints(metadata: Mapping[str, Any]) -> Hints:
     """From an ONNX model's metadata, or the copy that Ultralytics puts in a TorchScript or TensorFlow Lite file."""
     values: dict[str, Any] = {}
-    lower = {str(key).lower(): each if isinstance(each, str) else json.dumps(each) for key, each in metadata.items()}
+    lower = _as_text(metadata)
     if "ultralytics" in f"{lower.get('author')} {lower.get('description')}".lower() or lower.get("task") == "classify":
         values = {
             "resize": "crop",
@@ -132,11 +135,31 @@ def metadata_hints(metadata: Mapping[str, Any]) -> Hints:
         values["channel_order"] = pixel_format
     if pixel_range := _ONNX_RANGES.get(lower.get("image.nominalpixelrange", "").lower()):
         values["range"] = pixel_range
-    for key in ("names", "labels", "classes", "class_names", "id2label"):
+    for key in _LABEL_KEYS:
         with suppress(KeyError, ValueError):
             labels = parse_labels(lower[key], 0)
             values["labels"] = [part.strip() for part in labels[0].split(",")] if len(labels) == 1 else labels
     return [("graph", values)] if values else []
+
+
+def unread_metadata(metadata: Mapping[str, Any]) -> list[str]:
+    """Notes on the entries that could change the answer, but that `metadata_hints` cannot use."""
+    notes, lower = [], _as_text(metadata)
+    for key in (key for key in _LABEL_KEYS if key in lower):
+        try:
+            parse_labels(lower[key], 0)
+        except ValueError as error:
+            notes.append(f"the {key} in its metadata cannot be read ({brief(error, 200)}); give them with --labels")
+    if listed := [f"{key[:40]} = {each[:80]!r}" for key, each in lower.items() if _PREPROCESSING_KEY.search(key)]:
+        notes.append(
+            f"its metadata has {', '.join(listed[:6])}, which follows no standard and is not used; "
+            "check that range, mean and std in its settings say the same"
+        )
+    return notes
+
+
+def _as_text(metadata: Mapping[str, Any]) -> dict[str, str]:
+    return {str(key).lower(): each if isinstance(each, str) else json.dumps(each) for key, each in metadata.items()}
 
 
 def hinted(hints: Hints, key: str) -> tuple[Any, str]:

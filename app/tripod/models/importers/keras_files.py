@@ -60,7 +60,7 @@ def open_network(path: Path, scratch: Path) -> tuple[Any, list[str]]:
 
 def _operations(base: Any) -> dict[str, str]:
     """The module of each class in `keras.ops` that derives from `base`, by the class's name."""
-    found = {}
+    found: dict[str, str] = {}
     for each in base.__subclasses__():
         if ".ops." in each.__module__:
             found |= {each.__name__: each.__module__, **_operations(each)}

@@ -15,7 +15,7 @@ from tripod.models.importers import features
 from tripod.models.importers import outputs as other
 from tripod.models.importers.calibration import uint8_hints
 from tripod.models.importers.edges import adapt
-from tripod.models.importers.hints import Hints, hinted, metadata_hints, without_scaling
+from tripod.models.importers.hints import Hints, hinted, metadata_hints, unread_metadata, without_scaling
 from tripod.models.importers.shapes import Candidate, candidates, check_vector, looks_like_probabilities, sample_input
 from tripod_backends import ImageInput, Model, UnsupportedModel
 from tripod_backends.toolkit import brief, differs, host, tolerance
@@ -41,10 +41,11 @@ def import_graph(model: onnx.ModelProto, wishes: Wishes, hints: Hints, folder: P
     """`proven` hints come from running the model's own library, so nothing in the graph can correct them."""
     model, repairs = repair.modernise(model)
     edges = adapt(model, wishes)
-    metadata = metadata_hints({entry.key: entry.value for entry in model.metadata_props})
-    hints = [*([("graph", edges.hints)] if edges.hints else []), *metadata, *hints]
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    hints = [*([("graph", edges.hints)] if edges.hints else []), *metadata_hints(metadata), *hints]
     facts = _with_outputs(model, wishes, hints, folder, repairs + edges.repairs)
-    return replace(facts, own_shape=edges.own_shape, hints=hints if proven else facts.hints)
+    notes = [*facts.notes, *unread_metadata(metadata)]
+    return replace(facts, own_shape=edges.own_shape, hints=hints if proven else facts.hints, notes=notes)
 
 
 def _with_outputs(model: onnx.ModelProto, wishes: Wishes, hints: Hints, folder: Path, repairs: list[str]) -> Facts:

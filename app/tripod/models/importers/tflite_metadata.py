@@ -13,7 +13,7 @@ from typing import Any
 from flatbuffers import number_types
 from flatbuffers.table import Table
 
-from tripod.models.importers.hints import Hints, hinted, metadata_hints
+from tripod.models.importers.hints import Hints, hinted, metadata_hints, unread_metadata
 from tripod.models.labels import parse_labels
 from tripod.text import decode_text
 from tripod_backends import UnsupportedModel
@@ -50,6 +50,7 @@ def _read(path: Path) -> Metadata:
     described = {name: values for name, data in appended.items() if (values := _ultralytics_description(data))}
     for values in described.values():
         found.hints += metadata_hints(values)
+        found.notes += unread_metadata(values)
     unread = appended.keys() - described.keys()
     for graph in _described_graphs(path.read_bytes())[:1]:
         for tensor in _tables(graph, _INPUTS)[:1]:
