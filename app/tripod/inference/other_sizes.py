@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from tripod.devices.routes import ServedModel
 from tripod.errors import RequestError
 from tripod.inference.request import Answer, Request, Tensor
-from tripod.models.any_size import FreeModel
 from tripod.models.triton import position_in
+from tripod.models.variable_model import VariableModel
 from tripod.processes.frames import Bug, Bulk
 from tripod.processes.parent import Child, ChildLost
 from tripod_backends import BackendError
@@ -36,7 +36,7 @@ class OtherSizes:
     async def run(self, request: Request, shape: tuple[int, ...]) -> Sequence[Answer]:
         """`shape` is that of one of the request's tensors. Raises `RequestError`."""
         model, prepared = request.model, request.model.prepared
-        is_fallback, free, answers = self._check(request, shape), _free_model(model), []
+        is_fallback, variable, answers = self._check(request, shape), _variable_model(model), []
         values = prepared.facts.all_outputs - prepared.facts.feature_count
         for image in request.images:
             assert isinstance(image, Tensor)
@@ -44,11 +44,11 @@ class OtherSizes:
             await self._turn.acquire()
             started_at = time.monotonic()
             # The turn is given up only once the process is free again, even if this request is cancelled before that.
-            self._call = asyncio.create_task(self._compute(free, image, shape))
+            self._call = asyncio.create_task(self._compute(variable, image, shape))
             self._call.add_done_callback(lambda _: self._turn.release())
             if isinstance(outcome := await asyncio.shield(self._call), RequestError):
                 raise RequestError(outcome.code, f"{outcome.detail}; {_remedy(model)}")
-            if len(outcome) != 4 * (prepared.facts.all_outputs if free.format == "onnx" else values):
+            if len(outcome) != 4 * (prepared.facts.all_outputs if variable.format == "onnx" else values):
                 detail = f"at {list(shape)} the outputs of {model.name} have other sizes, which Tripod cannot send"
                 raise RequestError("bad_request", f"{detail}; {_remedy(model)}")
             raw = outcome[4 * prepared.label_offset : 4 * values]
@@ -71,7 +71,7 @@ class OtherSizes:
             )
         return cpu[0].fallback
 
-    async def _compute(self, model: FreeModel, image: Tensor, shape: tuple[int, ...]) -> bytes | RequestError:
+    async def _compute(self, model: VariableModel, image: Tensor, shape: tuple[int, ...]) -> bytes | RequestError:
         if self._idle:
             self._idle.cancel()
         try:
@@ -99,12 +99,14 @@ def _remedy(model: ServedModel) -> str:
     return f"send {list(model.prepared.model.input.shape(1)[1:])}, or set `size` in the model's settings"
 
 
-def _free_model(model: ServedModel) -> FreeModel:
+def _variable_model(model: ServedModel) -> VariableModel:
     prepared, facts = model.prepared, model.prepared.facts
     if prepared.source.format == "onnx":
         assert prepared.model.onnx_path is not None
-        return FreeModel(format="onnx", path=prepared.model.onnx_path, dtype=facts.dtype, fixed_batch=facts.fixed_batch)
-    return FreeModel(
+        return VariableModel(
+            format="onnx", path=prepared.model.onnx_path, dtype=facts.dtype, fixed_batch=facts.fixed_batch
+        )
+    return VariableModel(
         format=prepared.source.format,
         path=prepared.source.path,
         dtype=facts.dtype,

@@ -1,14 +1,13 @@
 """Runs a model on tensors of another height or width than it was imported for. Runs in a child process, on the CPU."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import lru_cache
-from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 
-from tripod.models.repository import Stamp, stamp_of
+from tripod.models.repository import stamp_of
+from tripod.models.variable_model import VariableModel
 from tripod_backends import TorchSource, UnsupportedModel
 from tripod_backends.toolkit import host
 
@@ -16,27 +15,10 @@ _Run = Callable[[np.ndarray], list[np.ndarray]]
 _MOST_OPEN_MODELS = 4
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class FreeModel:
-    """A model's file whose input has no fixed size.
-
-    That is the imported graph of an ONNX model, but the source of a torch model, since exporting one fixes its size.
-    `stamp` is the state of the source when it was imported, and `output` and `keep_outputs` are its settings.
-    """
-
-    format: str
-    path: Path
-    dtype: str
-    fixed_batch: int | None
-    stamp: Stamp = ()
-    output: str | None = None
-    keep_outputs: tuple[str, ...] = ()
-
-
 class AnySizeRunner:
     """The object inside that process."""
 
-    def run(self, model: FreeModel, tensor: bytes, shape: tuple[int, ...]) -> bytes:
+    def run(self, model: VariableModel, tensor: bytes, shape: tuple[int, ...]) -> bytes:
         """All outputs for one image, one after another, in float32. Raises `BackendError`."""
         image = np.frombuffer(tensor, np.float32).reshape(1, *shape).astype(model.dtype)
         outputs = _opened(model)(image.repeat(images := model.fixed_batch or 1, axis=0))
@@ -46,11 +28,11 @@ class AnySizeRunner:
 
 
 @lru_cache(_MOST_OPEN_MODELS)
-def _opened(model: FreeModel) -> _Run:
+def _opened(model: VariableModel) -> _Run:
     return _open_onnx(model) if model.format == "onnx" else _open_torch(model)
 
 
-def _open_onnx(model: FreeModel) -> _Run:
+def _open_onnx(model: VariableModel) -> _Run:
     import onnx
 
     from tripod_backends.toolkit.onnx_files import Provider, create_session, repair, translated
@@ -68,7 +50,7 @@ def _open_onnx(model: FreeModel) -> _Run:
     return run
 
 
-def _open_torch(model: FreeModel) -> _Run:
+def _open_torch(model: VariableModel) -> _Run:
     import torch
 
     from tripod.models.importers.torch_outputs import selected, wanted_outputs
