@@ -56,6 +56,15 @@ def test_neither_command_replaces_the_others_model(tmp_path):
             check_replaceable(output, other)
 
 
+def test_a_taught_model_that_was_edited_since_is_kept(tmp_path):
+    generate(output := tmp_path / "birds.onnx", TAUGHT)
+    model = onnx.load(output)
+    model.graph.name = "edited"
+    onnx.save(model, output)
+    with pytest.raises(UserError, match="has been changed since"):
+        check_replaceable(output, "teach")
+
+
 def test_unchanged_settings_are_replaced_with_no_trace_and_no_warning(tmp_path, caplog):
     generate(output := tmp_path / "birds.onnx", {**TAUGHT, "activation": "softmax"})
     assert generate(output, {**TAUGHT, "labels": ["c"]}) == generate(tmp_path / "new.onnx", {**TAUGHT, "labels": ["c"]})

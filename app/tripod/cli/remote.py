@@ -53,7 +53,7 @@ class Remote:
                 body = await self._persist(file.data)
         code, detail = body.get("code"), str(body.get("detail"))
         if "results" in body:
-            heading = {key: body[key] for key in ("model", "version", "warnings") if key in body}
+            heading: dict[str, Any] = {key: body[key] for key in ("model", "version", "warnings") if key in body}
             first = self.heading = self.heading or heading
             if "version" in first:  # The server's default may change during the run.
                 self._query["version"] = first["version"]

@@ -1,7 +1,7 @@
 """Lets `tripod teach` and `tripod quantize` replace the files that they wrote before, and nothing else.
 
-Each model that they write records a checksum of every setting written beside it. Running the command again can then
-tell the user's changes to the settings from its own values, and keep them.
+Each model that they write records a checksum of itself and of every setting written beside it. Running the command
+again can then tell the user's changes from its own work, and keep them.
 """
 
 import hashlib
@@ -9,6 +9,7 @@ import json
 import logging
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -42,7 +43,13 @@ def check_replaceable(output: Path, command: Command) -> Checksums:
     # Quantising a taught model carries the record of the teaching along.
     recorded = next((each for each in ("quantize", "teach") if f"tripod.{each}" in records), None)
     if recorded == command:
-        return dict(json.loads(records[f"tripod.{command}"]))
+        with suppress(ValueError, LookupError, TypeError):
+            record = json.loads(records[f"tripod.{command}"])
+            if record["sha256"] == _digest(output, record["bytes"]):
+                return dict(record["settings"])
+        raise UserError(
+            f"{output} has been changed since tripod {command} wrote it; move it away, or give -o another name"
+        )
     if model and (recorded or _unrecorded_author(model, settings)) != command:
         raise _foreign(output, command)
     if not model and beside.exists() and beside.stat().st_size and _author_of(settings) != command:
@@ -60,13 +67,14 @@ def write_record_and_settings(
     document = tomlkit.parse(read_text(beside) if beside.exists() else "")
     to_write, kept, outdated = dict(values), [], {}
     for spelling, value in document.unwrap().items():
-        key, current, item = spelling.replace("-", "_"), _checksum(value), document.item(spelling)
+        key, current = spelling.replace("-", "_"), _checksum(value)
         if current == now.get(key):
             del to_write[key]
         elif before.get(key) == now.get(key):
             to_write.pop(key, None)
             kept.append(key)
         else:
+            item: Any = document.item(spelling)
             if current != before.get(key) or "#" in item.as_string() + item.trivia.comment:
                 outdated[key] = f"{spelling} = {item.as_string()} {item.trivia.comment}".rstrip()
             del document[spelling]
@@ -84,13 +92,21 @@ def write_record_and_settings(
         log.warning(
             "In %s, the earlier %s did not suit the new model, and is now a comment", beside, ", ".join(outdated)
         )
-    record = onnx.StringStringEntryProto(key=f"tripod.{command}", value=json.dumps(now))
+    size_bytes = new_model.stat().st_size
+    written = {"bytes": size_bytes, "sha256": _digest(new_model, size_bytes), "settings": now}
+    record = onnx.StringStringEntryProto(key=f"tripod.{command}", value=json.dumps(written))
     with new_model.open("ab") as model_file:  # Protobuf reads two messages in a row as one.
         model_file.write(onnx.ModelProto(metadata_props=[record]).SerializeToString())
 
 
 def _checksum(value: object) -> str:
     return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()[:16]
+
+
+def _digest(path: Path, size_bytes: int) -> str:
+    """Of the start of a model's file, which is all of it but its record."""
+    with path.open("rb") as file:
+        return hashlib.sha256(file.read(min(size_bytes, path.stat().st_size))).hexdigest()
 
 
 def _graph_in(path: Path, command: Command) -> onnx.ModelProto:
