@@ -38,7 +38,7 @@ def assignment(name, **changes):
     prepared = SimpleNamespace(
         model=model, activation="softmax", label_offset=0, framing=None, facts=facts, embedding=None
     )
-    entry = SimpleNamespace(name=name, precision="fp32", decode="cpu")
+    entry = SimpleNamespace(name=name, title=name, precision="fp32", decode="cpu", is_served=True)
     deployment = Deployment(key=name, entry=entry, prepared=prepared)
     return Assignment(**{"deployment": deployment, "fallback": False, "max_batch": 8, "memo": Memo(), **changes})
 

@@ -1,9 +1,11 @@
 """Several fronts behave as one server."""
 
+import asyncio
 import os
 import signal
 import socket
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
@@ -15,7 +17,11 @@ from tests.support import graphs
 from tests.support.pictures import flat
 from tests.support.plugins import faulty as greys
 from tests.support.processes import busy, serving, tripod, until
-from tripod.api.fronts import usual_fronts
+from tripod.api.front_client import FrontClient
+from tripod.api.fronts import FrontPool, usual_fronts
+from tripod.config import Settings
+from tripod.devices.supervisor import Supervisor
+from tripod.errors import UserError
 from tripod.processes.frames import Unpacker
 from tripod.worker.link import FrontLink
 from tripod.worker.messages import Finished
@@ -127,6 +133,49 @@ def test_a_lost_front_costs_only_its_own_connections_and_no_counter_falls(probe,
         kept.resume()
         assert server.metric("tripod_images_total") == answered + 1
         assert (server.device("cpu")["restarts"], "Replacing a front" in server.log) == (0, True)
+
+
+def test_a_paused_front_is_not_taken_for_idle_and_one_that_misses_a_worker_is_replaced(probe):
+    with serving(probe, "--device", "cpu", "--idle-unload", 3, *TWO) as server:
+        with busy(server, clients=2) as answers:
+            evictions, fronts = server.metric("tripod_model_evictions_total"), server.fronts()
+            time.sleep(3)  # Until then, the model has been in memory too briefly to count as idle.
+            for front in fronts:
+                front.suspend()
+            time.sleep(2)
+            for front in fronts:
+                front.resume()
+            enough = len(answers) + 20
+            until(lambda: len(answers) > enough)
+            assert server.metric("tripod_model_evictions_total") == evictions
+        worker = psutil.Process(server.device("cpu")["pid"])
+        for front in fronts:
+            front.rlimit(psutil.RLIMIT_NOFILE, (3, 3))
+        worker.kill()
+        until(lambda: server.log.count("raise the limit on open files") == 2)
+        assert "Replacing a front" in server.log
+        assert httpx.post(f"{server.url}/v1/classify", content=flat(1), timeout=120, trust_env=False).status_code == 200
+
+
+def test_a_front_that_fails_as_it_begins_to_accept_is_forgotten(monkeypatch):
+    """Otherwise its closed arena's number, which another file may have by then, would go to each new worker."""
+    told = []
+
+    async def accept(front):
+        raise UserError("the gRPC port is taken")
+
+    async def start_and_publish():
+        supervisor = Supervisor(settings := Settings(decoders=1))
+        pool = FrontPool(settings, supervisor, socket.create_server(("127.0.0.1", 0)), 1)
+        with pytest.raises(UserError, match="port is taken"):
+            await pool.start()
+        monkeypatch.setattr(FrontClient, "publish", lambda front, routes: told.append(front))
+        await supervisor.stop()
+        await pool.stop()
+
+    monkeypatch.setattr(FrontClient, "accept", accept)
+    asyncio.run(start_and_publish())
+    assert not told
 
 
 def test_a_worker_batches_what_all_fronts_send_and_its_loss_costs_none_of_them_a_request(probe, faulty):

@@ -1,5 +1,6 @@
 """More models than memory: loading on request, eviction, and sharing a full device."""
 
+import asyncio
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,9 @@ from tests.support import graphs
 from tests.support.pictures import flat
 from tests.support.processes import busy, plugins, serving, until
 from tests.support.repository import ask, loaded, put, rescan, states
+from tripod.config import Settings
+from tripod.inference.service import Service
+from tripod.models import pruning
 
 # Each takes 1 MiB and about 170 KiB for each image of a batch.
 BALLAST = 1024
@@ -70,10 +74,17 @@ def test_many_models_under_a_limit_that_holds_five_all_answer_rightly(tmp_path, 
         assert (server.health(), server.metric("tripod_worker_restarts_total")) == ("ok", 0)
 
 
-def test_the_least_recently_used_goes_and_a_pinned_one_never(folder, tmp_path):
+def test_a_model_that_does_not_fit_waits_on_disk_and_replaces_the_least_recently_used(folder, tmp_path):
     (tmp_path / "config.toml").write_text("[models.d]\npinned = true")
-    with serving(folder, *holding(3), "--config", tmp_path / "config.toml", "--ready", "all") as server:
-        assert states(server) == {"a": "ready", "b": "ready", "c": "on_disk", "d": "ready"}
+    put(tmp_path / "huge.onnx", ballast=6 * BALLAST)
+    with serving(folder, tmp_path, *holding(3), "--config", tmp_path / "config.toml") as server:
+        assert states(server) == {"a": "ready", "b": "ready", "c": "on_disk", "d": "ready", "huge": "failed"}
+        refused = server.post("/v1/classify?model=huge", content=flat(1))
+        assert (refused.status_code, "--memory-limit" in refused.text) == (503, True)
+        (tmp_path / "huge.onnx").unlink()
+        put(tmp_path / "new.onnx", 2, ballast=BALLAST)
+        rescan(server)
+        assert states(server) == {"a": "ready", "b": "ready", "c": "on_disk", "d": "ready", "new": "on_disk"}
         assert (server.health(), server.get("/v2/models/c/ready").status_code) == ("ok", 200)
         assert (server.get("/v1/models/c").json()["classes"], states(server)["c"]) == (12, "on_disk")
         for name, left in [("b", "abd"), ("a", "abd"), ("c", "acd"), ("b", "bcd"), ("c", "bcd"), ("a", "acd")]:
@@ -82,7 +93,8 @@ def test_the_least_recently_used_goes_and_a_pinned_one_never(folder, tmp_path):
 
 
 def test_two_models_that_evict_each_other_both_get_work_done(folder):
-    with serving(folder, *holding(1)) as server, busy(server, 8, ("a", "b"), (1, 2)) as answers:
+    with serving(folder, *holding(1), "--ready", "all") as server, busy(server, 8, ("a", "b"), (1, 2)) as answers:
+        assert server.get("/health/ready").status_code == 200
         until(lambda: moves(server, "evictions") > 30)
         loads = {name: moves(server, "loads", name) for name in "ab"}
     for name in "ab":
@@ -107,13 +119,18 @@ def test_many_requests_cause_one_load_while_the_loaded_models_answer(folder, fau
         assert moves(server, "loads", "b") == 1
 
 
-def test_a_wait_for_a_load_ends_at_the_deadline_and_the_load_goes_on(folder, faulty, tmp_path):
-    with serving(folder, "--device", "faulty", "--load", "on-demand", "--request-timeout", 1, env=faulty) as server:
+def test_a_hung_load_holds_up_no_other_device_and_goes_on_past_its_requests_deadline(folder, faulty, tmp_path):
+    (config := tmp_path / "config.toml").write_text('[models.b]\ndevices = "cpu"\n[models.c]\ndevices = "cpu"')
+    flags = "--device", "faulty", "--load", "on-demand", "--request-timeout", 1, "--allow-model-control"
+    with serving(folder, *flags, "--config", config, env=faulty) as server:
         (tmp_path / "loading").touch()
         late = server.post("/v1/classify?model=a", content=flat(1))
         assert (late.status_code, "had to be loaded" in late.text) == (504, True)
+        until(lambda: server.get("/v1/models/a").status_code == 200)
+        until(lambda: server.post("/v1/classify?model=b", content=flat(1)).status_code == 200, 30)
+        assert (server.post("/v1/models/c/load").status_code, states(server)["a"]) == (200, "loading")
         (tmp_path / "loading").unlink()
-        until(lambda: loaded(server) == ["a"])
+        until(lambda: loaded(server) == ["a", "b", "c"])
 
 
 def test_batches_shrink_before_anything_is_evicted_and_grow_back(folder):
@@ -130,15 +147,6 @@ def test_batches_shrink_before_anything_is_evicted_and_grow_back(folder):
         server.post("/v1/models/b/unload")
         until(lambda: batch("a") == 8)
         assert server.post("/v1/classify?model=b", content=flat(1)).status_code == 404
-
-
-def test_a_model_that_can_never_fit_evicts_nothing(folder, tmp_path):
-    put(tmp_path / "huge.onnx", ballast=4 * BALLAST)
-    with serving(folder, tmp_path, *holding(2), "--load", "on-demand") as server:
-        ask(server, "a")
-        refused = server.post("/v1/classify?model=huge", content=flat(1))
-        assert (refused.status_code, "--memory-limit" in refused.text) == (503, True)
-        assert (loaded(server), states(server)["huge"], moves(server, "evictions")) == (["a"], "failed", 0)
 
 
 def test_a_full_device_keeps_its_model_if_the_replacement_fails(tmp_path):
@@ -160,11 +168,18 @@ def test_an_idle_model_is_unloaded_and_comes_back(folder, tmp_path):
         assert (ask(server, "b"), moves(server, "evictions", "a")) == (("1", 2), 1)
 
 
-def test_a_rescan_loads_what_fits_and_evicts_nothing(folder, tmp_path):
-    with serving(folder / "a.onnx", tmp_path, *holding(1), "--allow-model-control") as server:
-        put(tmp_path / "new.onnx", 2, ballast=BALLAST)
-        rescan(server)
-        assert states(server) == {"a": "ready", "new": "on_disk"}
+def test_idle_models_are_unloaded_even_if_the_cache_cannot_be_pruned(folder, monkeypatch, caplog):
+    def refuse(limit_bytes):
+        raise PermissionError(13, "Permission denied")
+
+    async def wait_for_the_unload():
+        settings = Settings(model=[str(folder / "a.onnx")], device=["cpu"], decoders=1, idle_unload=0.1)
+        async with Service(settings) as front:
+            await asyncio.to_thread(until, lambda: front.loaded("a") is None, 20)
+
+    monkeypatch.setattr(pruning, "keep_within", refuse)
+    asyncio.run(wait_for_the_unload())
+    assert "cannot be kept within --cache-limit" in caplog.text
 
 
 def test_a_model_on_disk_is_loaded_into_a_new_worker(folder):

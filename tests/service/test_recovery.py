@@ -149,11 +149,13 @@ def test_a_worker_is_not_reopened_on_other_hardware_that_has_its_id(probe, fault
         back(server, "faulty:0", 1)
 
 
-def test_a_device_that_fails_to_open_at_the_start_is_tried_again(probe, faulty, tmp_path):
-    (tmp_path / "gone").touch()
+@pytest.mark.parametrize(("fault", "first_id"), [("gone", "faulty:0"), ("absent", "faulty")])
+def test_a_device_that_is_unusable_at_the_start_is_tried_again(probe, faulty, tmp_path, fault, first_id):
+    (tmp_path / fault).touch()
     with serving(probe, "--device", "faulty", "--fallback", "cpu", env=faulty) as server:
-        assert (server.device("faulty:0")["state"], server.classify(flat(1))["device"]) == ("unavailable", "cpu")
-        (tmp_path / "gone").unlink()
+        assert (server.device(first_id)["state"], server.classify(flat(1))["device"]) == ("unavailable", "cpu")
+        (tmp_path / fault).unlink()
+        until(lambda: server.health() == "ok", 180)
         assert back(server, "faulty:0", 0)["restarts"] == 0
         assert (server.classify(flat(1))["device"], server.health()) == ("faulty:0", "ok")
 

@@ -1,6 +1,7 @@
 """Version folders on every protocol, and moving between them under load."""
 
 import base64
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -138,6 +139,13 @@ def test_a_broken_version_leaves_the_one_before_it_serving(tmp_path):
         refused = server.post("/v1/models/pets/load")
         assert (refused.status_code, "still serving" in refused.text) == (422, True)
         assert server.post("/v1/models/pets/load?version=7").status_code == 404
+        shutil.rmtree(tmp_path / "pets/3")
+        assert server.post("/v1/models/pets/load?version=1").status_code == 200
+        truncated(tmp_path / "pets/3/model.onnx")
+        rescan(server)
+        shutil.rmtree(tmp_path / "pets/3")
+        rescan(server)
+        assert ask(server, "pets") == ("1", 1), "a broken version undid the roll-back"
         versions(tmp_path / "pets", 3)
         rescan(server)
         assert (ask(server, "pets"), server.health()) == (("3", 3), "ok")

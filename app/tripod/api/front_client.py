@@ -23,7 +23,8 @@ class FrontClient:
     """Owns the process and its arena."""
 
     def __init__(self, child: Child) -> None:
-        self._child, self._peer = child, Peer()
+        # A front that has missed a worker or some routes would leave its requests unanswered, so it is replaced.
+        self._child, self._peer = child, Peer(lambda error: child.kill(f"it could not follow the supervisor ({error})"))
         self.arena_file = arena.create()
         self.last_tally = Tally()
 
@@ -77,11 +78,10 @@ class FrontClient:
         return self.last_tally
 
     async def used_at(self) -> dict[str, float]:
-        """Nothing, if it is slow to answer."""
+        """A silent front may be busy, so this waits until it answers or has been replaced."""
         found: dict[str, float] = {}
-        with suppress(TimeoutError, ChildLost):
-            async with asyncio.timeout(_TALLY_SECONDS):
-                found = await self._peer.call("used_at")
+        with suppress(ChildLost):
+            found = await self._peer.call("used_at")
         return found
 
     async def _count(self) -> None:
@@ -89,7 +89,7 @@ class FrontClient:
             self.last_tally = await self._peer.call("tally")
 
     async def watch(self, frozen_seconds: float) -> str:
-        """Until it is lost, and then why. Silence is counted in turns, so that pausing the whole server is none."""
+        """Wait until the front ends or freezes, and return the reason. A pause of the whole server is no freeze."""
         lost, silent_seconds = self._child.lost, 0
         counting = asyncio.create_task(self._count())
         try:

@@ -9,7 +9,7 @@ from tripod.api.endpoints import Endpoints
 from tripod.config import Settings
 from tripod.devices.fronts import Census
 from tripod.devices.routes import ServedModel
-from tripod.inference.front import Front, Seat
+from tripod.inference.front import Front, FrontContext
 from tripod.models.words import Words
 from tripod.processes import door
 from tripod.processes.board import Board
@@ -42,8 +42,8 @@ class SupervisorClient:
         model: ServedModel = await self._peer.call("describe", name, version)
         return model
 
-    async def wake(self, name: str, version: str | None) -> None:
-        await self._peer.call("wake", name, version)
+    async def load_on_demand(self, name: str, version: str | None) -> None:
+        await self._peer.call("load_on_demand", name, version)
 
     async def load(self, name: str, version: str | None) -> ServedModel:
         model: ServedModel = await self._peer.call("load", name, version)
@@ -81,11 +81,13 @@ class FrontProcess:
         """Until the main process hangs up."""
         logs.configure(settings.log_format, settings.log_level)
         channel, (listener, board_file, *arena) = door.receive(parcel)
-        seat = Seat(index=index, fronts=fronts, board=Board(board_file, index), arena_file=arena[0] if arena else None)
+        context = FrontContext(
+            index=index, fronts=fronts, board=Board(board_file, index), arena_file=arena[0] if arena else None
+        )
 
         async def serve() -> None:
             peer = Peer()
-            front = Front(settings, SupervisorClient(peer), seat)
+            front = Front(settings, SupervisorClient(peer), context)
             await peer.connect(channel, _Served(front, socket.socket(fileno=listener)))
             await peer.closed.wait()
 

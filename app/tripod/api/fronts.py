@@ -98,17 +98,18 @@ class FrontPool:
             await front.open(self._settings, self._supervisor, self._listener, self._board_file, index, self._size)
             if self._stopping.is_set():
                 return
-            self._supervisor.fronts.join(front)
             self._serving.add(front)
+            self._supervisor.fronts.join(front)
             await front.accept()
             if not started.done():
                 started.set_result(None)
             reason = await front.watch(self._settings.batch_timeout)
-            self._serving.remove(front)
-            self._supervisor.fronts.leave(front, front.last_tally)
             if not self._stopping.is_set():
                 log.warning("Replacing a front, whose connections are lost, because %s", reason)
         finally:
+            if front in self._serving:
+                self._serving.remove(front)
+                self._supervisor.fronts.leave(front, front.last_tally)
             await front.close()
             board.Board(self._board_file, index).clear()
 

@@ -46,7 +46,10 @@ def _react(state: DeviceState, event: Event) -> Decision:
         case events.Resized(key, max_batch):
             if state.worker is None or key not in state.assignments or state.assignments[key].phase != "ready":
                 return state, []
-            state = _then(state.with_model(key, phase="loading"), UnloadStep(key))
+            model = state.assignments[key]
+            is_outgrown = max_batch > model.max_batch and model.needs_sizing_again(state.free_bytes)
+            memo = replace(model.memo, batch=None) if is_outgrown else model.memo
+            state = _then(state.with_model(key, phase="loading", memo=memo), UnloadStep(key))
             return _then(state, LoadStep(key, max_batch, or_least=True, trusted=True)), []
         case events.Withdrawn(key):
             left = {other: each for other, each in state.assignments.items() if other != key}

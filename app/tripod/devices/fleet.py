@@ -1,8 +1,10 @@
 """The states of all the devices that a server wants. Every change goes through `send`."""
 
 import asyncio
+import itertools
 import logging
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -15,10 +17,13 @@ from tripod.devices.state import DeviceState
 from tripod.errors import UserError
 from tripod.worker.client import WorkerClient
 from tripod.worker.messages import Status
-from tripod_backends import Device, Limits
+from tripod_backends import Device, Limits, Unavailable, select_device
 from tripod_backends.toolkit import backend_names
 
 log = logging.getLogger(__name__)
+
+# Each listing starts a process.
+_LONGEST_PAUSE_SECONDS = 60
 
 
 class Fleet:
@@ -53,15 +58,6 @@ class Fleet:
             self._change.clear()
             await self._change.wait()
         return [state.device for state in self.states.values() if not state.device.problem]
-
-    def choice(self, selection: plan.Selection) -> plan.Choice:
-        """Without the devices that were closed because every model was faster elsewhere."""
-        choice = self.choices[selection]
-        primary, fallback = (
-            tuple(device for device in devices if self.states[device.id].phase != "unused")
-            for devices in (choice.primary, choice.fallback)
-        )
-        return replace(choice, primary=primary or fallback, fallback=fallback if primary else ())
 
     def workers(self) -> dict[int, WorkerClient]:
         return {
@@ -109,6 +105,37 @@ class Fleet:
     async def _list(self, backends: Collection[str]) -> None:
         others = await discover(backends, idly=True)
         self.inventory |= others
+
+    async def find_missing(self) -> None:
+        """List the devices again, with growing pauses, for as long as a wanted one is absent or unusable."""
+        for attempt in itertools.count(1):
+            if not (
+                missing := [
+                    state.device for state in self.states.values() if state.device.problem and state.phase != "unused"
+                ]
+            ):
+                return
+            await asyncio.sleep(min(2**attempt, _LONGEST_PAUSE_SECONDS))
+            found = await discover({device.backend for device in missing}, idly=True)
+            for old in missing:
+                with suppress(Unavailable, UserError):
+                    if (new := select_device(old.id, found.devices)).id == old.id or new.id not in self.states:
+                        self._take_over(old, new)
+
+    def _take_over(self, old: Device, new: Device) -> None:
+        """Give a missing device's models to the one that has appeared. Its id may be fuller: `cuda:0` for `cuda`."""
+        others = tuple(device for device in self.inventory.devices if device.id != new.id)
+        inventory = replace(self.inventory, devices=(*others, new))
+        choices = {selection: choice.with_device(old.id, new) for selection, choice in self.choices.items()}
+        limits = plan.limits(choices.values(), self._settings.memory_limit, inventory)[new.id]
+        self.inventory, self.choices, before = inventory, choices, self.states.pop(old.id)
+        state = self.states[new.id] = replace(before, device=new, limits=limits)
+        self._runners[new.id] = Runner(state, partial(self.send, new.id))
+        models = []
+        for each in state.assignments.values():
+            size = each.deployment.entry.batch_size(plan.usual_batch(new))
+            models.append(replace(each, max_batch=size, wanted_batch=size))
+        self.send(new.id, events.Started(models))
 
     async def close(self, device_ids: Collection[str], reason: str) -> None:
         for device_id in device_ids:

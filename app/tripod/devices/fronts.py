@@ -107,8 +107,8 @@ class SupervisorHandle(Protocol):
     async def describe(self, name: str, version: str | None) -> ServedModel:
         """Imports it if need be, but does not load it."""
 
-    async def wake(self, name: str, version: str | None) -> None:
-        """Returns once routes have been published that hold it."""
+    async def load_on_demand(self, name: str, version: str | None) -> None:
+        """Returns once the published routes hold that version, or say why they cannot."""
 
     async def load(self, name: str, version: str | None) -> ServedModel: ...
 

@@ -107,6 +107,7 @@ def concluded(state: DeviceState, result: events.LoadDone | events.LoadRefused) 
         step.key,
         cramped=loaded.max_batch < model.wanted_batch and is_tight and not could_not_grow,
         known=model.known if model.known and model.known.max_batch > loaded.max_batch else loaded,
+        sized_in_bytes=model.sized_in_bytes if model.memo.batch else state.free_bytes + loaded.size_bytes,
         short_bytes=None,
         phase="ready",
         reason=None,

@@ -1,7 +1,7 @@
 """Which devices serve a model, and with how much memory. Pure decisions."""
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tripod.devices.inventory import Inventory
 from tripod.errors import UserError
@@ -33,6 +33,12 @@ class Choice:
     @property
     def devices(self) -> tuple[Device, ...]:
         return self.primary + self.fallback
+
+    def with_device(self, old_id: str, new: Device) -> "Choice":
+        primary, fallback = (
+            tuple(new if d.id == old_id else d for d in each) for each in (self.primary, self.fallback)
+        )
+        return replace(self, primary=primary, fallback=fallback)
 
 
 def usual_batch(device: Device) -> int:

@@ -4,23 +4,20 @@ import asyncio
 from collections import Counter
 from dataclasses import replace
 
-from tripod.devices import views
 from tripod.devices.fleet import Fleet
 from tripod.devices.fronts import Census, DeviceSummary, FrontHandle, Tally
-from tripod.devices.registry import Registry
 from tripod.devices.routes import Routes
 
 
 class Publisher:
     """Owns the list of fronts, and the routes that they were last given."""
 
-    def __init__(self, fleet: Fleet, registry: Registry) -> None:
-        self._fleet, self._registry = fleet, registry
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
         self._fronts: list[FrontHandle] = []
         self._of_dead_fronts = Tally()
         self._fronts_replaced = 0
         self.routes = Routes()
-        self.started = self.draining = False
         self.moves: Counter[tuple[str, str, str]] = Counter()
         """How often each model and version has been loaded, and evicted."""
 
@@ -36,8 +33,7 @@ class Publisher:
         self._of_dead_fronts += replace(last, waiting={})
         self._fronts_replaced += 1
 
-    def publish(self) -> None:
-        routes = views.routes(self._fleet, self._registry, started=self.started, draining=self.draining)
+    def publish(self, routes: Routes) -> None:
         if routes != self.routes:
             fresh, self.routes = routes.workers - self.routes.workers, routes
             for front in self._fronts:
@@ -45,13 +41,12 @@ class Publisher:
                     self._connect(front, number)
                 front.publish(routes)
 
-    async def announce(self, retired: str | None = None) -> None:
-        """Returns once every front has the news, and no request for the `retired` key."""
-        self.publish()
+    async def catch_up(self, retired: str | None = None) -> None:
+        """Wait until every front has the latest routes, and no request for the `retired` key."""
         await asyncio.gather(*(front.catch_up(retired) for front in self._fronts))
 
     async def used_at(self) -> dict[str, float]:
-        """When each key last had a request, on any front."""
+        """When each key last had a request, on any front. A silent front is waited for, since it may be busy."""
         latest: dict[str, float] = {}
         for times in await asyncio.gather(*(front.used_at() for front in self._fronts)):
             latest |= {key: max(at, latest.get(key, at)) for key, at in times.items()}

@@ -48,6 +48,8 @@ class Assignment:
     wanted_batch: int = 0
     cramped: bool = False
     """Whether memory is what keeps its batches below `wanted_batch`."""
+    sized_in_bytes: int = 0
+    """The memory that it could have had when its adapter measured the batch size in `memo`."""
     short_bytes: int | None = None
     """Set while it is refused for want of memory: at least how much more it needs."""
     known: Loaded | None = None
@@ -68,6 +70,12 @@ class Assignment:
         model = self.deployment.prepared.model
         measured = (self.loaded.size_bytes - model.weight_bytes) // self.loaded.max_batch if self.loaded else 0
         return max(1, model.activation_bytes_per_image, measured)
+
+    def needs_sizing_again(self, free_bytes: int) -> bool:
+        """Whether its batch size was measured in at most half of the memory that it could have now."""
+        if not (self.memo.batch and self.loaded and self.memo.batch < self.wanted_batch):
+            return False
+        return 0 < 2 * self.sized_in_bytes <= free_bytes + self.loaded.size_bytes
 
     def can_grow(self, free_bytes: int) -> bool:
         """To twice the size, or to the size that is wanted."""

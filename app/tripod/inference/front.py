@@ -17,7 +17,7 @@ from tripod.images.jpeg import device_frame
 from tripod.inference.admission import Admission, Ticket
 from tripod.inference.decoders import pool_for
 from tripod.inference.heads import Head, Heads
-from tripod.inference.holds import Holds
+from tripod.inference.leases import Leases
 from tripod.inference.link import Job
 from tripod.inference.metrics import Metrics
 from tripod.inference.other_sizes import OtherSizes
@@ -32,7 +32,7 @@ from tripod.worker.messages import Form
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Seat:
+class FrontContext:
     """A front's place among the others, and the memory that it shares."""
 
     index: int = 0
@@ -44,19 +44,19 @@ class Seat:
 class Front:
     """Owns the requests that this process has accepted."""
 
-    def __init__(self, settings: Settings, supervisor: SupervisorHandle, seat: Seat) -> None:
+    def __init__(self, settings: Settings, supervisor: SupervisorHandle, context: FrontContext) -> None:
         self.settings, self.supervisor = settings, supervisor
         self.metrics = Metrics()
-        self.admission = Admission(settings.max_queue, settings.max_queue_bytes, seat.board)
-        files = [] if seat.arena_file is None else [seat.arena_file]
-        self.decoders = pool_for(settings, seat.index, seat.fronts, seat.board, files)
+        self.admission = Admission(settings.max_queue, settings.max_queue_bytes, context.board)
+        files = [] if context.arena_file is None else [context.arena_file]
+        self.decoders = pool_for(settings, context.index, context.fronts, context.board, files)
         self.heads = Heads(supervisor)
         self.other_sizes = OtherSizes(settings.decode_memory)
         self.routes = Routes()
-        self._arena = Arena(seat.arena_file, settings.max_queue_bytes // seat.fronts)
+        self._arena = Arena(context.arena_file, settings.max_queue_bytes // context.fronts)
         self._router = Router(self.metrics)
         self._numbers = itertools.count()
-        self._holds = Holds(supervisor)
+        self._leases = Leases(supervisor)
         self._can_decode = False
 
     async def start(self) -> None:
@@ -65,7 +65,7 @@ class Front:
         self._can_decode = True
 
     async def stop(self) -> None:
-        self._holds.stop()
+        self._leases.stop()
         await self.decoders.stop()
         await self.other_sizes.stop()
         await self._router.stop()
@@ -80,13 +80,13 @@ class Front:
     def publish(self, routes: Routes) -> None:
         self.routes = routes
         self._router.publish(routes)
-        self._holds.publish(routes)
+        self._leases.publish(routes)
 
     async def catch_up(self, retired: str | None) -> None:
-        await self._holds.until_free(retired)
+        await self._leases.until_free(retired)
 
     async def used_at(self) -> dict[str, float]:
-        return self._holds.used_at()
+        return self._leases.used_at()
 
     async def tally(self) -> Tally:
         return self.metrics.tally(self.decoders.restarts, self._router.waiting())
@@ -130,7 +130,7 @@ class Front:
             return
         async with self._deadline(f"{route.name} had to be loaded first; try again"):
             with self.admission.waiting_for_a_load(ticket.size_bytes):
-                model = await self._holds.wait((route.name, version))
+                model = await self._leases.wait((route.name, version))
             try:
                 yield model
             finally:
@@ -138,14 +138,14 @@ class Front:
 
     @contextmanager
     def using(self, model: ServedModel) -> Iterator[None]:
-        self._holds.take(model.key)
+        self._leases.take(model.key)
         try:
             yield
         finally:
             self._release(model.key)
 
     def _release(self, key: str) -> None:
-        if self._holds.release(key):
+        if self._leases.release(key):
             asyncio.get_running_loop().call_soon(self._arena.trim)
 
     def deadline(self) -> AbstractAsyncContextManager[None]:

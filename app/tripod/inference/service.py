@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from tripod.config import Settings
 from tripod.devices.catalogue import Entry
 from tripod.devices.supervisor import Supervisor
-from tripod.inference.front import Front, Seat
+from tripod.inference.front import Front, FrontContext
 from tripod.loop import together
 from tripod.processes import arena
 
 
 def only_front(settings: Settings, supervisor: Supervisor) -> Front:
-    front = Front(settings, supervisor, Seat(arena_file=arena.create()))
+    front = Front(settings, supervisor, FrontContext(arena_file=arena.create()))
     if front.arena_file is not None:
         weakref.finalize(front, os.close, front.arena_file)
     supervisor.fronts.join(front)

@@ -1,5 +1,6 @@
 """Hands a socket, and open files, to a child that is running already. Nothing gets a name that others could reach."""
 
+import errno
 import os
 import socket
 import sys
@@ -35,8 +36,13 @@ def receive(parcel: Parcel) -> tuple[socket.socket, list[int]]:
         return socket.fromshare(parcel), []
     assert isinstance(parcel, int)
     os.set_inheritable(parcel, False)
-    with socket.socket(fileno=os.dup(parcel)) as door:
-        _, descriptors, _, _ = socket.recv_fds(door, 1, _MOST_FILES)
+    door = socket.socket(fileno=parcel)
+    try:
+        _, descriptors, flags, _ = socket.recv_fds(door, 1, _MOST_FILES)
+    finally:
+        door.detach()
+    if flags & socket.MSG_CTRUNC or not descriptors:  # The system drops what does not fit, and reports no error.
+        raise OSError(errno.EMFILE, "a connection could not be received; raise the limit on open files")
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     return socket.socket(fileno=descriptors[0]), descriptors[1:]

@@ -5,6 +5,7 @@ import inspect
 import itertools
 import logging
 import socket
+from collections.abc import Callable
 from typing import Any, cast
 
 from tripod.errors import RequestError, UserError
@@ -19,7 +20,9 @@ class Peer(asyncio.Protocol):
 
     served: object
 
-    def __init__(self) -> None:
+    def __init__(self, on_failure: Callable[[str], None] = log.error) -> None:
+        """`on_failure` gets the reason when the other end fails at something that it was told, and not asked."""
+        self._on_failure = on_failure
         self._unpacker = Unpacker()
         self._numbers = itertools.count()
         self._pending: dict[int, asyncio.Future[Any]] = {}
@@ -67,6 +70,8 @@ class Peer(asyncio.Protocol):
                 task = asyncio.create_task(self._answer(number, method, content))
                 self._serving.add(task)
                 task.add_done_callback(self._serving.discard)
+            elif number is None:
+                self._on_failure(str(content))
             elif (answer := self._pending.get(number)) and not answer.done():
                 if isinstance(content, Exception):
                     answer.set_exception(content)
@@ -81,7 +86,8 @@ class Peer(asyncio.Protocol):
         except (RequestError, UserError) as error:
             result = error
         except Exception as error:
-            log.exception("A call between processes failed")
+            if not isinstance(error, OSError):
+                log.exception("A call between processes failed")
             result = Bug(f"{type(error).__name__}: {error}")
-        if number is not None:
+        if number is not None or isinstance(result, Exception):
             self._write((number, None, result))

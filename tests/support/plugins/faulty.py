@@ -60,6 +60,8 @@ class FaultyAdapter(Adapter):
 
     @classmethod
     def devices(cls):
+        if lasting("absent"):
+            return []
         if lasting("shifted"):  # The card has gone, and the next in the list has its id.
             return [Device(id="faulty:0", backend="faulty", name="A processor", kind="cpu", total_bytes=1 << 30)]
         return [Device(id="faulty:0", backend="faulty", name="Faulty", kind="accelerator", total_bytes=1 << 30)]

@@ -1,4 +1,4 @@
-"""Which models this front's requests are using, and the requests that wait for one to be loaded."""
+"""The leases that a front's requests have on models, and the requests that wait for a model to be loaded."""
 
 import asyncio
 import time
@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from tripod.devices.fronts import SupervisorHandle
-from tripod.devices.room import BUSY
+from tripod.devices.models.eviction import BUSY
 from tripod.devices.routes import Routes, ServedModel
 from tripod.errors import RequestError
 
@@ -15,11 +15,11 @@ Asked = tuple[str, str | None]
 """A model's name, and a version or None for the default."""
 
 
-class Holds:
-    """A model is unloaded only when nothing holds it.
+class Leases:
+    """Counts the requests that use each model. A model is unloaded only when no front has a lease on it.
 
-    Those who wait get their hold in the same step in which the routes show the model. So whatever evicts it next has
-    to wait for them, and every load gets work done.
+    A waiting request gets its lease in the same step in which the routes show its model. So an eviction has to wait
+    for that request, and every load gets work done.
     """
 
     def __init__(self, supervisor: SupervisorHandle) -> None:
@@ -29,7 +29,7 @@ class Holds:
         self._used_at: dict[str, float] = {}
         self._released = asyncio.Event()
         self._waiters: dict[asyncio.Future[ServedModel], Asked] = {}
-        self._waking: dict[Asked, asyncio.Task[RequestError | None]] = {}
+        self._loads: dict[Asked, asyncio.Task[RequestError | None]] = {}
 
     def publish(self, routes: Routes) -> None:
         self._routes = routes
@@ -44,7 +44,7 @@ class Holds:
         self._users[key] += 1
 
     def release(self, key: str) -> bool:
-        """Whether that was the last hold on it."""
+        """Release one lease on a model. Returns True if none is left."""
         self._users[key] -= 1
         if self._users[key]:
             return False
@@ -62,17 +62,17 @@ class Holds:
         return self._used_at | dict.fromkeys(self._users, BUSY)
 
     async def wait(self, asked: Asked) -> ServedModel:
-        """For a model that is not in the routes. The caller must release it."""
+        """Have a model loaded on demand, and take a lease on it. The caller must release that lease."""
         waiter: asyncio.Future[ServedModel] = asyncio.get_running_loop().create_future()
         self._waiters[waiter] = asked
         try:
             while not waiter.done():
                 self._routes.version(*asked)
-                waking = self._waking.get(asked) or asyncio.create_task(self._wake(asked))
-                self._waking[asked] = waking
-                either: list[asyncio.Future[Any]] = [waiter, waking]
+                load = self._loads.get(asked) or asyncio.create_task(self._load(asked))
+                self._loads[asked] = load
+                either: list[asyncio.Future[Any]] = [waiter, load]
                 await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-                if not waiter.done() and (error := waking.result()):
+                if not waiter.done() and (error := load.result()):
                     raise RequestError(error.code, error.detail)
         except BaseException:
             if waiter.done():
@@ -82,15 +82,15 @@ class Holds:
             del self._waiters[waiter]
         return waiter.result()
 
-    async def _wake(self, asked: Asked) -> RequestError | None:
+    async def _load(self, asked: Asked) -> RequestError | None:
         try:
-            await self._supervisor.wake(*asked)
+            await self._supervisor.load_on_demand(*asked)
         except RequestError as error:
             return error
         finally:
-            del self._waking[asked]
+            del self._loads[asked]
         return None
 
     def stop(self) -> None:
-        for waking in self._waking.values():
-            waking.cancel()
+        for load in self._loads.values():
+            load.cancel()

@@ -1,9 +1,10 @@
-"""How to make room on a full device, and when a model that gave some up may have it back. Pure decisions."""
+"""Chooses which model is evicted from a full device or has its batches cut, and when those batches grow back."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+from tripod.devices.models.state import State, Version, World
 from tripod.devices.state import Assignment, DeviceState
 
 BUSY = math.inf
@@ -40,6 +41,27 @@ class Wait:
     seconds: float
 
 
+def uses(state: State, busy: Collection[int]) -> dict[str, Use]:
+    """The use of every version that holds memory, by key. A version is never evicted before it has been ready."""
+    return {
+        each.key: Use(
+            used_at=BUSY if each.id in busy or each.phase == "loading" else each.used_at,
+            safe_until=math.inf if each.phase == "loading" else each.safe_until,
+            pinned=state.is_pinned(each),
+        )
+        for each in state.versions.values()
+        if each.phase in ("loading", "ready")
+    }
+
+
+def belongs_on_disk(state: State, world: World, version: Version) -> bool:
+    """Whether a primary device has no memory for a version now, but could make room for it when a request comes."""
+    short = world.short(version.key, fallback=False)
+    if any(version.no_room.values()) or state.is_pinned(version):
+        return False
+    return any(could_fit(world.devices[name], version.key, uses(state, ())) for name in short)
+
+
 def _loaded(state: DeviceState, uses: Mapping[str, Use]) -> dict[str, Assignment]:
     return {key: each for key, each in state.assignments.items() if each.phase == "ready" and key in uses}
 
@@ -53,7 +75,7 @@ def _needed_bytes(state: DeviceState, model: Assignment) -> int:
 
 
 def could_fit(state: DeviceState, key: str, uses: Mapping[str, Use], replaces: str | None = None) -> bool:
-    """Whether others hold memory that could be had, and it might be enough. If not, they are left in peace."""
+    """Whether the other models could give up enough memory for this one. If not, none of them is disturbed."""
     others = {other: each for other, each in _loaded(state, uses).items() if other != key}
     staying = [each for other, each in others.items() if uses[other].pinned and other != replaces]
     if len(staying) == len(others) and not any(map(_spare_bytes, staying)):
@@ -65,7 +87,7 @@ def could_fit(state: DeviceState, key: str, uses: Mapping[str, Use], replaces: s
 def next_step(
     state: DeviceState, key: str, uses: Mapping[str, Use], now: float, replaces: str | None = None
 ) -> Resize | Evict | Wait | None:
-    """For a model that was refused for want of memory. The one that it `replaces` is the first to go."""
+    """Cut batches if that can be enough, or evict the model that this one `replaces`, or the least recently used."""
     if not could_fit(state, key, uses, replaces):
         return None
     others = {other: each for other, each in _loaded(state, uses).items() if other != key}
@@ -84,7 +106,11 @@ def next_step(
 
 def growth(state: DeviceState, uses: Mapping[str, Use]) -> Resize | None:
     """The most recently used model whose batches were cut for want of memory, if there is now room for much larger."""
-    cramped = [key for key, each in _loaded(state, uses).items() if each.cramped and each.can_grow(state.free_bytes)]
+    cramped = [
+        key
+        for key, each in _loaded(state, uses).items()
+        if (each.cramped and each.can_grow(state.free_bytes)) or each.needs_sizing_again(state.free_bytes)
+    ]
     if state.phase != "ready" or not cramped:
         return None
     key = max(cramped, key=lambda key: uses[key].used_at)
