@@ -273,7 +273,9 @@ def test_an_arena_grows_before_the_batch_shrinks(fake_gpu, tmp_path, limit_mib, 
 
 @pytest.mark.parametrize(("precision", "tf32", "layouts"), [("fp32", "0", {"0"}), ("fp16", "1", {"0", "1"})])
 def test_onnx_runtime_gets_tensor_cores_only_below_fp32(fake_gpu, adapter, tmp_path, precision, tf32, layouts):
-    adapter.load(graphs.network_model(tmp_path, engine="onnxruntime", precision=precision))
+    session = adapter.load(graphs.network_model(tmp_path, engine="onnxruntime", precision=precision))
+    for candidate in session.candidates:
+        adapter.load(candidate.model)
     assert {options["use_tf32"] for options in fake_gpu.provider_options} == {tf32}
     assert {options["prefer_nhwc"] for options in fake_gpu.provider_options} == layouts
 
@@ -323,3 +325,20 @@ def test_everything_that_meets_the_batch_is_on_the_card(tmp_path, kind):
                 pipeline.forward(tensor)
         else:
             assert pipeline.forward(tensor).device == device
+
+
+def test_everything_that_resizes_a_batch_is_on_the_card():
+    import torch
+    from torch._subclasses import FakeTensorMode
+
+    from tripod_backends.engines.torch_resize import resized
+    from tripod_backends.jpegs import Geometry
+
+    if torch.version.cuda is None:
+        pytest.skip("this torch was built without CUDA")
+    device, sizes = torch.device("cuda", 0), [(40, 50), (90, 70)]
+    common = {"orientation": 6, "scaled": (20, 20), "corner": (2, 2), "interpolation": "bicubic"}
+    with FakeTensorMode(allow_non_fake_inputs=True):  # It also refuses to read a value back from the card.
+        images = [torch.zeros(3, *size, dtype=torch.uint8, device=device) for size in sizes]
+        crops = resized(images, [Geometry(stored=size, **common) for size in sizes], 16, 16)
+    assert (crops.device, crops.shape, crops.dtype) == (device, (2, 16, 16, 3), torch.uint8)

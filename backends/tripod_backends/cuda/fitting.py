@@ -1,6 +1,7 @@
 """Loads one model on a card, in any variant, within the budget."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -11,7 +12,7 @@ from tripod_backends.cuda.capture import CaptureFailed
 from tripod_backends.cuda.context import Context
 from tripod_backends.cuda.ledger import Ledger
 from tripod_backends.cuda.streaming import StreamedSession
-from tripod_backends.cuda.variants import GRAPH, ORT_CHANNELS_LAST
+from tripod_backends.cuda.variants import BENCHMARKED, COMPILED, ORT_CHANNELS_LAST, OWN_MODULE
 from tripod_backends.engines.managed import ManagedSession
 from tripod_backends.engines.pytorch import Pipeline, graph_pipeline, module_pipeline
 from tripod_backends.engines.torch_errors import translated
@@ -43,7 +44,8 @@ class Fitter:
         load = self._on_torch if variant.engine == "torch" else self._on_onnx_runtime
         while True:
             try:
-                return load(variant, max_batch, one_size)
+                with _cudnn_benchmark(variant in BENCHMARKED):
+                    return load(variant, max_batch, one_size)
             except OutOfMemory:
                 if max_batch == 1:
                     raise
@@ -58,13 +60,15 @@ class Fitter:
     def _on_torch(self, variant: Variant, max_batch: int, one_size: bool) -> Session:
         model, context, notes = self._model, self._context, []
         before_bytes = context.torch_bytes()
-        if variant == GRAPH:
-            pipeline = graph_pipeline(model, self._program, context.device)
-        else:
+        if variant in OWN_MODULE:
             pipeline = module_pipeline(model, context.device)
             if reason := _try_channels_last(pipeline):
                 notes.append(f"runs channels first, because {reason}")
+        else:
+            pipeline = graph_pipeline(model, self._program, context.device)
         sizes = [max_batch] if one_size else sizing.buckets(max_batch)
+        if variant == COMPILED:
+            pipeline.compile(sizing.compiled_sizes(sizes))
         session = StreamedSession(pipeline, context, engine=variant.engine, sizes=sizes)
         if not model.memo.brief and (reason := self._try_graphs(variant, session)):
             notes.append(f"runs eagerly, without CUDA graphs, because {reason}")
@@ -140,6 +144,20 @@ class Fitter:
         except BaseException:
             release()
             raise
+
+
+@contextmanager
+def _cudnn_benchmark(enabled: bool) -> Iterator[None]:
+    """Sets the process-wide switch for the length of one load.
+
+    torch reads it only when a thread first meets a convolution's shape, and keeps that thread's choice. A session meets
+    all its shapes as it loads, on its own thread, so the switch never reaches the sessions that answer meanwhile.
+    """
+    torch.backends.cudnn.benchmark = enabled
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = False
 
 
 def _release(context: Context, ledger: Ledger, size_bytes: int, outside_torch_bytes: int) -> None:

@@ -1,7 +1,7 @@
 """Which batch sizes a card runs, and what they need. Pure decisions."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from tripod_backends.model import Model
 
@@ -58,6 +58,11 @@ def next_batch(seconds_per_image: Mapping[int, float], ceiling: int) -> int | No
 def buckets(max_batch: int) -> list[int]:
     """The batch sizes that torch warms: powers of two, and the largest."""
     return sorted({max_batch, *(1 << power for power in range(max_batch.bit_length()))})
+
+
+def compiled_sizes(sizes: Sequence[int]) -> list[int]:
+    """Which of the warmed batch sizes to compile, at up to a minute each: an idle server's, and a busy server's two."""
+    return sorted({min(sizes), *sorted(sizes)[-2:]})
 
 
 def session_sizes(max_batch: int) -> list[int]:

@@ -8,10 +8,18 @@ GRAPH = Variant("torch", "torch with the ONNX graph")
 MODULE = Variant("torch", "torch with the model's own module")
 ORT = Variant("onnxruntime", "ONNX Runtime")
 ORT_CHANNELS_LAST = Variant("onnxruntime", "ONNX Runtime with channels last")
+GRAPH_BENCHMARKED = Variant("torch", "torch with the ONNX graph and cudnn.benchmark")
+MODULE_BENCHMARKED = Variant("torch", "torch with the model's own module and cudnn.benchmark")
+COMPILED = Variant("torch", "torch with the compiled ONNX graph", slow_build=True)
+
+OWN_MODULE = (MODULE, MODULE_BENCHMARKED)
+"""The torch variants that run the model's own module. The others run its ONNX graph."""
+BENCHMARKED = (GRAPH_BENCHMARKED, MODULE_BENCHMARKED, COMPILED)
+"""The variants for which cuDNN times its algorithms, where it otherwise picks them by rule."""
 
 
 def variants_for(model: Model) -> list[Variant]:
-    """Those that `model.engine` allows, the likeliest winner first."""
+    """Those that `model.engine` allows, the quickest to start first."""
     if model.engine not in ("auto", "torch", "onnxruntime"):
         raise UnsupportedModel(f"cuda has no engine {model.engine}; use --engine auto, torch or onnxruntime")
     has_onnx = model.onnx_path is not None
@@ -21,6 +29,9 @@ def variants_for(model: Model) -> list[Variant]:
         ORT: has_onnx,
         # Only tensor cores gain from the layout.
         ORT_CHANNELS_LAST: has_onnx and (model.precision == "fp16" or model.input.dtype == "float16"),
+        GRAPH_BENCHMARKED: has_onnx,
+        MODULE_BENCHMARKED: model.torch is not None,
+        COMPILED: has_onnx,
     }
     found = [variant for variant, can in possible.items() if can and model.engine in ("auto", variant.engine)]
     if not found:

@@ -1,5 +1,7 @@
 """torch on one device. The code is the same for the CPU and a GPU."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 
@@ -10,6 +12,7 @@ from tripod_backends.engines.torch_jpegs import TorchJpegDecoder
 from tripod_backends.engines.torch_modules import Classifier, open_module
 from tripod_backends.errors import (
     InferenceFailed,
+    Unavailable,
     UnsupportedModel,
 )
 from tripod_backends.graph.lowering import Program
@@ -33,7 +36,7 @@ class Pipeline:
         channels_last: bool = False,
     ) -> None:
         """`dtype` replaces the type of a float input."""
-        self.module = Classifier(module)
+        self.module: torch.nn.Module = Classifier(module)
         self.model, self.device, self.fixed_batch, self.channels_last = model, device, fixed_batch, channels_last
         image = model.input
         self._dtype = dtype if dtype and image.dtype != "uint8" else getattr(torch, image.dtype)
@@ -58,6 +61,21 @@ class Pipeline:
         parts = tensor.split(self.fixed_batch) if self.fixed_batch else [tensor]
         scores = [self.module.forward(part).reshape(len(part), self.model.outputs) for part in parts]
         return (torch.cat(scores) if len(scores) > 1 else scores[0]).float()
+
+    def compile(self, sizes: Sequence[int]) -> None:
+        """Has batches of these sizes run as compiled code. The module must be a lowered graph."""
+        from tripod_backends.engines.torch_compiled import CompiledModule
+
+        # The error is `Unavailable` because the host is the usual cause, and the next start should try again.
+        try:
+            with translated(f"compiling {self.model.name}", Unavailable):
+                counts = [self.fixed_batch] if self.fixed_batch else sizes
+                self.module = CompiledModule(self.module, map(self.new_input, counts))
+        except Unavailable as error:
+            raise Unavailable(
+                f"{error}; compiling needs a writable TRIPOD_CACHE_DIR, a C compiler and Python's headers "
+                "(apt-get install gcc python3-dev)"
+            ) from error
 
     @torch.inference_mode()
     def run(self, batch: Batch) -> Scores:

@@ -93,11 +93,27 @@ def fake_runtimes(patch):
     for name, fake in fakes.items():
         patch.setattr(torch.cuda, name, fake)
     patch.setattr(torch._C, "_cuda_clearCublasWorkspaces", card.clear_workspace, raising=False)
-    patch.setattr(torch.Tensor, "pin_memory", lambda self: self)
+    card.pinned = set()
+    patch.setattr(torch.Tensor, "pin_memory", lambda self: card.pinned.add(self.data_ptr()) or self)
+    patch.setattr(torch.Tensor, "is_pinned", lambda self: self.data_ptr() in card.pinned)
     patch.setattr(torch.nn.functional, "conv2d", lambda *arguments: check_context() or convolve(*arguments))
     patch.setattr(Context, "device", property(lambda _: torch.device("cpu"), lambda *_: None), raising=False)
     _fake_provider(patch, card)
+    _fake_compiler(patch, card)
     return card
+
+
+def _fake_compiler(patch, card):
+    """Triton needs a card, so the graph that it would be given runs as it is."""
+    card.compiled_sizes = []
+
+    def compiled(graph, examples, **_):
+        if lasting("no-compiler"):
+            raise RuntimeError("Failed to find C compiler. Please specify via CC environment variable")
+        card.compiled_sizes.append(len(examples[-1]))
+        return graph
+
+    patch.setattr("torch._inductor.standalone_compile", compiled)
 
 
 def _fake_provider(patch, card):
