@@ -9,8 +9,9 @@ import pytest
 from PIL import ExifTags, Image, ImageOps
 
 from tests.service.test_decisions import LOADED
+from tests.support.device_jpegs import SIZES, as_pillow_frames_it, launches_of
 from tests.support.pictures import encoded, photo
-from tests.support.processes import plugins, serving
+from tests.support.processes import plugins, serving, until
 from tripod.images.decode import decode
 from tripod.images.geometry import Framing
 from tripod.images.jpeg import device_frame
@@ -64,48 +65,31 @@ def test_every_orientation_gives_the_cpus_pixels_and_a_bad_file_fails_alone(fram
         assert difference.mean() < 0.3 and np.percentile(difference, 99.9) <= 1
 
 
-def as_pillow_frames_it(data, framing, across_first=False):
-    """Left to itself, Pillow 13 goes down first where the height shrinks far more than the width."""
-    image = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
-    (width, height), (left, top, _, _) = framing.scaled_size(*image.size), framing.box(*image.size)
-    for size in [(width, image.height)] * across_first + [(width, height)]:
-        image = image.resize(size, Image.Resampling[framing.interpolation.upper()])
-    scaled = np.asarray(image, int)
-    return scaled[round(top * height) :, round(left * width) :][: framing.height, : framing.width]
+def upright(data):
+    return ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
 
 
 def launches_and_pixels(files, framing):
-    """Counts torch's operations that compute something. TorchCodec's are left out: on a card they are one call."""
-    from torch.utils._python_dispatch import TorchDispatchMode
+    """TorchCodec's own operations are left out, since on a card its one call is one operation."""
+    import torch
 
     from tripod_backends.engines import torch_jpegs
 
-    launches, calls, real = [], [], torch_jpegs.decoded
-
-    class Counting(TorchDispatchMode):
-        def __torch_dispatch__(self, operation, types, arguments=(), options=None):
-            launches.extend([] if operation.is_view else [operation])
-            return operation(*arguments, **(options or {}))
-
-    def decoded(*given):
-        before = len(launches)
-        calls.append([each.contiguous() for each in real(*given)])  # As nvJPEG lays them out.
-        del launches[before:]
-        return calls[-1]
-
-    with pytest.MonkeyPatch.context() as patch, Counting():
-        patch.setattr(torch_jpegs, "decoded", decoded)
-        places, batch = new_decoder(framing).decode([jpegs.described(data, framing) for data in files])
-    assert places == list(range(len(files))) and len(calls) == 1
-    return launches, batch.numpy()
+    batch, calls = [jpegs.described(data, framing) for data in files], []
+    # nvJPEG gives each image as three contiguous planes.
+    images = [each.contiguous() for each in torch_jpegs.decoded([each.data for each in batch], torch.device("cpu"))]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch_jpegs, "decoded", lambda some, _: calls.append(len(some)) or images)
+        launches, (places, pixels) = launches_of(lambda: new_decoder(framing).decode(batch))
+    assert (places, calls) == (list(range(len(files))), [len(files)])
+    return launches, pixels.numpy()
 
 
 def test_32_sizes_take_the_launches_of_one_size_and_give_pillows_pixels():
-    sizes = [(150 + 19 * step, 560 - 11 * step) for step in range(32)]
-    mixed = [jpeg(orientation=1 + place % 8, size=size) for place, size in enumerate(sizes)]
+    mixed = [jpeg(orientation=1 + place % 8, size=size) for place, size in enumerate(SIZES)]
     launches, pixels = launches_and_pixels(mixed, FRAMING)
     assert launches == launches_and_pixels([jpeg()] * 32, FRAMING)[0] == launches_and_pixels([jpeg()] * 2, FRAMING)[0]
-    assert np.abs(pixels - np.stack([as_pillow_frames_it(data, FRAMING) for data in mixed])).max() <= 3
+    assert np.abs(pixels - np.stack([as_pillow_frames_it(upright(data), FRAMING) for data in mixed])).max() <= 3
 
 
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
@@ -120,7 +104,7 @@ def test_noise_of_any_size_is_resized_as_pillow_does_it(interpolation, resize):
         image = Image.fromarray(255 * rng.integers(0, 2, (*size, 3), np.uint8))
         files.append(encoded(image, "JPEG", quality=100, subsampling=0, exif=exif))
     _, pixels = launches_and_pixels(files, framing)
-    expected = np.stack([as_pillow_frames_it(data, framing, across_first=True) for data in files])
+    expected = np.stack([as_pillow_frames_it(upright(data), framing, across_first=True) for data in files])
     assert np.abs(pixels - expected).max() <= 2
 
 
@@ -212,3 +196,17 @@ def test_a_server_gives_the_same_answers_and_the_same_errors(probe, tmp_path, de
     for result, wanted in zip(results, expected, strict=True):
         assert result.get("error") == wanted.get("error")
         assert result.get("scores", []) == pytest.approx(wanted.get("scores", []), abs=1)
+
+
+@pytest.mark.slow
+def test_without_the_flag_a_card_decodes_once_that_has_been_checked_and_timed(probe, tmp_path):
+    def verdicts():
+        (placement,) = server.get("/v1/models/probe").json()["placements"]
+        return [note for note in placement["notes"] if "decod" in note]
+
+    flags = "--device", "cuda", "--engine", "torch", "--max-batch", "32"
+    with serving(probe, *flags, env=plugins(tmp_path, cuda="fake_cuda:Adapter")) as server:
+        (verdict,) = until(verdicts, 120)
+        # By the fake card's clock an operation takes 10 microseconds, which no CPU's decoders can match.
+        assert verdict.startswith("decodes plain JPEGs on the device") and "times as fast" in verdict
+        until(lambda: server.classify(jpeg()) and server.metric('tripod_device_jpegs_total{outcome="decoded"}'))

@@ -61,7 +61,7 @@ def _verdict(session: Session, framing: Framing) -> tuple[bool, str]:
         return False, f"it is for colour models that resize with {' or '.join(_INTERPOLATIONS)} interpolation"
     if framing.pads:
         return False, "it does not pad"
-    files = [_sample(int(x * framing.width), int(y * framing.height), *rest) for x, y, *rest in _SAMPLES]
+    files = [sample_jpeg(int(x * framing.width), int(y * framing.height), *rest) for x, y, *rest in _SAMPLES]
     try:
         places, batch = decoder.decode([jpeg for data in files if (jpeg := described(data, framing))])
         if len(places) < len(files):
@@ -72,7 +72,7 @@ def _verdict(session: Session, framing: Framing) -> tuple[bool, str]:
         pixels = decoder.download(batch)
     except (InferenceFailed, OutOfMemory, Unavailable) as error:
         return False, str(error)
-    differences = np.abs(pixels.reshape(len(files), -1).astype(np.int16) - _on_cpu(files, framing))
+    differences = np.abs(pixels.reshape(len(files), -1).astype(np.int16) - decoded_on_cpu(files, framing))
     mean, rare = differences.mean(axis=1).max(), np.percentile(differences, _RARE_PERCENTILE, axis=1).max()
     return (
         bool(mean <= _MOST_MEAN_DIFFERENCE and rare <= _MOST_RARE_DIFFERENCE),
@@ -80,14 +80,15 @@ def _verdict(session: Session, framing: Framing) -> tuple[bool, str]:
     )
 
 
-def _on_cpu(files: Sequence[bytes], framing: Framing) -> np.ndarray:
+def decoded_on_cpu(files: Sequence[bytes], framing: Framing) -> np.ndarray:
+    """Returns each file's pixels as one row, as the CPU's decoders give them."""
     limits = DecodeLimits()
     found = [decode(data, framing, limits, limits.memory_bytes) for data in files]
     return np.stack([np.frombuffer(pixels, np.uint8) for pixels in found if isinstance(pixels, bytes)])
 
 
-def _sample(width: int, height: int, subsampling: int, orientation: int) -> bytes:
-    """Like a photo, it has detail at every scale, and less of it in colour than in brightness."""
+def sample_jpeg(width: int, height: int, subsampling: int, orientation: int) -> bytes:
+    """Returns a test picture with detail at every scale, and like a photo less of it in colour than in brightness."""
     rng, pixels = np.random.default_rng(width), np.full((height, width, 3), 128.0)
     for grain, colour in [(128, 1.0), (32, 0.6), (8, 0.3), (4, 0.1)]:
         cells = height // grain + 1, width // grain + 1

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from tripod.worker.autotuning.rounds import Timer, engine_timer
 from tripod.worker.batcher import Resident
-from tripod.worker.jpegs import _on_cpu, _sample, described
+from tripod.worker.jpegs import decoded_on_cpu, described, sample_jpeg
 from tripod_backends import Adapter, InferenceFailed, Scores
 from tripod_backends.toolkit import host
 
@@ -20,12 +20,12 @@ def decoding_timers(adapter: Adapter, resident: Resident) -> tuple[Timer, Timer]
     session, framing = resident.session, resident.order.device_framing
     assert session.jpeg_decoder and framing
     decoder, model = session.jpeg_decoder, engine_timer(adapter, resident, resident.loaded.seconds_per_image)
-    files = [_sample(int(x * framing.width), int(y * framing.height), 2, 1) for x, y in _SIZES]
+    files = [sample_jpeg(int(x * framing.width), int(y * framing.height), 2, 1) for x, y in _SIZES]
     batch = [files[place % len(files)] for place in range(resident.loaded.max_batch)]
 
     def on_host() -> float:
         started = time.thread_time()
-        _on_cpu(files, framing)
+        decoded_on_cpu(files, framing)
         return max((time.thread_time() - started) / len(files) / host.cpu_count(), model())
 
     def work() -> None:
