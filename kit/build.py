@@ -13,12 +13,12 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[1]
-MOST_BYTES = 30 << 20
+MOST_BYTES = 64 << 20
 HOST = {name: name for name in ("torch", "torchvision", "timm", "numpy", "onnx", "onnxruntime")} | {"PIL": "pillow"}
 """The modules that the host must have, each with its package."""
 _LEFT_TO_THE_HOST = {*HOST.values(), "onnxruntime-gpu", "huggingface-hub", "safetensors", "protobuf", "pyyaml"}
 # Without their dependencies, which are the host's or are listed here.
-_ALONE = ["onnxscript", "onnx-ir", "pyopencl", "pytools", "siphash24", "pi-heif", "tifffile"]
+_ALONE = ["onnxscript", "onnx-ir", "pyopencl", "pytools", "siphash24", "pi-heif", "tifffile", "torchcodec"]
 _UNUSED = {"imagecodecs"}  # It is nearly as large as the whole kit, which decodes no TIFF.
 _FOR_THE_KIT = ["pytest", "httpx"]
 _SOURCES = [

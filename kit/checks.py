@@ -61,6 +61,10 @@ class Run:
     def unless_cuda(self):
         return self.problem or (None if self.backend == "cuda" else "needs --device cuda")
 
+    @property
+    def unless_torch(self):
+        return self.problem or (None if self.backend in ("cuda", "cpu") else f"{self.backend} decodes no JPEGs")
+
     def record(self, name, status, detail="", figures=None):
         """At once, so that it outlives a crash. A check's last record is the one that counts."""
         line = {"check": name, "status": status, "detail": detail[:_MOST_DETAIL], "figures": figures or {}}

@@ -24,14 +24,13 @@ def on_device(network, device, precision):
 
 
 class Tripod:
-    def __init__(self, run, model, *, search=False, device=None):
+    def __init__(self, run, model, *, variant=None, device=None):
         """`device` is found again here, where fewer cards may be visible and its id another."""
         kind, selector = adapter_class(device.backend if device else run.backend), run.backend
         if device:
             selector = next(each.id for each in kind.devices() if replace(each, id=device.id) == device)
         adapter = kind.open(selector, Limits(share=0.25))
-        torch.backends.cudnn.benchmark = search
-        self._session = adapter.load(model)
+        self._session = adapter.load(replace(model, variant=variant))
         assert self._session.max_batch == model.max_batch, f"the device has room for only {self._session.max_batch}"
         self.notes = [self._session.engine, *self._session.notes]
 

@@ -1,22 +1,44 @@
 """Real Tripod servers on the device under test."""
 
 import os
+import time
 from contextlib import contextmanager
 
 from kit import networks
 from tests.support.processes import serving
 from tripod_backends import select_device
+from tripod_backends.cuda.variants import COMPILED
 from tripod_backends.registry import adapter_class
+
+_TUNING_SECONDS = 300
 
 
 @contextmanager
-def tripod(run, name, *flags, env=None):
-    """Gives the server, and the model's placement on the device."""
-    with serving(networks.file(name, run.work, run.quick), "--device", run.device, *flags, env=env) as server:
-        model = server.get(f"/v1/models/{name}").json()
-        placements = [each for each in model["placements"] if each["device"] == run.device]
-        assert placements, f"{name} is not on {run.device}: {model['refusals']}"
-        yield server, placements[0]
+def tripod(run, name, *flags, env=None, decode="cpu", tuned=False):
+    """Gives the server, and the model's placement on the device.
+
+    The CPU decodes unless `decode` says otherwise, since a card's pixels are not close enough for fp32's tolerance.
+    With `tuned`, it waits until a card's autotuning has ended, so that no trial disturbs a timing.
+    """
+    path = networks.file(name, run.work, run.quick)
+    with serving(path, "--device", run.device, "--decode", decode, *flags, env=env) as server:
+
+        def placement():
+            model = server.get(f"/v1/models/{name}").json()
+            placements = [each for each in model["placements"] if each["device"] == run.device]
+            assert placements, f"{name} is not on {run.device}: {model['refusals']}"
+            return placements[0]
+
+        # Every trial leaves a note, and this is the subject of the last.
+        last = "decod" if decode == "auto" else COMPILED.name
+        found, deadline = placement(), time.monotonic() + _TUNING_SECONDS
+        while tuned and run.backend == "cuda" and not any(last in note for note in found["notes"]):
+            if time.monotonic() > deadline:
+                found["notes"].append(f"autotuning was still going on after {_TUNING_SECONDS} s")
+                break
+            time.sleep(1)
+            found = placement()
+        yield server, found
 
 
 def described(placement):

@@ -1,3 +1,6 @@
 """Each stage is a module whose `checks(run)` lists its checks."""
 
-STAGES = ("host", "contract", "architectures", "answers", "faults", "engine-speed", "server-speed", "fronts")
+STAGES = (
+    *("host", "contract", "architectures", "answers", "faults", "images", "variants"),
+    *("engine-speed", "server-speed", "fronts"),
+)

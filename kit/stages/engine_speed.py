@@ -13,6 +13,7 @@ from benchmarks.timing import ratio
 from kit import contenders, networks, servers
 from kit.checks import RECORDED, Check, Finding, NotRun
 from tripod.devices.inventory import discover
+from tripod_backends.cuda.variants import GRAPH_BENCHMARKED
 from tripod_backends.tolerance import relative_difference, tolerance
 
 _PEER = "plain torch"
@@ -42,7 +43,9 @@ def _beside_cudnn(run):
 
 
 def _measure(run, name, precision):
-    ways = {"Tripod": {}} | ({"Tripod with cudnn.benchmark": {"search": True}} if run.backend == "cuda" else {})
+    ways = {"Tripod": {}}
+    if run.backend == "cuda":
+        ways["Tripod with cudnn.benchmark"] = {"variant": GRAPH_BENCHMARKED.name}
     return compare(run, name, precision, run.backend, servers.only_card(run), ways)
 
 
@@ -58,7 +61,7 @@ def compare(run, name, precision, device, environment, ways):
     entrants[_PEER] = "PlainTorch", run, model, {"device": device, "graphs": on_card}
     with ExitStack() as stack:
         pools, notes = {}, {}
-        for label, entry in entrants.items():  # One at a time, since Tripod times its engines as it loads.
+        for label, entry in entrants.items():  # One at a time, since cuDNN times its algorithms as a model loads.
             start = partial(_set_environment, environment)
             pools[label] = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), start))
             notes[label] = pools[label].submit(contenders.enter, *entry).result()
@@ -66,10 +69,10 @@ def compare(run, name, precision, device, environment, ways):
     lines = [
         f"batch {row['images']}: "
         + ", ".join(f"{label} {row['images_per_second'][label]:.0f} images/s" for label in pools)
-        + f", so {row['over_plain_torch']['Tripod']:.2f} times"
+        + f", so {' and '.join(f'{each:.2f}' for each in row['over_plain_torch'].values())} times"
         for row in rows
     ]
-    return Finding("; ".join([*lines, *notes["Tripod"]]), {"batches": rows, "notes": notes}, RECORDED)
+    return Finding("; ".join([*lines, *notes[next(iter(ways))]]), {"batches": rows, "notes": notes}, RECORDED)
 
 
 def _set_environment(values):

@@ -21,15 +21,14 @@ _CLIENTS = 16
 
 
 def checks(run):
-    unless_torch = run.problem or (None if run.backend in ("cuda", "cpu") else f"{run.backend} decodes no JPEGs")
     yield Check("a front is killed", partial(_killed, run), run.problem)
-    yield Check("JPEGs decoded on the device", partial(_decoded, run), unless_torch)
-    yield Check("the speed of each arrangement", partial(_speeds, run), unless_torch)
+    yield Check("JPEGs decoded on the device", partial(_decoded, run), run.unless_torch)
+    yield Check("the speed of each arrangement", partial(_speeds, run), run.unless_torch)
 
 
-def _on_torch(run, *flags):
-    """With no race and no sizing, so that a server starts quickly and all are alike."""
-    return servers.tripod(run, "resnet", "--engine", "torch", "--max-batch", 4 if run.quick else 64, *flags)
+def _on_torch(run, *flags, **options):
+    """With one engine and no sizing, so that a server starts quickly and all are alike."""
+    return servers.tripod(run, "resnet", "--engine", "torch", "--max-batch", 4 if run.quick else 64, *flags, **options)
 
 
 def _decodes(placement):
@@ -54,7 +53,7 @@ def _killed(run):
 def _decoded(run):
     cases = cases_for("resnet", run)
     unreadable = cases[0].jpeg.replace(b"\xff\xdb", b"\xff\xfe")  # Its tables become comments.
-    with _on_torch(run, "--decode", "device") as (server, placement):
+    with _on_torch(run, decode="device") as (server, placement):
         if not _decodes(placement):
             raise NotRun(servers.described(placement))
         files = [("image", data) for data in (unreadable, *(case.jpeg for case in cases))]
@@ -73,14 +72,15 @@ def _decoded(run):
 def _speeds(run):
     fronts = max(2, usual_fronts(host.cpu_count(), has_gpu=True))
     precision = "--precision", "fp16" if run.backend == "cuda" else "fp32"
-    ways = {"1 front": ("--fronts", 1), f"{fronts} fronts": ("--fronts", fronts)}
+    ways = {"1 front": (1, "cpu"), f"{fronts} fronts": (fronts, "cpu")}
     if not run.quick:
-        ways[f"{fronts} fronts, decoding on the device"] = "--fronts", fronts, "--decode", "device"
+        ways[f"{fronts} fronts, decoding on the device"] = fronts, "device"
     with ExitStack() as stack:
         targets = {}
-        for label, flags in ways.items():
-            server, placement = stack.enter_context(_on_torch(run, *precision, *flags))
-            is_off = "--decode" in flags and not _decodes(placement)
+        for label, (count, decode) in ways.items():
+            tripod = _on_torch(run, *precision, "--fronts", count, decode=decode, tuned=True)
+            server, placement = stack.enter_context(tripod)
+            is_off = decode == "device" and not _decodes(placement)
             targets[label + " (turned off by its check)" * is_off] = server.port, _DECODED_TOLERANCE
         _, rates, latencies = in_turns(run, targets, cases_for("resnet", run))
     lines = [

@@ -60,7 +60,8 @@ def _peer_workers(run):
 
 def _measure(run, precision):
     with ExitStack() as stack:
-        server, placement = stack.enter_context(servers.tripod(run, "resnet", "--precision", precision))
+        tripod = servers.tripod(run, "resnet", "--precision", precision, decode="auto", tuned=True)
+        server, placement = stack.enter_context(tripod)
         targets = {"Tripod": (server.port, tolerance(precision))}
         for workers in _peer_workers(run):
             port = stack.enter_context(_peer(run, precision, workers))

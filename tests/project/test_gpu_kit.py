@@ -45,7 +45,7 @@ def kit(tmp_path_factory):
     folder = tmp_path_factory.mktemp("built") / "gpu kit"
     version = "{}.{}".format(*sys.version_info)
     subprocess.run([sys.executable, "-m", "kit.build", folder, "--python", version], cwd=ROOT, check=True)
-    assert sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) <= 30 << 20
+    assert sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) <= 64 << 20
     return folder
 
 
@@ -93,7 +93,10 @@ def test_on_a_cpu_it_runs_what_a_cpu_can_and_passes_nothing_else(run_kit, tmp_pa
     assert (done.returncode, failures(written), written["verdict"]) == (0, [], "incomplete"), done.stderr
     for stage in stages:
         found = statuses(written, stage)
-        assert ("recorded" if "speed" in stage else "passed") in found.values(), stage
+        if stage == "variants":
+            assert set(found.values()) == {"not run"}
+        else:
+            assert ("recorded" if "speed" in stage else "passed") in found.values(), stage
         # The contract's fp16 case passes on a CPU, by being refused.
         of_a_card = [name for name in found if "cuda" in name.lower() or ("fp16" in name and stage != "contract")]
         assert {found[name] for name in of_a_card} == (
