@@ -92,6 +92,15 @@ GRAPHS = {
             "block": np.array([3, 2]),
         },
     ),
+    "more axes than a kernel walks": model(
+        [
+            node("Concat", "x x x", "a", axis=3),
+            node("Reshape", "a axes", "b"),
+            node("Transpose", "b", "c", perm=[6, 4, 2, 0, 5, 3, 1]),
+            node("Relu", "c", "y"),
+        ],
+        {"axes": np.array([2, 2, 2, 2, 3, 3, 5])},
+    ),
     "conditions": model(
         [
             node("Sign", "x", "signs"),

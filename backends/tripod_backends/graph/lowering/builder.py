@@ -57,7 +57,12 @@ class Builder:
         x, *rest = (operand.broadcast(into.shape) for operand in operands)
         walked = [view.transposed(into.order) for view in (into, x, *rest)]
         if len(merged_axes(walked[0].shape, [view.strides for view in walked])[0]) > MOST_AXES:
-            raise Unsupported(f"more than {MOST_AXES} axes")
+            # The kernel walks no more axes than that, so each position of the shortest axis gets a step of its own.
+            size, axis = min((size, axis) for axis, size in enumerate(into.shape) if size > 1)
+            for index in range(size):
+                part, *parts = (view.sliced(axis, index, 1) for view in (into, x, *rest))
+                self.map(op, *parts, into=part, activation=activation)
+            return into
         b, c = [*rest, None, None][:2]
         return self.add(Map(layer=self.layer, op=op, x=x, b=b, c=c, y=into, activation=activation))
 
