@@ -246,6 +246,8 @@ def test_the_saved_architecture_is_compared_with_the_given_one(opened):
     with pytest.raises(UnsupportedModel, match="use --architecture torchvision:shufflenet_v2_x0_5"):
         opened({"arch": "shufflenet_v2_x0_5", "state_dict": state}, "torchvision:shufflenet_v2_x1_0")
     assert_same(opened({"arch": "squeezenet1_1", "state_dict": state}, SHUFFLENET), module, "squeezenet1_1")
+    assert_same(opened({"arch": "ShuffleNet-V2-x0_5", "state_dict": state}, SHUFFLENET), module)
+    assert_same(opened({"arch": "our_shufflenet", "state_dict": state}, SHUFFLENET), module, "our_shufflenet")
     with pytest.raises(UnsupportedModel, match="gp='max'"):
         opened({"args": Namespace(gp="max"), "state_dict": state}, SHUFFLENET)
     with pytest.raises(UnsupportedModel, match="global_pool='gem'"):

@@ -23,7 +23,7 @@ _OPTIONS = {
 }
 # These would make timm read or fetch other weights, or are settled from the shapes.
 _NEVER_PASSED = re.compile(r"pretrained.*|.*(path|dir)|model_name|device|dtype|scriptable|num_classes|in_chans")
-_SIZE_KEYS = ("val_crop_size", "input_size", "img_size", "image_size", "imgsz", "crop_size", "resolution")
+_SIZE_KEYS = ("val_crop_size", "crop_size", "input_size", "img_size", "image_size", "imgsz", "resolution")
 _FILTERS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
 _LARGEST_SIDE = 2047
 _COULD_MATTER = re.compile(

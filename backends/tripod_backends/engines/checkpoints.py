@@ -54,12 +54,17 @@ def open_checkpoint(path: Path, architecture: str) -> Checkpoint:
         nearest = difflib.get_close_matches(name, known, n=3, cutoff=0)
         raise UnsupportedModel(f"{library} has no classifier called {name!r}; the nearest are {', '.join(nearest)}")
     saved = read_checkpoint(path)
-    names = (value for _, value in SavedArguments(saved).all(*_NAME_KEYS) if isinstance(value, str))
-    trained_as = next((each for each in map(_without_hub, names) if _untagged(each) in known), name)
+    names = [_without_hub(value) for _, value in SavedArguments(saved).all(*_NAME_KEYS) if isinstance(value, str)]
+    trained_as = next((each for each in names if _untagged(each) in known), name)
     if _untagged(trained_as) == _untagged(name):
         # timm's tag, as in resnet50.a1_in1k, chooses the preprocessing.
         is_tagged = library == "timm" and "." not in name and _is_timm_tag(trained_as)
-        return _Rebuilder(path, library, trained_as if is_tagged else name, saved).checkpoint()
+        checkpoint = _Rebuilder(path, library, trained_as if is_tagged else name, saved).checkpoint()
+        if names and _letters(name) not in map(_letters, names):
+            checkpoint.notes.append(
+                f"its arguments name the network {names[0][:80]!r}, and {name} was built; check that they are the same"
+            )
+        return checkpoint
     # Siblings such as efficientnet_b0 and tf_efficientnet_b0 have the same tensors, and give different answers.
     try:
         _Rebuilder(path, library, _untagged(trained_as), saved).checkpoint()
@@ -89,6 +94,10 @@ def _known_names(library: str, architecture: str) -> list[str]:
 
 def _untagged(name: str) -> str:
     return name.partition(".")[0]
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\W_]", "", _untagged(name)).lower()
 
 
 def _without_hub(name: str) -> str:
@@ -250,7 +259,7 @@ class _Rebuilder:
         name, usual = next(convolutions, ("", None))
         if usual is None or (weight := state.get(f"{name}.weight")) is None or weight.ndim != 4:
             return self._build(classes)
-        if (channels := weight.shape[1]) == usual.weight.shape[1]:
+        if (channels := 3 * weight.shape[1] // usual.weight.shape[1]) == 3:  # Some stems first stack their pixels.
             module = self._build(classes)
         elif channels != 1:
             raise _Mismatch(
