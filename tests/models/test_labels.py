@@ -91,6 +91,11 @@ def test_short_and_numeric_lists(text, labels):
     assert parse_labels(text, 0) == parse_labels(text, len(labels)) == labels
 
 
+def test_a_heading_alone_is_not_two_labels():
+    with pytest.raises(ValueError, match="a heading and no labels"):
+        parse_labels("id,name\n", 2, ".csv")
+
+
 def arranged(tmp_path, text, own):
     (tmp_path / "labels.txt").write_text(text)
     return arrange(read_names(str(tmp_path / "labels.txt"), 12), [own] if own else [], notes := []), notes

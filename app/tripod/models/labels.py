@@ -122,7 +122,10 @@ def _cells(line: str) -> list[str]:
     """Splits a list that was written on one line, such as `cat,dog,fox`."""
     delimiter = next((each for each in "\t;" if each in re.sub(r'"[^"]*"', "", line)), ",")
     row = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-    return [cell.strip() for cell in row if cell.strip()]
+    cells = [cell.strip() for cell in row if cell.strip()]
+    if len(cells) > 1 and {cell.lower() for cell in cells} <= _HEADINGS | {"id", "index", "idx", "class_id"}:
+        raise ValueError("it has a heading and no labels")
+    return cells
 
 
 def _literal(text: str) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 from tripod_backends.engines.checkpoint_files import CLASS_KEYS, SavedArguments
 
 # For each library, the options of its constructors, with the names under which scripts save them.
-_OPTIONS = {
+_OPTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "timm": {
         "global_pool": ("gp", "global_pool"),
         "bn_eps": ("bn_eps",),
