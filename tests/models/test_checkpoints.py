@@ -293,6 +293,16 @@ def test_saved_class_names_are_used_or_noted(opened, saved, labels, mention):
     assert [mention in note for note in notes] == [True] * bool(mention)
 
 
+def test_a_torchscript_files_unused_metadata_is_noted(tmp_path):
+    from tripod.models.importers.torch_export import _script_hints
+
+    with zipfile.ZipFile(tmp_path / "a.pt", "w") as archive:
+        archive.writestr("a/constants.pkl", b"")
+        archive.writestr("a/extra/config.txt", json.dumps({"names": {0: "cat", 1: "dog"}, "mean": [0.5]}))
+    assert _script_hints(locate(str(tmp_path / "a.pt")), notes := []) == [("graph", {"labels": ["cat", "dog"]})]
+    assert ["mean = '[0.5]'" in note for note in notes] == [True]
+
+
 @pytest.mark.needs("onnxscript")
 def test_an_import_serves_the_saved_recipe_and_names_folders_in_their_saved_order(tmp_path):
     import torch

@@ -17,7 +17,7 @@ import torch
 from tripod.models.external import read_onnx
 from tripod.models.facts import MODEL_FILE, Facts, Wishes
 from tripod.models.importers import checkpoint_hints, processors
-from tripod.models.importers.hints import Hints, metadata_hints
+from tripod.models.importers.hints import Hints, metadata_hints, unread_metadata
 from tripod.models.importers.onnx_graph import import_graph, output_of
 from tripod.models.importers.shapes import Candidate, candidates, check_vector, looks_like_probabilities
 from tripod.models.importers.torch_outputs import selected, wanted_outputs
@@ -55,7 +55,7 @@ def import_torch(source: Source, wishes: Wishes, hints: Hints, folder: Path) -> 
         else:
             own = TorchSource(format=cast(Any, source.format), path=source.path)
             module = open_module(own, torch.device("cpu"), notes)
-    hints, unmatched = _script_hints(source) or hints, None
+    hints, unmatched = _script_hints(source, notes) or hints, None
     if source.format == "timm":
         hints, unmatched = processors.proven(
             hints, processors.timm_transform(module), source.hub_file("config.json")["architecture"]
@@ -216,12 +216,13 @@ def _layer_that_reads(
     return found[-1] if found else None
 
 
-def _script_hints(source: Source) -> Hints:
-    """The metadata that Ultralytics stores in a TorchScript file."""
+def _script_hints(source: Source, notes: list[str]) -> Hints:
+    """The metadata that Ultralytics stores in a TorchScript file. What cannot be used is named in `notes`."""
     if source.format == "torchscript":
         with zipfile.ZipFile(source.path) as archive, suppress(ValueError, AttributeError):
             for name in archive.namelist():
                 if name.endswith("/extra/config.txt"):
                     saved = json.loads(archive.read(name))
-                    return metadata_hints({k: v if isinstance(v, str) else json.dumps(v) for k, v in saved.items()})
+                    notes += unread_metadata(saved)
+                    return metadata_hints(saved)
     return []
