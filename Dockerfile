@@ -48,6 +48,7 @@ FROM build AS cuda-dependencies
 ARG CUDA=13
 RUN if [ "$CUDA" = 12 ]; then \
         sed -i -E '/^(torch|torchvision|triton|onnxruntime-gpu|cuda-.*|nvidia-.*)==/d' constraints.txt \
+        && sed -i '/^torchcodec/d' cuda.txt \
         && printf '%s\n' 'torch==2.7.1' 'torchvision==0.22.1' 'onnxruntime-gpu==1.26.*' >> constraints.txt; \
     fi \
     && pip install -c constraints.txt -r base.txt -r cuda.txt
@@ -80,6 +81,10 @@ ENTRYPOINT ["tripod"]
 CMD ["serve"]
 
 FROM server AS cuda
+# Triton builds its launchers with these, for the compiled graph.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends gcc libc6-dev python3-dev \
+    && rm -rf /var/lib/apt/lists/*
 RUN mkdir -p /etc/OpenCL/vendors && echo libnvidia-opencl.so.1 > /etc/OpenCL/vendors/nvidia.icd
 # GKE mounts the driver there, and registers it nowhere.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64

@@ -58,4 +58,4 @@ def _seconds_of_other_programs() -> float:
     allowed = host.affinity()
     times = [each for number, each in enumerate(psutil.cpu_times(percpu=True)) if not allowed or number in allowed]
     busy = sum(getattr(each, kind, 0.0) for each in times for kind in ("user", "nice", "system", "steal"))
-    return busy - time.process_time()
+    return float(busy) - time.process_time()
