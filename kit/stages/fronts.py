@@ -11,7 +11,7 @@ from kit.cases import cases_for
 from kit.checks import RECORDED, Check, Finding, NotRun
 from kit.load import in_turns, posting
 from tests.support.processes import until
-from tripod.api.fronts import usual_fronts
+from tripod.server.fronts import usual_fronts
 from tripod_backends import host
 from tripod_backends.tolerance import relative_difference, tolerance
 

@@ -10,7 +10,7 @@ import pytest
 from tests.support import graphs
 from tests.support.pictures import flat
 from tests.support.processes import serving
-from tripod.api.systemd import Notifier
+from tripod.server.systemd import Notifier
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="systemd is Linux's")
 

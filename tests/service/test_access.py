@@ -75,7 +75,7 @@ def test_tls(probe, tmp_path):
     ("host", "key", "warned"), [("0.0.0.0", None, True), ("0.0.0.0", "k", False), ("127.0.0.1", None, False)]
 )
 def test_an_open_server_beyond_loopback_is_warned_of(caplog, host, key, warned):
-    from tripod.api.server import warn_if_open
+    from tripod.server.main_process import warn_if_open
 
     warn_if_open(host, load_settings({"api_key": key}))
     assert ("--api-key" in caplog.text) == warned

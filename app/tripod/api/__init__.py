@@ -1,1 +1,1 @@
-"""HTTP: one module for each protocol, and what they share."""
+"""The routes of each protocol, and the shapes of their bodies. `tripod.server` puts them on a port."""

@@ -26,6 +26,6 @@ def serve(
       tripod serve models/ --watch --grpc-port 8001 --host 0.0.0.0 --api-key-file key.txt
     """
     settings = settings_from(flags, model=models)
-    from tripod.api import server
+    from tripod.server import main_process
 
-    raise typer.Exit(loop.run(server.serve(settings)))
+    raise typer.Exit(loop.run(main_process.serve(settings)))

@@ -9,7 +9,7 @@ import orjson
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from tripod.api.problems import problem
-from tripod.api.transport import Corked
+from tripod.server.transport import Corked
 
 # Longer than the 60 s after which common load balancers drop an idle connection, so that they close it first.
 KEEP_ALIVE_SECONDS = 75

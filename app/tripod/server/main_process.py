@@ -14,13 +14,13 @@ from urllib.parse import quote
 
 from pydantic import SecretStr
 
-from tripod.api.fronts import Fronts, open_fronts
-from tripod.api.systemd import Notifier
 from tripod.config import Settings
 from tripod.devices.routes import VersionRoute
 from tripod.devices.supervisor import Supervisor
 from tripod.errors import UserError
 from tripod.loop import together
+from tripod.server.fronts import Fronts, open_fronts
+from tripod.server.systemd import Notifier
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,6 @@ import socket
 from collections.abc import Sequence
 
 from tripod import logs, loop
-from tripod.api.endpoints import Endpoints
 from tripod.config import Settings
 from tripod.devices.fronts import Census
 from tripod.devices.routes import ServedModel
@@ -14,6 +13,7 @@ from tripod.models.words import Words
 from tripod.processes import door
 from tripod.processes.board import Board
 from tripod.processes.peer import Peer
+from tripod.server.endpoints import Endpoints
 
 
 class SupervisorClient:

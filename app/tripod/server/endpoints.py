@@ -5,8 +5,8 @@ import os
 import socket
 from typing import TYPE_CHECKING
 
-from tripod.api.http import Http
 from tripod.inference.front import Front
+from tripod.server.http import Http
 
 if TYPE_CHECKING:
     from tripod.api.oip.grpc_server import Grpc

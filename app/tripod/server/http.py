@@ -10,9 +10,9 @@ from typing import Any, cast
 
 import uvicorn
 
-from tripod.api import connection
 from tripod.errors import UserError
 from tripod.inference.front import Front
+from tripod.server import connection
 
 _HANG_UP_SECONDS = 2
 
@@ -22,7 +22,7 @@ class _Server(uvicorn.Server):
 
     @contextmanager
     def capture_signals(self) -> Generator[None, None, None]:
-        """`server.serve` handles them: uvicorn would raise the signal again at the end, and so not exit with 0."""
+        """Leave signals to `main_process.serve`. uvicorn would raise them again at the end, and not exit with 0."""
         yield
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

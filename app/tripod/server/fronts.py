@@ -7,7 +7,6 @@ import os
 import socket
 from contextlib import suppress
 
-from tripod.api.front_client import FrontClient
 from tripod.config import Settings
 from tripod.devices.supervisor import Supervisor
 from tripod.errors import UserError
@@ -16,6 +15,7 @@ from tripod.loop import together
 from tripod.processes import board
 from tripod.processes.frames import Bug
 from tripod.processes.parent import ChildLost
+from tripod.server.front_client import FrontClient
 from tripod_backends.toolkit import host
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ class OwnFront:
     """The only front, beside the supervisor."""
 
     def __init__(self, settings: Settings, supervisor: Supervisor, listener: socket.socket) -> None:
-        from tripod.api.endpoints import Endpoints
+        from tripod.server.endpoints import Endpoints
 
         self._front = only_front(settings, supervisor)
         self._endpoints = Endpoints(self._front, listener)

@@ -13,7 +13,7 @@ from tripod.processes import arena
 from tripod.processes.parent import Child, ChildLost
 from tripod.processes.peer import Peer
 
-_TARGET = "tripod.api.front_process:FrontProcess"
+_TARGET = "tripod.server.front_process:FrontProcess"
 _START_SECONDS = 240
 _TALLY_SECONDS = 0.5
 _LEAST_FROZEN_SECONDS = 3

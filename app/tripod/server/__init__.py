@@ -1,0 +1,1 @@
+"""The server behind `tripod serve`: its sockets, HTTP connections, front processes and messages to systemd."""
