@@ -17,7 +17,7 @@ from tripod.devices.models.decisions import decide
 from tripod.devices.models.state import State, World
 from tripod.devices.publisher import Publisher
 from tripod.devices.state import Deployment
-from tripod.errors import UserError
+from tripod.errors import RequestError, UserError
 from tripod.models.repository import stamp_of
 
 log = logging.getLogger(__name__)
@@ -66,6 +66,8 @@ class ModelRunner:
 
     def ask(self, *requests: events.Wanted | events.Change) -> list[asyncio.Future[events.Reply]]:
         """Send requests, and return their future replies. The work goes on even if the callers stop waiting."""
+        if self._stopped:
+            raise RequestError("no_device", "the server is stopping; try again on another")
         replies = [asyncio.shield(self._replies.setdefault(each, asyncio.Future())) for each in requests]
         self.send(*dict.fromkeys(requests))
         return replies
