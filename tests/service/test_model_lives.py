@@ -55,7 +55,7 @@ class Server:
         self.memory = {name: {} for name in self.devices}
         self.work, self.waiting, self.replies, self.evicted = [], set(), {}, []
         self.leases, self.used_at, self.numbers = Counter(), {}, itertools.count()
-        self.hung = set()
+        self.hung, self.failed_opens = set(), Counter()
         for name in self.devices:
             self.tell(name, device_events.Wanted())
         self.send(events.Started([]))
@@ -96,7 +96,14 @@ class Server:
         assert self.leases.keys() <= self.routes.by_key.keys(), "a model with a request has left the routes"
         for key, model in self.routes.by_key.items():
             assert all(key in self.memory[each.device.id] for each in model.placements if each.ready)
-        assert all(sum(held.values()) <= self.room for held in self.memory.values())
+        # A worker refuses what does not fit, so the budget holds if none of its memory is forgotten or promised twice.
+        holders = [
+            each for each in self.state.versions.values() if each.phase not in ("on_disk", "importing", "failed")
+        ]
+        for name, device in self.devices.items():
+            assert self.memory[name].keys() <= {each.key for each in holders}, "memory is held for no version"
+            ready = [each for each in device.assignments.values() if each.phase == "ready"]
+            assert device.phase != "ready" or sum(each.loaded.size_bytes for each in ready) <= self.room
 
     def request(self, name, number=None, *, was_waiting=False):
         """A front takes a lease on a model in the routes, and asks for any other."""
@@ -147,7 +154,10 @@ class Server:
     def on_worker(self, name, command):
         held = self.memory[name]
         if isinstance(command, device_events.Open):
-            return device_events.Opened(next(self.numbers), 1)
+            held.clear()
+            self.failed_opens[name] -= 1
+            is_back = self.failed_opens[name] < 0
+            return device_events.Opened(next(self.numbers), 1) if is_back else device_events.NotOpened("it is gone")
         if isinstance(command, device_events.Unload):
             held.pop(command.key, None)
             return device_events.UnloadDone()
@@ -172,7 +182,8 @@ class Server:
         self.tell(name, event)
         self.send("devices_changed")
 
-    def lose(self, name):
+    def lose(self, name, failed_opens):
+        self.failed_opens[name] = failed_opens
         if self.devices[name].worker is not None:
             self.memory[name], self.work = {}, [each for each in self.work if each[0] != name]
             self.report(name, device_events.Lost("it was killed"))
@@ -214,7 +225,9 @@ def random_model(rng, name):
     return listed(name, *numbers, faults=faults, selection=rng.choice([*CHOICES]), **options)
 
 
-@pytest.mark.parametrize("seeds", [range(30), pytest.param(range(30, 1000), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize(
+    "seeds", [[*range(27), 49, 66, 76], pytest.param(range(1000), marks=pytest.mark.slow)], ids=["few", "many"]
+)
 def test_whatever_happens_the_budget_holds_no_route_dangles_and_every_caller_is_answered(seeds):
     evictions = 0
     for seed in seeds:
@@ -242,7 +255,7 @@ def test_whatever_happens_the_budget_holds_no_route_dangles_and_every_caller_is_
             elif dice < 98:
                 server.send(events.Change(name, None, rng.choice(["client", "rescan"])))
             else:
-                server.lose(rng.choice([*server.devices]))
+                server.lose(rng.choice([*server.devices]), failed_opens=rng.choice([0, 0, 1, 4]))
         state = server.settle().state
         assert not (server.waiting or state.waiters or state.changes or state.queues or state.surveys)
         assert state.versions.keys() == {each for model in state.models.values() for each in model.versions.values()}

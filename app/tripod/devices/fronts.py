@@ -21,7 +21,7 @@ Series = tuple[str, str, tuple[tuple[str, str], ...]]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Tally:
-    """What one front has counted, or several. `waiting` is images by model, now.
+    """A snapshot of the metrics of one front, or the sum of several. `waiting` is images by model, now.
 
     `statistics` are sums by model, version and field, and `latest` the time of each model and version's last request.
     """
@@ -77,12 +77,12 @@ class FrontHandle(Protocol):
     def arena_file(self) -> int | None: ...
 
     def attach(self, worker: int, channel: socket.socket) -> None:
-        """Gives it its connection to a new worker."""
+        """Give the front its connection to a new worker."""
 
     def publish(self, routes: Routes) -> None: ...
 
     async def catch_up(self, retired: str | None) -> None:
-        """Returns once it has the latest routes and no request for the `retired` key, or is dead."""
+        """Wait until the front has the latest routes and no request for the `retired` key, or has died."""
 
     async def tally(self) -> Tally: ...
 
@@ -96,7 +96,7 @@ class SupervisorHandle(Protocol):
     async def census(self) -> Census: ...
 
     async def encode(self, words: Words, phrases: Sequence[str]) -> list[bytes]:
-        """Their unit vectors, in float32."""
+        """The unit vector of each phrase, in float32."""
 
     async def available(self) -> dict[str, list[str]]:
         """The names that `load` would take, each with its versions."""
@@ -105,10 +105,10 @@ class SupervisorHandle(Protocol):
         """The default version of each model that is on disk and has been imported."""
 
     async def describe(self, name: str, version: str | None) -> ServedModel:
-        """Imports it if need be, but does not load it."""
+        """Describe one version of a model. It is imported if need be, but not loaded."""
 
     async def load_on_demand(self, name: str, version: str | None) -> None:
-        """Returns once the published routes hold that version, or say why they cannot."""
+        """Wait until the published routes hold a version of a model, or say why they cannot."""
 
     async def load(self, name: str, version: str | None) -> ServedModel: ...
 

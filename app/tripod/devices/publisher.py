@@ -28,7 +28,7 @@ class Publisher:
         front.publish(self.routes)
 
     def leave(self, front: FrontHandle, last: Tally) -> None:
-        """What it had counted is kept, so that no counter falls."""
+        """Forget a front that has ended. Its `last` metrics are kept, so that no counter falls."""
         self._fronts.remove(front)
         self._of_dead_fronts += replace(last, waiting={})
         self._fronts_replaced += 1

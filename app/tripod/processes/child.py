@@ -1,4 +1,4 @@
-"""The child's side. Run as `python -m tripod.processes.child MODULE:CLASS`."""
+"""Answers a parent's calls inside a child process. Run as `python -m tripod.processes.child MODULE:CLASS`."""
 
 import importlib
 import os

@@ -13,7 +13,7 @@ _MOST_FILES = 8
 
 
 class Door:
-    """The parent's side. The child must inherit `far_side`."""
+    """Passes descriptors from a parent to its child. The child must inherit `far_side`."""
 
     def __init__(self) -> None:
         self._near, self._far = socket.socketpair()

@@ -1,4 +1,4 @@
-"""The parent's side.
+"""Starts a child process, and sends it calls over its standard streams.
 
 This is not `multiprocessing`, whose spawn runs the user's main module again in every child and leaves a tracker
 process behind.

@@ -8,7 +8,7 @@ from typing import assert_never
 
 from tripod.devices.models import changes, events, eviction, moves
 from tripod.devices.models.lifecycle import Draft
-from tripod.devices.models.state import Progress, State, World
+from tripod.devices.models.state import Progress, State, Version, World
 
 
 def decide(state: State, event: events.Event, world: World) -> tuple[State, list[events.Command]]:
@@ -21,9 +21,11 @@ def decide(state: State, event: events.Event, world: World) -> tuple[State, list
         changes.advance(draft)
         draft.retire_unlisted()
         for waiter in draft.state.waiters:
-            _serve(draft, waiter)
+            if version := _awaited(draft.state, waiter):
+                _set_going(draft, waiter, version)
         for device_id in draft.state.queues:
             moves.advance(draft, device_id)
+    draft.reply([each for each in draft.state.waiters if not _awaited(draft.state, each)])
     return draft.state, draft.commands
 
 
@@ -63,19 +65,21 @@ def _react(draft: Draft, event: events.Event) -> None:
             assert_never(event)
 
 
-def _serve(draft: Draft, waiter: events.Wanted) -> None:
-    """Answer a caller whose version has come far enough, or set that version going."""
-    state, version = draft.state, draft.state.find(waiter.name, waiter.number)
+def _awaited(state: State, waiter: events.Wanted) -> Version | None:
+    """The version that a caller still waits for, or None if the routes will give that caller its answer."""
+    version = state.find(waiter.name, waiter.number)
     if version is None or version.is_routed or version.is_broken or (waiter.need == "import" and version.deployment):
-        draft.reply([waiter])
-    elif version.phase != "on_disk":
+        return None
+    return version
+
+
+def _set_going(draft: Draft, waiter: events.Wanted, version: Version) -> None:
+    if version.phase != "on_disk":
         return
-    elif waiter.need == "import":
-        draft.start_import(version)
-    elif troubles := draft.world.troubles(version.entry, "ready", "recovering"):
+    # A version that has given its memory to its replacement is not loaded again while the replacement is tried.
+    candidates = (draft.state.versions[each] for each in draft.state.candidates())
+    is_being_replaced = any(each.entry.name == waiter.name and each.phase == "loading" for each in candidates)
+    if waiter.need != "import" and (troubles := draft.world.troubles(version.entry, "ready", "recovering")):
         draft.reply([waiter], f"no device can run {waiter.name} now ({troubles}); see /health")
-    # A version that has given its memory to its replacement is not loaded again while that is being tried.
-    elif not any(
-        c.name == waiter.name and state.versions[each].phase == "loading" for each, c in state.candidates().items()
-    ):
+    elif waiter.need == "import" or not is_being_replaced:
         draft.start_import(version)

@@ -12,7 +12,7 @@ BUSY = math.inf
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Use:
-    """How a loaded model is used. `used_at` is `BUSY` while it has requests. If so, it stays until `safe_until`."""
+    """A loaded model's use. `used_at` is `BUSY` while it has requests, and a busy model stays until `safe_until`."""
 
     used_at: float
     safe_until: float = 0
@@ -21,7 +21,7 @@ class Use:
 
 @dataclass(frozen=True, slots=True)
 class Resize:
-    """Load that model again, for batches of this size."""
+    """Load a model again, for batches of another size."""
 
     key: str
     max_batch: int
@@ -29,14 +29,14 @@ class Resize:
 
 @dataclass(frozen=True, slots=True)
 class Evict:
-    """Let that model finish its requests, and unload it."""
+    """Let a model finish its requests, and unload it."""
 
     key: str
 
 
 @dataclass(frozen=True, slots=True)
 class Wait:
-    """Ask again then. Every model that could go is busy, and has not yet worked for as long as it took to load."""
+    """Evict nothing yet. Every model that could go is busy, and has worked for less time than it took to load."""
 
     seconds: float
 

@@ -20,9 +20,13 @@ def advance(draft: Draft, device_id: str, busy: Collection[int] | None = None) -
     move, *later = state.queues[device_id]
     version, moves = state.versions[move.version_id], [move]
     own, draining = device.assignments.get(version.key), (v for v in state.versions.values() if v.phase == "draining")
+    # A new worker may load a version that has queued a second time. It leaves, or it could never be evicted.
+    waiting = (state.versions[each.version_id] for each in later)
+    loaded = {each.id for each in waiting if each.key in device.assignments and draft.world.served(each).ready}
+    later = [each for each in later if each.version_id not in loaded]
     if device.is_working_on(version.key):
-        return
-    if own and (own.short_bytes is None or (own.fallback and _may_run_on_a_primary(draft, version))):
+        pass
+    elif own and (own.short_bytes is None or (own.fallback and _may_run_on_a_primary(draft, version))):
         moves = []
     elif own and (device.step or device.phase == "recovering" or any(v.key in device.assignments for v in draining)):
         moves = [Move(version.id)]  # Memory is changing hands, so the load is tried again when that is over.
