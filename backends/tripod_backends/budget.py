@@ -40,9 +40,9 @@ class Budget:
             self.used_bytes -= size_bytes
 
     def refusal(self, name: str, needed_bytes: int) -> OutOfMemory:
-        error = OutOfMemory(
+        return OutOfMemory(
             f"{name} needs {size_text(needed_bytes)} ({needed_bytes} bytes) on {self.device_id} but "
-            f"{size_text(self.free_bytes)} ({self.free_bytes} bytes) is left; raise --memory-limit or load fewer models"
+            f"{size_text(self.free_bytes)} ({self.free_bytes} bytes) is left; "
+            "raise --memory-limit or load fewer models",
+            shortfall_bytes=needed_bytes - self.free_bytes,
         )
-        error.short_bytes = needed_bytes - self.free_bytes
-        return error

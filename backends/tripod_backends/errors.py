@@ -2,7 +2,7 @@
 
 
 class BackendError(Exception):
-    """Base of the five errors below; never raised itself."""
+    """The base class of an adapter's errors. Raise one of its subclasses."""
 
 
 class Unavailable(BackendError):
@@ -16,8 +16,10 @@ class UnsupportedModel(BackendError):
 class OutOfMemory(BackendError):
     """The model or batch does not fit. The device is still usable."""
 
-    short_bytes = 0
-    """Private to the built-in adapters: at least this much more is needed."""
+    def __init__(self, *args: object, shortfall_bytes: int = 0) -> None:
+        super().__init__(*args)
+        self.shortfall_bytes = shortfall_bytes
+        """How much more memory a load needs at least, or 0 if that is unknown. Tripod frees that much to try again."""
 
 
 class InferenceFailed(BackendError):
@@ -42,10 +44,11 @@ _MEMORY_TEXTS = (
 
 
 def means_out_of_memory(error: Exception) -> bool:
+    """Return whether a vendor library's error says that memory ran out."""
     return isinstance(error, MemoryError) or any(text in str(error) for text in _MEMORY_TEXTS)
 
 
 def brief(error: BaseException, limit: int = 400) -> str:
-    """A vendor's error as one line. Their messages can hold whole stack traces, with the cause at either end."""
+    """Shorten a vendor's error to one line. It can hold a whole stack trace, with the cause at either end."""
     text = " ".join(str(error).split()) or type(error).__name__
     return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"

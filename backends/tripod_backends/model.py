@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from tripod_backends.memo import Memo
+from tripod_backends.load_state import LoadState
 
 Batch = NDArray[Any]
 """uint8 pixels as [images, height, width, channels] in RGB order, or a ready float32 tensor in the model's layout."""
@@ -34,15 +34,17 @@ class ImageInput:
     bias: tuple[float, ...] = (0.0,)
 
     def shape(self, images: int) -> tuple[int, int, int, int]:
+        """Return the shape of the model's input tensor for this many images."""
         if self.layout == "nchw":
             return images, self.channels, self.height, self.width
         return self.pixel_shape(images)
 
     def pixel_shape(self, images: int) -> tuple[int, int, int, int]:
+        """Return the shape of a batch of this many images as uint8 pixels."""
         return images, self.height, self.width, self.channels
 
     def tensor(self, batch: Batch) -> NDArray[Any]:
-        """The batch as the model takes it, computed on the host."""
+        """Convert a batch to the tensor that the model takes, on the host."""
         if batch.dtype == np.uint8:
             pixels = batch[..., ::-1] if self.bgr else batch
             scale, bias = np.array(self.scale, np.float32), np.array(self.bias, np.float32)
@@ -59,7 +61,7 @@ class ImageInput:
         return np.ascontiguousarray(batch, dtype=self.dtype)
 
     def sample(self, images: int, seed: int = 0) -> NDArray[np.uint8]:
-        """Seeded pixels for warm-up and checks. Coloured blocks, because all noise looks alike to a classifier."""
+        """Return seeded pixels for warm-up and checks: coloured blocks, as all noise looks alike to a classifier."""
         rng = np.random.default_rng(seed)
         blocks = rng.integers(0, 224, (images, 4, 4, self.channels), dtype=np.uint8)
         rows, columns = np.arange(self.height) * 4 // self.height, np.arange(self.width) * 4 // self.width
@@ -75,7 +77,10 @@ class TorchSource:
     path: Path
     architecture: str | None = None
     features: str | None = None
-    """Private to the built-in adapters: the layer whose input follows the scores in the model's output."""
+    """The name of the submodule whose input is the embedding. See `Adapter.extracts_features`.
+
+    The session appends that input to each image's scores, averaged over its tokens or over its height and width.
+    """
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -89,6 +94,7 @@ class Model:
     name: str
     input: ImageInput
     outputs: int
+    """How many values a session returns for each image: the scores, and then the embedding if there is one."""
     onnx_path: Path | None = None
     torch: TorchSource | None = None
     fixed_batch: int | None = None
@@ -99,9 +105,9 @@ class Model:
     max_batch: int = 8
     precision: str = "fp32"
     engine: str = "auto"
-    memo: Memo = field(default_factory=Memo)
-    """Private to the built-in adapters."""
+    memo: LoadState = field(default_factory=LoadState)
+    """What Tripod and the model's earlier loads on this device tell this load."""
     variant: str | None = None
-    """Private to the built-in adapters: the name of the one variant to load. Without it, the quickest to start."""
+    """The name of the variant to load. If it is None, the adapter loads the variant that is quickest to start."""
     tflite_path: Path | None = None
-    """Private to the cpu adapter, which alone is given a model that has only this."""
+    """A TensorFlow Lite file that could not be converted to ONNX. Only the `cpu` backend is given such a model."""

@@ -1,4 +1,4 @@
-"""The adapter interface."""
+"""The classes that an adapter implements. Only their abstract methods are required."""
 
 import time
 from abc import ABC, abstractmethod
@@ -9,7 +9,7 @@ from typing import ClassVar, Literal, Self
 import numpy as np
 
 from tripod_backends.jpegs import JpegDecoder
-from tripod_backends.memo import Memo
+from tripod_backends.load_state import LoadState
 from tripod_backends.model import Batch, Model, Scores
 from tripod_backends.variants import Candidate, Variant
 
@@ -35,18 +35,19 @@ class Device:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Limits:
-    """Without `memory_bytes`, the adapter takes `share` of the memory that is free when it opens."""
+    """An adapter's memory budget: `memory_bytes`, or else `share` of the memory that is free when it opens."""
 
     memory_bytes: int | None = None
     share: float = 0.8
 
     def resolve(self, free_bytes: int) -> int:
+        """Return the budget in bytes, on a device that has `free_bytes` free."""
         return int(free_bytes * self.share) if self.memory_bytes is None else self.memory_bytes
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Memory:
-    """`enforced` is false where use is estimated. `covers` says in words what is counted."""
+    """An adapter's memory use. `enforced` is false if the use is an estimate, and `covers` says what is counted."""
 
     limit_bytes: int
     used_bytes: int
@@ -64,28 +65,33 @@ class Session(ABC):
     """How many batches may be started before the first has been collected."""
     notes: Sequence[str] = ()
     """What the operator should know, such as a fast path that could not be taken."""
-    memo: Memo | None = None
-    """Private to the built-in adapters."""
+    memo: LoadState | None = None
+    """The state for the model's next load on this device. If it is None, Tripod keeps `Model.memo` unchanged."""
     jpeg_decoder: JpegDecoder | None = None
-    """Private to the built-in adapters."""
+    """The device's own JPEG decoder, if it has one. `run` and `start` must then also take the decoder's batches."""
     variant: Variant | None = None
-    """Private to the built-in adapters: the way in which this session runs the model."""
+    """The way in which this session runs the model. A session that has `candidates` must set it."""
     candidates: Sequence[Candidate] = ()
-    """Private to the built-in adapters: the other ways, which autotuning tries in this order."""
+    """The other variants, which autotuning tries in this order. See `Adapter.has_variants`."""
 
     @abstractmethod
     def run(self, batch: Batch) -> Scores:
-        """Scores for 1 to `max_batch` images, in an array that the caller may keep."""
+        """Return the model's output for 1 to `max_batch` images, in an array that the caller may keep."""
 
     def start(self, batch: Batch) -> Callable[[], Scores]:
-        """Begin a batch, and return what collects it, in order, on another thread. Override with `in_flight`."""
+        """Begin a batch, and return a function that waits for its output.
+
+        Tripod calls those functions in order, on another thread. To overlap batches, override this method and raise
+        `in_flight`.
+        """
         scores = self.run(batch)
         return lambda: scores
 
     def input_buffer(self, shape: tuple[int, ...], dtype: type[np.uint8 | np.float32]) -> Batch:
-        """Private to the built-in adapters: an array that the worker fills with the next batch and passes to `start`.
+        """Return a C-contiguous array, which Tripod fills with the next batch and then passes to `start`.
 
-        A session that uploads from memory of its own returns that memory, which saves a copy.
+        A session that uploads from pinned memory can return that memory, which saves a copy. The array must not be
+        one that a batch in flight still needs.
         """
         return np.empty(shape, dtype)
 
@@ -101,14 +107,20 @@ class Adapter(ABC):
     """
 
     api_version: ClassVar[int]
-    gives_features: ClassVar[bool] = False
-    """Private to the built-in adapters: they give the features of a graph, and `TorchSource.features`."""
+    """The version of this interface for which the adapter was written."""
+    extracts_features: ClassVar[bool] = False
+    """Whether the adapter appends the embedding that `TorchSource.features` names when it runs a torch module.
+
+    An adapter that runs ONNX graphs gives embeddings without this, since the graph's output includes them. If this is
+    false, a model that has an embedding is offered without its torch module first. If it is true, the adapter is
+    never offered a graph from which the embedding was removed.
+    """
     device: Device
 
     @classmethod
     @abstractmethod
     def devices(cls) -> Sequence[Device]:
-        """What could be opened, best first. Raises `Unavailable` with the reason when there is nothing."""
+        """List the backend's devices, best first. Raises `Unavailable` with the reason if there are none."""
 
     @classmethod
     @abstractmethod
@@ -117,26 +129,26 @@ class Adapter(ABC):
 
     @abstractmethod
     def load(self, model: Model) -> Session:
-        """A warmed session whose `max_batch` is at most the model's. Other sessions may be running meanwhile."""
+        """Return a warmed session whose `max_batch` is at most the model's. Other sessions may run meanwhile."""
 
     @abstractmethod
     def memory(self) -> Memory:
-        """The budget and its use now. May be called from any thread."""
+        """Return the memory budget and its present use. Tripod may call this from any thread."""
 
     def precisions(self) -> Sequence[str]:
-        """Those of fp32, fp16 and bf16 that the device has in hardware, fastest first. `fast` takes the first."""
+        """List which of fp32, fp16 and bf16 the hardware has, fastest first. `--precision fast` takes the first."""
         return ("fp32",)
 
     def sensors(self) -> Mapping[str, float]:
-        """Any of `utilisation_percent`, `temperature_celsius` and `ecc_errors`. May be called from any thread."""
+        """Return any of `utilisation_percent`, `temperature_celsius` and `ecc_errors`. Any thread may call this."""
         return {}
 
     def has_variants(self, model: Model) -> bool:
-        """Private to the built-in adapters: whether a session of this model may have `candidates`."""
+        """Return whether a session of this model may have `candidates`. Tripod autotunes only such models."""
         return False
 
-    def seconds(self, work: Callable[[], None]) -> float:
-        """Private to the built-in adapters: how long `work` takes, by the device's own clock if it has one."""
+    def elapsed_seconds(self, work: Callable[[], None]) -> float:
+        """Call `work` and return how long it took, for autotuning. Override this to use the device's own clock."""
         started = time.perf_counter()
         work()
         return time.perf_counter() - started

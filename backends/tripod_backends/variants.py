@@ -1,4 +1,4 @@
-"""The different ways in which one device can run one model. Private to the built-in adapters."""
+"""The different ways in which one device can run one model, among which autotuning chooses."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -12,12 +12,12 @@ SMALL_MODEL_BYTES = 1 << 20
 
 @dataclass(frozen=True, slots=True)
 class Variant:
-    """An engine with one choice of its options. `name` identifies the variant, in notes and in the cache."""
+    """An engine with one choice of its options. `name` identifies the variant in notes and in the cache."""
 
     engine: str
     name: str
     slow_build: bool = False
-    """The first load is slow, so autotuning does that load in a child process, which fills the caches on disk."""
+    """Whether the first load is slow. Autotuning then does that load in a child process, to fill caches on disk."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,11 +29,12 @@ class Candidate:
 
 
 def candidates(model: Model, variants: Iterable[Variant]) -> tuple[Candidate, ...]:
+    """Pair each variant with the model that asks for it."""
     return tuple(Candidate(each, replace(model, variant=each.name)) for each in variants)
 
 
 def named(model: Model, variants: Sequence[Variant]) -> Variant:
-    """The variant that `model.variant` asks for."""
+    """Return the variant that `model.variant` asks for."""
     for variant in variants:
         if variant.name == model.variant:
             return variant

@@ -12,7 +12,7 @@ from tests.support.plugins import fake_cuda
 from tripod_backends import DeviceLost, InferenceFailed, Limits, OutOfMemory, Unavailable, UnsupportedModel
 from tripod_backends.cuda import advice
 from tripod_backends.cuda.adapter import CudaAdapter
-from tripod_backends.memo import LoadAgain
+from tripod_backends.load_state import RestartRequired
 from tripod_backends.tolerance import relative_difference
 
 pytestmark = pytest.mark.needs("torch")
@@ -115,11 +115,11 @@ def test_jpegs_are_decoded_without_waiting_for_the_batch_before(fake_gpu, adapte
     from PIL import Image
 
     from tests.support.pictures import encoded
-    from tripod_backends.jpegs import Geometry, Jpeg
+    from tripod_backends.jpegs import Jpeg, JpegGeometry
 
     model = graphs.network_model(tmp_path, engine="torch", max_batch=2)
     session, size, first = adapter.load(model), (model.input.height, model.input.width), model.input.sample(2)
-    geometry = Geometry(stored=size, orientation=1, scaled=size, corner=(0, 0), interpolation="bicubic")
+    geometry = JpegGeometry(stored=size, orientation=1, scaled=size, corner=(0, 0), interpolation="bicubic")
     files = [encoded(Image.fromarray(each), "JPEG") for each in model.input.sample(2, seed=7)]
     second = np.stack([Image.open(io.BytesIO(data)) for data in files])
     operations, fake_gpu.cost = [], lambda name, _: operations.append(name) or 0
@@ -161,7 +161,7 @@ def test_a_model_that_waits_for_the_card_is_found_without_a_failed_capture(fake_
 def test_a_capture_that_fails_all_the_same_asks_for_a_new_worker_without_graphs(fake_gpu, adapter, tmp_path):
     model = graphs.network_model(tmp_path, engine="torch")
     (tmp_path / "no-capture").touch()
-    with pytest.raises(LoadAgain) as asked:
+    with pytest.raises(RestartRequired) as asked:
         adapter.load(model)
     session = CudaAdapter.open("cuda", Limits()).load(replace(model, memo=asked.value.memo))
     assert "without CUDA graphs, because torch failed capturing" in session.notes[0]
@@ -332,7 +332,7 @@ def test_everything_that_resizes_a_batch_is_on_the_card():
     from torch._subclasses import FakeTensorMode
 
     from tripod_backends.engines.torch_resize import resized
-    from tripod_backends.jpegs import Geometry
+    from tripod_backends.jpegs import JpegGeometry
 
     if torch.version.cuda is None:
         pytest.skip("this torch was built without CUDA")
@@ -340,5 +340,5 @@ def test_everything_that_resizes_a_batch_is_on_the_card():
     common = {"orientation": 6, "scaled": (20, 20), "corner": (2, 2), "interpolation": "bicubic"}
     with FakeTensorMode(allow_non_fake_inputs=True):  # It also refuses to read a value back from the card.
         images = [torch.zeros(3, *size, dtype=torch.uint8, device=device) for size in sizes]
-        crops = resized(images, [Geometry(stored=size, **common) for size in sizes], 16, 16)
+        crops = resized(images, [JpegGeometry(stored=size, **common) for size in sizes], 16, 16)
     assert (crops.device, crops.shape, crops.dtype) == (device, (2, 16, 16, 3), torch.uint8)

@@ -13,7 +13,7 @@ from tripod.worker.messages import Order
 from tripod_backends import Limits, TorchSource, UnsupportedModel
 from tripod_backends.cuda import sizing
 from tripod_backends.cuda.adapter import CudaAdapter
-from tripod_backends.memo import LoadAgain, Memo
+from tripod_backends.load_state import LoadState, RestartRequired
 from tripod_backends.tolerance import relative_difference, tolerance
 
 pytestmark = pytest.mark.needs("torch")
@@ -110,7 +110,7 @@ def test_a_challenger_that_kills_the_context_is_left_out_by_the_next_worker(fake
 def test_a_first_engine_that_kills_the_context_is_left_out_by_the_next_worker(fake_gpu, adapter, tmp_path):
     model = graphs.network_model(tmp_path)
     (tmp_path / "sticky").touch()
-    with pytest.raises(LoadAgain, match="without torch with the ONNX graph") as asked:
+    with pytest.raises(RestartRequired, match="without torch with the ONNX graph") as asked:
         adapter.load(model)
     fake_gpu.dead = False
     session = CudaAdapter.open("cuda", Limits()).load(replace(model, memo=asked.value.memo))
@@ -149,7 +149,7 @@ def test_a_module_that_cannot_be_halved_runs_fp16_from_its_onnx_form(adapter, tm
 )
 def test_the_default_batch_follows_the_gain_and_the_memory(fake_gpu, tmp_path, full_at, limit_mib, batch):
     fake_gpu.cost = lambda operation, result: 1e-5 * max(full_at, len(result)) * (operation == "conv2d")
-    model = graphs.network_model(tmp_path, engine="torch", max_batch=128, memo=Memo(sizes_batch=True))
+    model = graphs.network_model(tmp_path, engine="torch", max_batch=128, memo=LoadState(auto_batch=True))
     adapter = CudaAdapter.open("cuda", Limits(memory_bytes=limit_mib << 20))
     session = adapter.load(model)
     assert (session.max_batch, len(session.notes)) == (batch, 1)
@@ -159,7 +159,7 @@ def test_the_default_batch_follows_the_gain_and_the_memory(fake_gpu, tmp_path, f
 def test_a_named_batch_is_kept_and_fitting_at_one_image_decides_nothing(fake_gpu, adapter, tmp_path):
     fake_gpu.cost = lambda operation, result: 1e-5 * len(result)
     assert adapter.load(graphs.network_model(tmp_path, engine="torch", max_batch=40)).max_batch == 40
-    unsized = Memo(sizes_batch=True)
+    unsized = LoadState(auto_batch=True)
     assert adapter.load(graphs.network_model(tmp_path, max_batch=1, memo=unsized)).memo == unsized
 
 

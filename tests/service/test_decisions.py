@@ -16,7 +16,7 @@ from tripod.devices.decisions import decide
 from tripod.devices.state import Assignment, Deployment, DeviceState
 from tripod.worker.messages import Loaded, Proven
 from tripod_backends import Device, ImageInput, Limits, Model
-from tripod_backends.memo import Memo
+from tripod_backends.load_state import LoadState
 
 CARD = Device(id="cuda:0", backend="cuda", name="A card", kind="gpu", total_bytes=1 << 30)
 LOADED = Loaded(
@@ -28,7 +28,7 @@ LOADED = Loaded(
     seconds_per_image=0.01,
     sample=np.array([[1.0, 2.0]]),
     tolerance=1e-3,
-    memo=Memo(),
+    memo=LoadState(),
 )
 
 
@@ -40,7 +40,7 @@ def assignment(name, **changes):
     )
     entry = SimpleNamespace(name=name, title=name, precision="fp32", decode="cpu", is_served=True)
     deployment = Deployment(key=name, entry=entry, prepared=prepared)
-    return Assignment(**{"deployment": deployment, "fallback": False, "max_batch": 8, "memo": Memo(), **changes})
+    return Assignment(**{"deployment": deployment, "fallback": False, "max_batch": 8, "memo": LoadState(), **changes})
 
 
 class World:
@@ -127,7 +127,7 @@ def test_a_model_that_has_worked_is_forgiven_two_crashes():
 
 
 def test_what_a_spoilt_load_learnt_goes_to_the_next_worker_and_is_no_crash():
-    world, memo = World().start("a"), Memo(uncaptured=(("torch", "it failed"),))
+    world, memo = World().start("a"), LoadState(failed_captures=(("torch", "it failed"),))
     for _ in range(5):
         world.answer(events.Lost("a capture failed", memo))
         world.answer()

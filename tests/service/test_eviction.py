@@ -9,13 +9,13 @@ from tripod.devices.models.eviction import BUSY, Evict, Resize, Use, Wait, growt
 from tripod.devices.state import Assignment, DeviceState
 from tripod.worker.messages import Status
 from tripod_backends import Limits, Memory
-from tripod_backends.memo import Memo
+from tripod_backends.load_state import LoadState
 
 
 def model(weights=100, batch=1, **changes):
     """Each image of a batch costs 10."""
     prepared = SimpleNamespace(model=SimpleNamespace(weight_bytes=weights, activation_bytes_per_image=10))
-    values = {"fallback": False, "max_batch": batch, "wanted_batch": 16, "memo": Memo(), "phase": "ready"}
+    values = {"fallback": False, "max_batch": batch, "wanted_batch": 16, "memo": LoadState(), "phase": "ready"}
     return Assignment(deployment=SimpleNamespace(prepared=prepared), **values | changes)
 
 

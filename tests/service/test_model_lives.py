@@ -171,8 +171,8 @@ class Server:
         size = min(model.max_batch, free_bytes // IMAGE_BYTES)
         memo = model.memo
         if model.name == "m":  # As on a card, its batch size is measured once, within a quarter of the free memory.
-            size = min(size, memo.batch or max(1, free_bytes // IMAGE_BYTES // 4))
-            memo = replace(memo, batch=memo.batch or size)
+            size = min(size, memo.tuned_batch or max(1, free_bytes // IMAGE_BYTES // 4))
+            memo = replace(memo, tuned_batch=memo.tuned_batch or size)
         held[command.key] = model.weight_bytes + size * IMAGE_BYTES
         return device_events.LoadDone(replace(LOADED, max_batch=size, memo=memo, size_bytes=held[command.key]), 0.05)
 

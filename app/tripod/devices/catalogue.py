@@ -15,7 +15,7 @@ from tripod.models.prepare import Prepared, prepare
 from tripod.models.sources import DEFAULT_MODEL, TENSORFLOW, Source, default_name, locate_version, split_name
 from tripod.models.triton import CONFIG, Signature
 from tripod.text import user_path
-from tripod_backends.toolkit import Memo
+from tripod_backends import LoadState
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ class Entry:
             importers=importers,
             cache_limit_bytes=self.cache_limit_bytes,
         )
-        model = replace(prepared.model, engine=self.engine, memo=Memo(sizes_batch=self.max_batch is None))
+        model = replace(prepared.model, engine=self.engine, memo=LoadState(auto_batch=self.max_batch is None))
         return replace(prepared, model=model)
 
 

@@ -48,7 +48,7 @@ def _react(state: DeviceState, event: Event) -> Decision:
                 return state, []
             model = state.assignments[key]
             is_outgrown = max_batch > model.max_batch and model.needs_sizing_again(state.free_bytes)
-            memo = replace(model.memo, batch=None) if is_outgrown else model.memo
+            memo = replace(model.memo, tuned_batch=None) if is_outgrown else model.memo
             state = _then(state.with_model(key, phase="loading", memo=memo), UnloadStep(key))
             return _then(state, LoadStep(key, max_batch, or_least=True, trusted=True)), []
         case events.Withdrawn(key):

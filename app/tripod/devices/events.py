@@ -6,7 +6,7 @@ from typing import Literal
 
 from tripod.devices.state import Assignment, Reference
 from tripod.worker.messages import BatchLimit, Loaded, Order, Proven, Retuned, Status
-from tripod_backends.toolkit import Memo
+from tripod_backends import LoadState
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +80,7 @@ class Lost:
     """The open worker has gone. With a `memo`, a load spoilt it, and the next can do better."""
 
     reason: str
-    memo: Memo | None = None
+    memo: LoadState | None = None
 
 
 @dataclass(frozen=True, slots=True)

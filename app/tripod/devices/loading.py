@@ -67,7 +67,7 @@ def _over_again(state: DeviceState, review: ReviewStep) -> list[Step]:
 
 def _order(state: DeviceState, model: Assignment, step: LoadStep) -> Order:
     entry, prepared, max_batch = model.deployment.entry, model.deployment.prepared, step.max_batch
-    memo = model.memo if step.trusted else replace(model.memo, measured=None)
+    memo = model.memo if step.trusted else replace(model.memo, measured_memory=None)
     return Order(
         model=replace(prepared.model, max_batch=max_batch, precision=entry.precision, memo=memo),
         activation=prepared.activation,
@@ -107,7 +107,7 @@ def concluded(state: DeviceState, result: events.LoadDone | events.LoadRefused) 
         step.key,
         cramped=loaded.max_batch < model.wanted_batch and is_tight and not could_not_grow,
         known=model.known if model.known and model.known.max_batch > loaded.max_batch else loaded,
-        sized_in_bytes=model.sized_in_bytes if model.memo.batch else state.free_bytes + loaded.size_bytes,
+        sized_in_bytes=model.sized_in_bytes if model.memo.tuned_batch else state.free_bytes + loaded.size_bytes,
         short_bytes=None,
         phase="ready",
         reason=None,

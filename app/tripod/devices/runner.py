@@ -14,8 +14,7 @@ from tripod.processes.frames import Bug
 from tripod.processes.parent import ChildLost
 from tripod.worker.client import TARGET, WorkerClient
 from tripod.worker.messages import Broken
-from tripod_backends import BackendError, DeviceLost, OutOfMemory
-from tripod_backends.toolkit import LoadAgain, Memo
+from tripod_backends import BackendError, DeviceLost, LoadState, OutOfMemory, RestartRequired
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +34,7 @@ class Runner:
         self._report = report
         self._tasks: set[asyncio.Task[None]] = set()
         self._checking: asyncio.Task[None] | None = None
-        self._memo: Memo | None = None
+        self._memo: LoadState | None = None
         self.worker: WorkerClient | None = None
 
     def execute(self, command: events.Command) -> None:
@@ -123,11 +122,11 @@ class Runner:
             loaded = await worker.load(command.key, command.order, seconds=command.seconds)
             result = events.LoadDone(loaded, time.monotonic() - started)
         except (ChildLost, DeviceLost) as error:
-            self._memo = error.memo if isinstance(error, LoadAgain) else None
+            self._memo = error.memo if isinstance(error, RestartRequired) else None
             worker.kill(str(error))
             return
         except (BackendError, Bug) as error:
-            short_bytes = error.short_bytes if isinstance(error, OutOfMemory) else None
+            short_bytes = error.shortfall_bytes if isinstance(error, OutOfMemory) else None
             result = events.LoadRefused(reason=str(error), short_bytes=short_bytes)
         await self._read_status(worker)
         self._tell(worker, result)

@@ -7,8 +7,7 @@ from typing import Any, Literal, Self
 from tripod.devices.catalogue import Entry
 from tripod.models.prepare import Prepared
 from tripod.worker.messages import Loaded, Status
-from tripod_backends import Device, Limits
-from tripod_backends.toolkit import Memo
+from tripod_backends import Device, Limits, LoadState
 
 Phase = Literal["starting", "ready", "recovering", "failed", "unavailable", "unused"]
 ModelPhase = Literal["loading", "ready", "failed", "unused"]
@@ -38,7 +37,7 @@ class Assignment:
     deployment: Deployment
     fallback: bool
     max_batch: int
-    memo: Memo
+    memo: LoadState
     phase: ModelPhase = "loading"
     reason: str | None = None
     loaded: Loaded | None = None
@@ -73,7 +72,7 @@ class Assignment:
 
     def needs_sizing_again(self, free_bytes: int) -> bool:
         """Whether its batch size was measured in at most half of the memory that it could have now."""
-        if not (self.memo.batch and self.loaded and self.memo.batch < self.wanted_batch):
+        if not (self.memo.tuned_batch and self.loaded and self.memo.tuned_batch < self.wanted_batch):
             return False
         return 0 < 2 * self.sized_in_bytes <= free_bytes + self.loaded.size_bytes
 

@@ -15,8 +15,7 @@ from tripod.processes.frames import Bug
 from tripod.processes.parent import ChildLost
 from tripod.worker.client import WorkerClient
 from tripod.worker.messages import Loaded, Order, Outcome
-from tripod_backends import BackendError, Device, Limits
-from tripod_backends.toolkit import LoadAgain
+from tripod_backends import BackendError, Device, Limits, RestartRequired
 
 _SECONDS = 1800
 _KEY = "trial"
@@ -108,7 +107,7 @@ async def loaded(
         async with laboratory(device, limits) as child:
             try:
                 trial = await load(child, prepared, precision, max_batch, autotune=autotune)
-            except LoadAgain as error:
+            except RestartRequired as error:
                 prepared = replace(prepared, model=replace(prepared.model, memo=error.memo))
             else:
                 yield child, trial

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from tripod.worker.messages import Loaded, Order, Tuning
-from tripod_backends import Adapter, Device, Model, OutOfMemory, Scores, Session, UnsupportedModel
-from tripod_backends.toolkit import LoadAgain, relative_difference, tolerance
+from tripod_backends import Adapter, Device, Model, OutOfMemory, RestartRequired, Scores, Session, UnsupportedModel
+from tripod_backends.toolkit import relative_difference, tolerance
 
 _SAMPLES = 2
 # A CPU's time grows in step with the batch, so small ones tell as much. Its threads may take an image each, but for
@@ -57,7 +57,7 @@ def load_challenger(adapter: Adapter, order: Order, incumbent: Session, loaded: 
 def _load_with_features(adapter: Adapter, order: Order) -> tuple[Session, Loaded]:
     """The last resort gives only scores: a module that cannot be hooked, or for a plug-in the bare graph."""
     model, source = order.model, order.model.torch
-    if not order.features or (adapter.gives_features and (not source or source.features)):
+    if not order.features or (adapter.extracts_features and (not source or source.features)):
         return _load_at_precision(adapter, order)
     try:
         return _load_at_precision(adapter, replace(order, model=replace(model, torch=None)))
@@ -66,7 +66,7 @@ def _load_with_features(adapter: Adapter, order: Order) -> tuple[Session, Loaded
     try:
         own = replace(
             model,
-            onnx_path=None if adapter.gives_features else _bare_graph(model),
+            onnx_path=None if adapter.extracts_features else _bare_graph(model),
             torch=source and replace(source, features=None),
             outputs=model.outputs - order.features,
         )
@@ -75,7 +75,7 @@ def _load_with_features(adapter: Adapter, order: Order) -> tuple[Session, Loaded
     except (UnsupportedModel, OSError):
         raise refusal from None
     embeds = loaded.embeds and embedding is not None
-    form = "the model's own module" if adapter.gives_features else "without its features"
+    form = "the model's own module" if adapter.extracts_features else "without its features"
     note = f"runs {form}, because {str(refusal).partition('; ')[0]}" + "; it gives no embedding" * (not embeds)
     return session, replace(loaded, embeds=embeds, notes=(*loaded.notes, note))
 
@@ -137,10 +137,10 @@ def _reference(adapter: Adapter, plain: Order) -> Loaded:
     try:
         session, loaded = _load(
             adapter,
-            replace(plain, model=replace(plain.model, max_batch=1, variant=None, memo=replace(memo, brief=True))),
+            replace(plain, model=replace(plain.model, max_batch=1, variant=None, memo=replace(memo, short_lived=True))),
         )
-    except LoadAgain as error:
-        raise LoadAgain(str(error), replace(error.memo, brief=memo.brief)) from error
+    except RestartRequired as error:
+        raise RestartRequired(str(error), replace(error.memo, short_lived=memo.short_lived)) from error
     session.close()
     return loaded
 

@@ -12,8 +12,7 @@ from tripod.images.geometry import Framing
 from tripod.images.jpeg import device_frame, plain_frame, without_exif
 from tripod.images.limits import DecodeLimits
 from tripod.worker.messages import Loaded
-from tripod_backends import InferenceFailed, OutOfMemory, Session, Unavailable
-from tripod_backends.toolkit import Geometry, Jpeg
+from tripod_backends import InferenceFailed, Jpeg, JpegGeometry, OutOfMemory, Session, Unavailable
 
 _INTERPOLATIONS = ("bilinear", "bicubic")
 # In levels of 255. Smoothing colour or not, as decoders differ in, stays within these; a shift by a pixel does not.
@@ -37,7 +36,7 @@ def described(data: bytes, framing: Framing) -> Jpeg | None:
         data = without_exif(data)
     upright = (frame.height, frame.width) if orientation >= 5 else (frame.width, frame.height)
     (width, height), (left, top, _, _) = framing.scaled_size(*upright), framing.box(*upright)
-    geometry = Geometry(
+    geometry = JpegGeometry(
         stored=(frame.height, frame.width),
         orientation=orientation,
         scaled=(height, width),

@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple, Self
 
 from tripod.images.geometry import Framing
 from tripod.processes.frames import Bulk, Data
-from tripod_backends import Memory, Model, Scores
-from tripod_backends.toolkit import Memo, relative_difference
+from tripod_backends import LoadState, Memory, Model, Scores
+from tripod_backends.toolkit import relative_difference
 
 Output = int | Literal["scores", "raw", "embedding"]
 """That many best classes, every score, the model's output without Tripod's activation, or its unit embedding."""
@@ -97,7 +97,7 @@ class Loaded:
     seconds_per_image: float
     sample: Scores
     tolerance: float
-    memo: Memo
+    memo: LoadState
     decodes_jpegs: bool = False
     size_bytes: int = 0
     scores: int | None = None

@@ -30,7 +30,7 @@ _ROOMY_FACTOR = 8
 
 class CpuAdapter(Adapter):
     api_version = 1
-    gives_features = True
+    extracts_features = True
 
     def __init__(self, device: Device, limits: Limits) -> None:
         self.device = device
@@ -58,7 +58,9 @@ class CpuAdapter(Adapter):
         if variant == ONNX_RUNTIME:
             session = self._on_engine(model)
         else:  # The size that an earlier load measured is ONNX Runtime's.
-            session = self._on_engine(replace(model, engine=variant.engine, memo=replace(model.memo, measured=None)))
+            session = self._on_engine(
+                replace(model, engine=variant.engine, memo=replace(model.memo, measured_memory=None))
+            )
             session.memo = model.memo
         session.variant, session.candidates = variant, candidates(model, (v for v in variants if v != variant))
         return session
@@ -90,7 +92,11 @@ class CpuAdapter(Adapter):
 
     def _measured(self, model: Model, create: Callable[[int], Session], max_batch: int, estimate_bytes: int) -> Session:
         """Charge the estimate, or the growth of the process if that turns out larger."""
-        known = model.memo.measured if model.memo.measured and model.memo.measured[0] >= max_batch else None
+        known = (
+            model.memo.measured_memory
+            if model.memo.measured_memory and model.memo.measured_memory[0] >= max_batch
+            else None
+        )
         if known:  # Refused at once, if at all, so that making room costs no loads.
             self._budget.reserve(model.name, size_bytes := estimate_bytes + known[1])
             try:
@@ -109,7 +115,7 @@ class CpuAdapter(Adapter):
             except BaseException:
                 session.close()
                 raise
-        session.memo = replace(model.memo, measured=known or (max_batch, size_bytes - estimate_bytes))
+        session.memo = replace(model.memo, measured_memory=known or (max_batch, size_bytes - estimate_bytes))
 
         def release() -> None:
             self._budget.release(size_bytes)

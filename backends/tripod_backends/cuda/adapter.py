@@ -25,7 +25,7 @@ class CudaAdapter(Adapter):
     """The budget holds the context, each ONNX Runtime arena and each torch model. torch is capped at the rest."""
 
     api_version = 1
-    gives_features = True
+    extracts_features = True
 
     def __init__(self, device: Device, card: Card, limits: Limits) -> None:
         self.device = device
@@ -77,7 +77,7 @@ class CudaAdapter(Adapter):
     def has_variants(self, model: Model) -> bool:
         return True
 
-    def seconds(self, work: Callable[[], None]) -> float:
+    def elapsed_seconds(self, work: Callable[[], None]) -> float:
         return self._context.seconds(work)
 
     def memory(self) -> Memory:

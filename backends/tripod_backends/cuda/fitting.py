@@ -19,7 +19,7 @@ from tripod_backends.engines.torch_errors import translated
 from tripod_backends.engines.torch_graph.module import program_for
 from tripod_backends.errors import InferenceFailed, OutOfMemory, UnsupportedModel
 from tripod_backends.graph.lowering import Program
-from tripod_backends.memo import LoadAgain
+from tripod_backends.load_state import RestartRequired
 from tripod_backends.model import Model
 from tripod_backends.seam import Session
 from tripod_backends.tolerance import differs, tolerance
@@ -70,7 +70,7 @@ class Fitter:
         if variant == COMPILED:
             pipeline.compile(sizing.compiled_sizes(sizes))
         session = StreamedSession(pipeline, context, engine=variant.engine, sizes=sizes)
-        if not model.memo.brief and (reason := self._try_graphs(variant, session)):
+        if not model.memo.short_lived and (reason := self._try_graphs(variant, session)):
             notes.append(f"runs eagerly, without CUDA graphs, because {reason}")
         # A capture empties the cache, and a full batch takes back the part that it needs.
         session.run(model.input.sample(max_batch))
@@ -83,10 +83,12 @@ class Fitter:
     def _try_graphs(self, variant: Variant, session: StreamedSession) -> str | None:
         memo = self._model.memo
         try:
-            return dict(memo.uncaptured).get(variant.name) or session.capture()
+            return dict(memo.failed_captures).get(variant.name) or session.capture()
         except CaptureFailed as error:
-            memo = replace(memo, uncaptured=(*memo.uncaptured, (variant.name, str(error))))
-            raise LoadAgain(f"{self._model.name} needs a new worker, without CUDA graphs: {error}", memo) from error
+            memo = replace(memo, failed_captures=(*memo.failed_captures, (variant.name, str(error))))
+            raise RestartRequired(
+                f"{self._model.name} needs a new worker, without CUDA graphs: {error}", memo
+            ) from error
 
     @cached_property
     def _source(self) -> str | bytes:

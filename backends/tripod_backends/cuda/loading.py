@@ -16,7 +16,7 @@ from tripod_backends.cuda.fitting import Fitter
 from tripod_backends.cuda.ledger import Ledger
 from tripod_backends.cuda.variants import variants_for
 from tripod_backends.errors import BackendError, DeviceLost, InferenceFailed, OutOfMemory, UnsupportedModel
-from tripod_backends.memo import LoadAgain
+from tripod_backends.load_state import RestartRequired
 from tripod_backends.model import Model, Scores
 from tripod_backends.seam import Session
 from tripod_backends.timing import run_batches
@@ -34,7 +34,7 @@ class Loader:
     def __init__(self, model: Model, context: Context, ledger: Ledger) -> None:
         self._model, self._context, self._ledger = model, context, ledger
         self._fitter = Fitter(model, context, ledger)
-        self._variants, barred = variants_for(model), dict(model.memo.barred)
+        self._variants, barred = variants_for(model), dict(model.memo.failed_variants)
         self._wanted = [named(model, self._variants)] if model.variant else self._first_choices()
         self._refusals: dict[Variant, tuple[type[BackendError], str]] = {
             variant: (UnsupportedModel, barred[variant.name]) for variant in self._variants if variant.name in barred
@@ -73,22 +73,26 @@ class Loader:
                 self._context.check_after(error)
                 self._refusals[variant] = type(error), str(error)
                 return None
-        except LoadAgain:
+        except RestartRequired:
             raise
         except DeviceLost as error:
             if self._left(self._first_choices()) == [variant]:
                 raise
-            memo = replace(self._model.memo, barred=(*self._model.memo.barred, (variant.name, str(error))))
-            raise LoadAgain(f"{self._model.name} needs a new worker, without {variant.name}: {error}", memo) from error
+            memo = replace(
+                self._model.memo, failed_variants=(*self._model.memo.failed_variants, (variant.name, str(error)))
+            )
+            raise RestartRequired(
+                f"{self._model.name} needs a new worker, without {variant.name}: {error}", memo
+            ) from error
 
     def _sized(self, variant: Variant) -> Session:
         model, memo = self._model, self._model.memo
-        most = min(model.max_batch, memo.batch or model.max_batch)
+        most = min(model.max_batch, memo.tuned_batch or model.max_batch)
         # A model that is only being fitted at batch 1 will be loaded again, and sized then.
-        if memo.sizes_batch and memo.batch is None and not memo.brief and most > 1:
+        if memo.auto_batch and memo.tuned_batch is None and not memo.short_lived and most > 1:
             most, seconds = self._best_batch(variant)
             note = f"{variant.name} ran {1 / seconds:.0f} images a second in batches of {most}"
-            memo = replace(memo, batch=most, notes=(note,))
+            memo = replace(memo, tuned_batch=most, notes=(note,))
         session = self._checked(self._fitter.load(variant, most))
         session.memo, session.notes = memo, [*memo.notes, *session.notes]
         if session.max_batch < most:

@@ -115,7 +115,7 @@ class OrtSession(SharingSession):
         with translated(f"loading {model.name}", UnsupportedModel):
             sessions = self._open(model, [Provider(threads=count) for count in wanted])
             sharing = Sharing(threads, *(partial(_infer, model, each) for each in sessions))
-            if not model.memo.measured:  # One image for each thread and one for them all wakes both sessions.
+            if not model.memo.measured_memory:  # One image for each thread and one for them all wakes both sessions.
                 sharing.start(model.input.sample(min(max_batch, threads + 1)))()
         super().__init__(model, max_batch, sharing, translated)
 

@@ -16,7 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tripod_backends.jpegs import Geometry
+from tripod_backends.jpegs import JpegGeometry
 
 _STRIP_ROWS = 32
 _COLOURS = 3
@@ -63,7 +63,7 @@ class _Windows:
     """The centre of the crop's first pixel, in the window's coordinates."""
 
 
-def resized(images: Sequence[Tensor], geometries: Sequence[Geometry], height: int, width: int) -> Tensor:
+def resized(images: Sequence[Tensor], geometries: Sequence[JpegGeometry], height: int, width: int) -> Tensor:
     """Returns uint8 crops as [images, height, width, 3], on the images' device.
 
     Each image is uint8 [3, rows, columns] as it is stored. All use one interpolation, and together they hold under
@@ -86,7 +86,7 @@ def resized(images: Sequence[Tensor], geometries: Sequence[Geometry], height: in
     return crops.to(torch.uint8).view(-1, height, width, _COLOURS)
 
 
-def _windows(geometries: Sequence[Geometry], crop: tuple[int, int], radius: int) -> _Windows:
+def _windows(geometries: Sequence[JpegGeometry], crop: tuple[int, int], radius: int) -> _Windows:
     listed = np.array([(*each.stored, *each.scaled, *each.corner, *_TURNS[each.orientation]) for each in geometries])
     stored, scaled, corner, swaps, backwards = np.split(listed, [2, 4, 6, 7], axis=1)
     area, steps = stored.prod(axis=1), np.stack([stored[:, 1], np.ones_like(stored[:, 1])], axis=1)

@@ -54,7 +54,7 @@ class OpenClSession(Session):
 
 class OpenClAdapter(Adapter):
     api_version = 1
-    gives_features = True
+    extracts_features = True
 
     def __init__(self, device: Device, runtime: Runtime) -> None:
         self.device = device
@@ -84,7 +84,7 @@ class OpenClAdapter(Adapter):
     def _session(self, model: Model, items: int) -> Session:
         program = lower_model(model)
         notes: list[str] = []
-        if not self.runtime.traits.is_cpu and not model.memo.brief:
+        if not self.runtime.traits.is_cpu and not model.memo.short_lived:
             self.policy, notes = tune_at_load(self.runtime, model, program, self.policy, items)
         compiled = compile_program(self.runtime, model.name, program, self.policy, max_items=items, image=model.input)
         return OpenClSession(model, compiled.executable, [*notes, *_notes_on(compiled, model)])

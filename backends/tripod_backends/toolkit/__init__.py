@@ -8,23 +8,14 @@ from tripod_backends import host
 from tripod_backends.budget import size_text
 from tripod_backends.errors import brief
 from tripod_backends.folders import cache_folder, move_driver_caches, write_whole
-from tripod_backends.jpegs import Geometry, Jpeg
-from tripod_backends.memo import LoadAgain, Memo
 from tripod_backends.model import Layout
 from tripod_backends.registry import adapter_class, backend_names
 from tripod_backends.selection import backend_of, matching
 from tripod_backends.timing import run_batches
 from tripod_backends.tolerance import differs, relative_difference, tolerance
-from tripod_backends.variants import Candidate, Variant
 
 __all__ = [
-    "Candidate",
-    "Geometry",
-    "Jpeg",
     "Layout",
-    "LoadAgain",
-    "Memo",
-    "Variant",
     "adapter_class",
     "backend_names",
     "backend_of",

@@ -40,4 +40,4 @@ def decoding_timers(adapter: Adapter, resident: Resident) -> tuple[Timer, Timer]
         for collect in started:
             collect()
 
-    return on_host, lambda: resident.lane.submit(adapter.seconds, work).result() / (_BATCHES * len(batch))
+    return on_host, lambda: resident.lane.submit(adapter.elapsed_seconds, work).result() / (_BATCHES * len(batch))

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tripod.worker.autotuning.verdict import Verdict
 from tripod.worker.messages import Order, Results, Tuning
-from tripod_backends.toolkit import Candidate, Variant
+from tripod_backends import Candidate, Variant
 
 # A worker can be lost for many reasons, so the engine that it was running is not blamed at once.
 _MOST_LOSSES = 3

@@ -12,8 +12,8 @@ from tripod.worker.autotuning.verdict import Verdict
 from tripod.worker.batcher import Batcher
 from tripod.worker.checks import load_challenger
 from tripod.worker.messages import Broken, Retuned, Tuning
-from tripod_backends import Adapter, BackendError, DeviceLost, OutOfMemory, UnsupportedModel
-from tripod_backends.toolkit import Candidate, brief, host, size_text
+from tripod_backends import Adapter, BackendError, Candidate, DeviceLost, OutOfMemory, UnsupportedModel
+from tripod_backends.toolkit import brief, host, size_text
 
 _DEVICE_DECODING = "JPEG decoding on the device"
 _LEAST_HUNG_SECONDS = 10
