@@ -21,8 +21,8 @@ def decide(state: State, event: events.Event, world: World) -> tuple[State, list
         changes.advance(draft)
         draft.retire_unlisted()
         for waiter in draft.state.waiters:
-            if version := _awaited(draft.state, waiter):
-                _set_going(draft, waiter, version)
+            if awaited := _awaited(draft.state, waiter):
+                _set_going(draft, waiter, awaited)
         for device_id in draft.state.queues:
             moves.advance(draft, device_id)
     draft.reply([each for each in draft.state.waiters if not _awaited(draft.state, each)])
