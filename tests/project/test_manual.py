@@ -3,14 +3,17 @@
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
+from contextlib import ExitStack
 
+import onnx
 import pytest
 
 from tests.support import graphs
 from tests.support.pictures import flat, photo
-from tests.support.processes import ROOT, serving
+from tests.support.processes import COMMAND, ROOT, serving
 from tripod.config import KEYS, Settings, load_settings
 from tripod.models.settings import ModelSettings, read_settings
 from tripod.text import shown
@@ -23,7 +26,47 @@ def blocks(language, *names):
     return [text for page in pages for text in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)]
 
 
-CURLS = [line for text in blocks("sh") for line in text.splitlines() if "curl " in line]
+# The first page serves a model of its own, so it has a test of its own.
+FIRST_PAGE = ROOT / "docs/getting-started.md"
+OTHER_PAGES = [page.name for page in PAGES if page != FIRST_PAGE]
+CURLS = [line for text in blocks("sh", *OTHER_PAGES) for line in text.splitlines() if "curl " in line]
+
+
+def as_shown(answer, example):
+    """The fields of an answer that the example has, with scores rounded as the manual rounds them."""
+    if isinstance(example, dict):
+        return {key: as_shown(answer[key], value) for key, value in example.items()}
+    if isinstance(example, list):
+        return [as_shown(*pair) for pair in zip(answer, example, strict=True)]
+    return round(answer, 2) if isinstance(answer, float) else answer
+
+
+@pytest.mark.needs("curl")
+def test_the_first_page_serves_two_versions_of_a_model(tmp_path):
+    (tmp_path / "photo.jpg").write_bytes(photo("chelsea.png").read_bytes())
+    model = graphs.network(classes=3)
+    onnx.save(model, tmp_path / "pets.onnx")
+    head = next(tensor for tensor in model.graph.initializer if tensor.name == "w3")
+    head.CopyFrom(onnx.numpy_helper.from_array(4 * onnx.numpy_helper.to_array(head), "w3"))
+    onnx.save(model, tmp_path / "pets-retrained.onnx")
+    env = {**os.environ, "no_proxy": "*", "TRIPOD_DEVICE": "cpu"}
+    tripod_function = f'tripod() {{ {shlex.join(COMMAND)} "$@"; }}\n'
+
+    install, *steps = re.findall(r"```(\w+)\n(.*?)```", FIRST_PAGE.read_text(), re.DOTALL)
+    assert "pip install ." in install[1]  # The slow tests install the package.
+    with ExitStack() as stack:
+        port, output = None, None
+        for language, text in steps:
+            if language == "json":
+                assert as_shown(json.loads(output), json.loads(text)) == json.loads(text)
+            elif language == "text":
+                assert text in output
+            elif text.startswith("tripod serve"):
+                port = stack.enter_context(serving(*shlex.split(text)[2:], cwd=tmp_path, env=env)).port
+            else:
+                script = tripod_function + text.replace(":8000", f":{port}")
+                output = subprocess.check_output(["sh", "-ec", script], cwd=tmp_path, env=env, text=True)
+    assert json.loads(output)["versions"] == ["1", "2"]
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +104,7 @@ def test_requests_with_words(tmp_path):
 
 
 @pytest.mark.needs("tritonclient")
-@pytest.mark.parametrize("code", blocks("python", "README.md", "using.md", "http-api.md"), ids=lambda code: code[:24])
+@pytest.mark.parametrize("code", blocks("python", "README.md", "python.md", "protocols.md"), ids=lambda code: code[:24])
 def test_python_examples(run, code):
     assert "Egyptian cat" in run(sys.executable, "-c", code)
 
@@ -81,21 +124,22 @@ def test_the_configuration_reference_is_the_real_settings():
     rows = re.findall(r"^\| `(\w+)` \| (.*?) \| (.*) \|$", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE)
     fields = Settings.model_fields
     assert rows == [(key, shown(fields[key].default), fields[key].description) for key in KEYS]
-    text = (ROOT / "docs/models.md").read_text()
+    text = (ROOT / "docs/preprocessing.md").read_text()
     assert [key for key in ModelSettings.model_fields if f"`{key}`" not in text and f"\n{key} = " not in text] == []
 
 
 def test_the_example_files_load(tmp_path):
     (tmp_path / "config.toml").write_text(blocks("toml", "configuration.md")[0])
     assert list(load_settings({"config": tmp_path / "config.toml"}).tables) == ["general", "birds"]
-    (tmp_path / "model.toml").write_text(blocks("toml", "models.md")[0])
+    (tmp_path / "model.toml").write_text(blocks("toml", "preprocessing.md")[0])
     assert read_settings(tmp_path / "model.toml").crop_fraction == 0.875
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\(([^)#:]+)(?:#([\w-]+))?\)", page.read_text()):
-        assert (page.parent / path).exists(), path
+    for path, anchor in re.findall(r"\]\(([^)#:]*)(?:#([\w-]+))?\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
         if anchor:
-            headings = re.findall(r"^#+ (.*)", (page.parent / path).read_text(), re.MULTILINE)
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
