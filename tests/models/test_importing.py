@@ -14,6 +14,7 @@ from tests.support import architectures, graphs
 from tests.support.graphs import PLAIN_SETTINGS, graph, node, quadrants
 from tests.support.pictures import COLOURS, encoded, means
 from tripod import Classifier, UserError
+from tripod.models.external import external_files, read_onnx
 from tripod.models.prepare import prepare
 
 
@@ -120,6 +121,24 @@ def test_a_refusal_gives_the_cause(tmp_path, content, settings, mention):
     (tmp_path / "model.toml").write_text(settings)
     with pytest.raises(UserError, match=re.compile(mention, re.IGNORECASE)):
         prepared(tmp_path / "model.onnx")
+
+
+def test_external_data_is_found_wherever_a_graph_can_hold_a_tensor(tmp_path):
+    def stored(name):
+        (tmp_path / name).write_bytes(np.float32([7]).tobytes())
+        place = [onnx.StringStringEntryProto(key="location", value=name)]
+        return onnx.TensorProto(
+            name=name, dims=[1], data_type=onnx.TensorProto.FLOAT, data_location="EXTERNAL", external_data=place
+        )
+
+    proto = graphs.quadrants()
+    proto.graph.node.append(graphs.node("Constant", "", "a", value=stored("attribute")))
+    proto.graph.node.append(graphs.node("If", "a", "b", then_branch=onnx.GraphProto(initializer=[stored("branch")])))
+    proto.functions.add().node.append(graphs.node("Constant", "", "c", value=stored("function")))
+    proto.graph.sparse_initializer.add(values=stored("sparse"))
+    (path := tmp_path / "model.onnx").write_bytes(proto.SerializeToString())
+    assert [each.name for each in external_files(path)] == ["attribute", "branch", "function", "sparse"]
+    assert read_onnx(path).functions[0].node[0].attribute[0].t.raw_data == np.float32([7]).tobytes()
 
 
 def test_external_data_is_read_only_inside_the_folder(tmp_path):

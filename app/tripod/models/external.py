@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tripod.errors import UserError
 
@@ -56,10 +56,20 @@ def _parse(path: Path) -> "onnx.ModelProto":
 
 
 def _external(model: "onnx.ModelProto") -> Iterator[tuple["onnx.TensorProto", dict[str, str]]]:
-    from onnx.external_data_helper import _get_all_tensors, uses_external_data
+    for tensor in _tensors(model):
+        if tensor.data_location == tensor.EXTERNAL:
+            yield tensor, {"location": "", **{entry.key: entry.value for entry in tensor.external_data}}
 
-    for tensor in filter(uses_external_data, _get_all_tensors(model)):
-        yield tensor, {"location": "", **{entry.key: entry.value for entry in tensor.external_data}}
+
+def _tensors(message: Any) -> Iterator["onnx.TensorProto"]:
+    """Yield every tensor in an ONNX message, including those in attributes, subgraphs, functions and sparse tensors."""
+    if message.DESCRIPTOR.name == "TensorProto":
+        yield message
+        return
+    for field, value in message.ListFields():
+        if field.message_type:
+            for part in [value] if hasattr(value, "ListFields") else value:
+                yield from _tensors(part)
 
 
 def _inside(model_path: Path, location: str) -> Path:
