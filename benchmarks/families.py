@@ -14,8 +14,10 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import onnx
 import onnxruntime
 import torch
+from onnx import numpy_helper
 
 from tripod_backends import ImageInput, Limits, Model, UnsupportedModel
 from tripod_backends.graph.lowering import lower_file
@@ -91,6 +93,17 @@ def reference(model, pixels):
     return np.stack([session.run(None, {model.input.name: half})[0] for half in halves]).reshape(len(pixels), -1)
 
 
+def restore_gain(path):
+    """Some initialisations shrink the signal at every convolution, until the image no longer reaches the scores."""
+    proto = onnx.load(path)
+    names = {node.input[1] for node in proto.graph.node if node.op_type == "Conv"}
+    for tensor in proto.graph.initializer:
+        if tensor.name in names and (weights := numpy_helper.to_array(tensor)).std():
+            scaled = weights / weights.std() * (1.5 / weights[0].size) ** 0.5
+            tensor.CopyFrom(numpy_helper.from_array(scaled, tensor.name))
+    onnx.save(proto, path)
+
+
 def scores(model, pixels, device, engine):
     model = dataclasses.replace(model, engine=engine, max_batch=len(pixels))
     session = adapter_class(device).open(device, Limits()).load(model)
@@ -113,7 +126,10 @@ def check(folder, engines):
         passed.append("lowered")
         pixels = model.input.sample(2 * (model.fixed_batch or 1))
         expected = reference(model, pixels)
-        # With random weights, some models answer nearly the same for any image. An error must be small beside that too.
+        if relative_difference(expected[0], expected[-1]) < tolerance("fp32") / 10:
+            restore_gain(model.onnx_path)
+            expected = reference(model, pixels)
+        # An error must also be small beside the difference that another image makes, or agreeing proves nothing.
         allowed = min(tolerance("fp32"), relative_difference(expected[0], expected[-1]) / 20)
         for engine in engines:
             found = relative_difference(scores(model, pixels, *ENGINES[engine]), expected)
