@@ -15,12 +15,12 @@ from tests.support import graphs
 from tests.support.pictures import flat
 from tests.support.processes import COMMAND, serving, tripod, until
 from tests.support.repository import versions
-from tripod.cli import sorting
-from tripod.cli.origin import Origin
-from tripod.cli.resume import cut, progress_in
-from tripod.cli.sorting import Sorter, folder_name
 from tripod.errors import UserError
 from tripod.images.files import images_in
+from tripod.jobs import sorting
+from tripod.jobs.origin import Origin
+from tripod.jobs.resume import cut, progress_in
+from tripod.jobs.sorting import Sorter, folder_name
 from tripod.models.cache import digest
 
 MODEL = "--model", "probe.onnx", "--device", "cpu"

@@ -6,8 +6,8 @@ import onnx
 import pytest
 
 from tests.support import graphs
-from tripod.cli.output import replacing
 from tripod.errors import UserError
+from tripod.jobs.output_files import replacing
 from tripod.models.generated import check_replaceable, write_record_and_settings
 from tripod.models.recipe import PRESETS
 from tripod.models.settings_file import write_settings

@@ -2,15 +2,10 @@
 
 from typing import Any
 
-from tripod import loop
-from tripod.api import reports
 from tripod.cli.options import MODEL_FLAGS, JsonFlag, ModelArgument, settings_from, with_settings
 from tripod.cli.output import print_json, print_table
-from tripod.config import Settings
-from tripod.devices.catalogue import only_entry
-from tripod.devices.inventory import discover
+from tripod.jobs.inspect import inspect_model
 from tripod.text import printable, shown
-from tripod.trials import runs
 from tripod_backends.toolkit import size_text
 
 
@@ -22,7 +17,7 @@ def inspect(model: ModelArgument, as_json: JsonFlag = False, **flags: Any) -> No
     Example:
       tripod inspect birds.onnx
     """
-    report = loop.run(_examine(settings_from(flags, model=[model])))
+    report = inspect_model(settings_from(flags, model=[model]))
     if as_json:
         print_json(report)
         return
@@ -49,31 +44,3 @@ def inspect(model: ModelArgument, as_json: JsonFlag = False, **flags: Any) -> No
     print_table(("device", "runs", ""), rows)
     for note in report["notes"]:
         print(f"\nNote: {printable(note)}")
-
-
-async def _examine(settings: Settings) -> dict[str, Any]:
-    entry = only_entry(settings)
-    prepared = await entry.prepare()
-    inventory = await discover()
-    backends: dict[str, dict[str, Any]] = {}
-    for device in runs.chosen_devices(settings, inventory):
-        if backends.get(device.backend, {}).get("runs"):
-            continue
-        try:
-            limits = runs.limits_for(device, settings, inventory)
-            async with runs.loaded(device, limits, prepared, entry.precision, 1) as (_, trial):
-                verdict = {"runs": True, "reason": None, "engine": trial.loaded.engine, "used_bytes": trial.used_bytes}
-        except runs.Failed as error:
-            verdict = {"runs": False, "reason": str(error)}
-        backends[device.backend] = {"backend": device.backend, "device": device.id, **verdict}
-    for backend, reason in inventory.absent.items():
-        backends[backend] = {"backend": backend, "device": backend, "runs": False, "reason": reason}
-    facts = prepared.facts
-    return {
-        "name": entry.name,
-        **reports.details(prepared),
-        "format": prepared.source.format,
-        "first_labels": list(prepared.labels[:3]),
-        "memory": {"weight_bytes": facts.weight_bytes, "bytes_per_image": facts.activation_bytes_per_image},
-        "backends": list(backends.values()),
-    }

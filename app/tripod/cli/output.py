@@ -1,20 +1,15 @@
-"""What commands print and write. Cells are text: never markup, never terminal codes."""
+"""Prints tables and JSON. A cell is always shown as plain text, never as markup or terminal codes."""
 
 import json
-import os
 import sys
-import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tripod.errors import UserError
 from tripod.text import printable
 
 _MOST_IN_MATRIX = 20
@@ -36,25 +31,6 @@ def print_table(headings: Sequence[str] | None, rows: Iterable[Sequence[object]]
 
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
-
-
-def check_writable(output: Path, suffix: str) -> None:
-    """Before the work that would be lost."""
-    if output.suffix != suffix or output.is_dir():
-        raise UserError(f"-o is {output}; give a file whose name ends in {suffix}")
-    if not os.access(output.absolute().parent, os.W_OK):
-        raise UserError(f"cannot write {output}; make its folder, or choose another with -o")
-
-
-@contextmanager
-def replacing(output: Path) -> Iterator[Path]:
-    """A file to write, which takes the place of `output` once it is whole."""
-    try:
-        with tempfile.TemporaryDirectory(prefix=".", dir=output.absolute().parent) as folder:
-            yield (path := Path(folder, output.name))
-            path.replace(output)
-    except OSError as error:
-        raise UserError(f"cannot write {output}: {error.strerror}; choose another file with -o") from error
 
 
 def print_confusion(cells: Sequence[Mapping[str, Any]]) -> None:

@@ -1,37 +1,18 @@
 """`tripod quantize`."""
 
 import logging
-import random
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from tripod import loop
 from tripod.cli.options import MODEL_FLAGS, JsonFlag, ModelArgument, settings_from, with_settings
-from tripod.cli.output import check_writable, print_json, print_table, replacing
-from tripod.config import Settings
-from tripod.devices.catalogue import only_entry
-from tripod.devices.inventory import discover
-from tripod.errors import RequestError, UserError
-from tripod.images.files import images_in
-from tripod.inference.decoders import pool_for
-from tripod.inference.request import Unreadable, Upload
-from tripod.inference.stream import in_order
-from tripod.models.prepare import Prepared, prepare
-from tripod.processes.parent import ChildLost, call_once
-from tripod.progress import progress_bar
-from tripod.trials import runs
-from tripod_backends import Limits, select_device
+from tripod.cli.output import print_json, print_table
+from tripod.jobs.quantize import TIMED_BATCH, quantize_model
 from tripod_backends.toolkit import size_text
 
 log = logging.getLogger(__name__)
 
-_FEWEST_IMAGES = 4
-_MOST_TO_CALIBRATE = 64
-_MOST_TO_CHECK = 1000
-_BATCH = 8
 _POOR_AGREEMENT = 0.9
 
 
@@ -52,8 +33,7 @@ def quantize(
     Example:
       tripod quantize birds.onnx --images samples/ -o birds-int8.onnx
     """
-    check_writable(output, ".onnx")
-    report = loop.run(_quantise(settings_from(flags, model=[model]), images, output.absolute(), portable))
+    report = quantize_model(settings_from(flags, model=[model]), images, output, portable=portable)
     if report["agreement"] < _POOR_AGREEMENT:
         log.warning(
             "int8 changes many of this model's answers; check its recipe with tripod eval, or keep the original"
@@ -64,103 +44,8 @@ def quantize(
     suits = "any CPU" if report["portable"] else "CPUs with VNNI, and Arm; add --portable for older x86"
     rows = [
         ("wrote", f"{output} ({size_text(output.stat().st_size)}) and {output.with_suffix('.toml')}"),
-        ("speed", f"{report['speedup']:.2f}x the original's, on the cpu at batch {_BATCH}"),
+        ("speed", f"{report['speedup']:.2f}x the original's, on the cpu at batch {TIMED_BATCH}"),
         ("same top-1", f"{report['agreement']:.1%} of {report['checked']} images not used for calibration"),
         ("suits", suits),
     ]
     print_table(None, rows)
-
-
-async def _quantise(settings: Settings, folder: Path, output: Path, portable: bool) -> dict[str, Any]:
-    from tripod.models.generated import check_replaceable, write_record_and_settings
-
-    entry = only_entry(settings)
-    prepared = await replace(entry, overrides=(*entry.overrides, {"embedding": False})).prepare()
-    if prepared.words:
-        raise UserError(f"{entry.name} takes its classes from words; make a classifier with tripod teach first")
-    if prepared.facts.quantised or prepared.facts.no_onnx or prepared.facts.dtype == "float16":
-        raise UserError(f"{prepared.model.name} has no float32 ONNX form to quantise; start from the float32 model")
-    own_settings = prepared.source.settings_path
-    if output.resolve() == prepared.source.path.resolve() or output.with_suffix(".toml") == own_settings:
-        raise UserError(f"-o {output.name} would overwrite the model or its settings; choose another name")
-    check_replaceable(output, "quantize")
-    pixels = await _decoded(settings, prepared, folder)
-    split = min(len(pixels) // 3, _MOST_TO_CALIBRATE)
-    log.info("Calibrating on %d images", split)
-    values = prepared.recipe.preprocessing()
-    values |= {
-        key: v for key, v in prepared.recipe.values.items() if key in ("activation", "label_offset", "min_score")
-    }
-    labels = {"labels": prepared.labels} if "labels" in prepared.recipe.values else {}
-    with replacing(output) as path, replacing(output.with_suffix(".toml")) as settings_path:
-        try:
-            portable = await call_once(
-                "tripod.quantising.quantiser:Quantiser", "run", prepared.model, pixels[:split], path, portable
-            )
-        except ChildLost as error:
-            raise UserError(f"quantising failed ({error}); free some memory and try again") from error
-        write_record_and_settings(output, "quantize", values | labels, new_model=path, new_settings=settings_path)
-    agreement, speedup = await _compare(prepared, await prepare(output.stem, str(output)), pixels[split:])
-    return {
-        "calibrated": split,
-        "checked": len(pixels) - split,
-        "agreement": agreement,
-        "speedup": speedup,
-        "portable": portable,
-    }
-
-
-async def _decoded(settings: Settings, prepared: Prepared, folder: Path) -> list[bytes]:
-    paths = [*map(Path, images_in(folder))]
-    random.Random(0).shuffle(paths)  # Folders are often sorted by class.
-    del paths[_MOST_TO_CALIBRATE + _MOST_TO_CHECK :]
-    decoders = pool_for(settings)
-
-    async def decode(file: Upload) -> bytes | RequestError:
-        if isinstance(file, Unreadable):
-            return file.error
-        try:
-            return bytes(await decoders.decode(file.data, prepared.framing))
-        except RequestError as error:
-            return error
-
-    await decoders.start()
-    try:
-        results = [each async for each in in_order(paths, decode, 2 * decoders.size, settings.max_body)]
-    finally:
-        await decoders.stop()
-    for path, result in zip(paths, results, strict=True):
-        if isinstance(result, RequestError):
-            log.warning("Passing over %s: %s", path, result)
-    pixels = [result for result in results if isinstance(result, bytes)]
-    if len(pixels) < _FEWEST_IMAGES:
-        raise UserError(
-            f"{folder} holds {len(pixels)} usable images; give at least {_FEWEST_IMAGES}, and 200 if you can"
-        )
-    return pixels
-
-
-async def _compare(original: Prepared, quantised: Prepared, pixels: list[bytes]) -> tuple[float, float]:
-    """Top-1 agreement, and the ratio of speeds from turns taken in one process."""
-    models = {"original": original, "int8": quantised}
-    same, times = 0, dict.fromkeys(models, float("inf"))
-    async with runs.laboratory(select_device("cpu", (await discover({"cpu"})).devices), Limits()) as child:
-        sizes = [(await runs.load(child, each, "fp32", _BATCH, key)).loaded.max_batch for key, each in models.items()]
-        size = min(sizes)
-        with progress_bar("Comparing", len(pixels)) as advance:
-            for start in range(0, len(pixels), size):
-                batch = pixels[start : start + size]
-                first, second = [await child.best(key, batch) for key in models]
-                same += sum(
-                    isinstance(a, tuple) and isinstance(b, tuple) and _decision(original, a) == _decision(original, b)
-                    for a, b in zip(first, second, strict=True)
-                )
-                advance(start + len(batch), len(pixels))
-        for key in [*models] * 3:
-            times[key] = min(times[key], await child.seconds_per_image(size, 0.3, key))
-    return same / len(pixels), times["original"] / times["int8"]
-
-
-def _decision(prepared: Prepared, outcome: tuple[list[int], list[float]]) -> int:
-    """With one output the best class is always the same, so the side of one half decides."""
-    return outcome[0][0] if prepared.classes > 1 else outcome[1][0] > 0.5

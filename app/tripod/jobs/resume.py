@@ -11,9 +11,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from tripod.cli.origin import ORIGIN_FIELDS, Origin
-from tripod.cli.writers import csv_heading, inert
 from tripod.errors import UserError
+from tripod.jobs.origin import ORIGIN_FIELDS, Origin
+from tripod.jobs.writers import csv_heading, inert
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,8 +5,8 @@ import json
 import sys
 from typing import Any, TextIO
 
-from tripod.cli.origin import ORIGIN_FIELDS
 from tripod.evaluation.confusion import NONE_OF_THESE
+from tripod.jobs.origin import ORIGIN_FIELDS
 from tripod.text import printable
 
 Heading = dict[str, Any]

@@ -1,0 +1,1 @@
+"""The work behind the commands, as functions that take plain values and return their results to a Python caller."""
