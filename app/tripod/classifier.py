@@ -19,7 +19,7 @@ from tripod.devices.catalogue import only_entry
 from tripod.errors import RequestError, UserError
 from tripod.images.frames import as_file
 from tripod.inference.heads import caveats
-from tripod.inference.question import Question, classes_from, regions_from, score_from
+from tripod.inference.output_options import OutputOptions, classes_from, regions_from, score_from
 from tripod.inference.request import Unreadable
 from tripod.inference.service import Service
 from tripod.inference.stream import classify_all, head_for
@@ -92,33 +92,33 @@ class Classifier:
         """One result for each image and region, as `POST /v1/classify` gives them."""
         if top_k < 0:
             raise UserError("top_k is negative; give a whole number, or 0 for every score")
-        question = Question(top_k=top_k, classes=classes_from(classes), min_score=score_from(min_score))
-        return self._ask(images, question, device, region)
+        options = OutputOptions(top_k=top_k, classes=classes_from(classes), min_score=score_from(min_score))
+        return self._ask(images, options, device, region)
 
     def embed(
         self, images: Image | Iterable[Image], device: str | None = None, *, region: Regions | None = None
     ) -> list[dict[str, Any]]:
         """One result for each image and region, as `POST /v1/embed` gives them."""
-        return self._ask(images, Question(embed=True), device, region)
+        return self._ask(images, OutputOptions(embed=True), device, region)
 
     def _ask(
-        self, images: Image | Iterable[Image], question: Question, device: str | None, region: Regions | None
+        self, images: Image | Iterable[Image], options: OutputOptions, device: str | None, region: Regions | None
     ) -> list[dict[str, Any]]:
         front = self._service.front
-        question = replace(question, regions=regions_from(region, front.settings.max_images))
+        options = replace(options, regions=regions_from(region, front.settings.max_images))
         sources = [*map(_source, _listed(images))]
 
         async def work() -> list[dict[str, Any]]:
             model = front.pinned()
-            head, pin = await head_for(front, model, question), model.pin(device)
-            found = [each async for each in classify_all(front, model, sources, head, pin, question.regions)]
-            for warning in caveats(model, question):
+            head, pin = await head_for(front, model, options), model.pin(device)
+            found = [each async for each in classify_all(front, model, sources, head, pin, options.regions)]
+            for warning in caveats(model, options):
                 log.warning("%s", warning)
             return [
                 result
                 for source, results in zip(sources, found, strict=True)
                 for result in reports.parts(
-                    str(source) if isinstance(source, Path) else None, results, head.labels, question
+                    str(source) if isinstance(source, Path) else None, results, head.labels, options
                 )
             ]
 

@@ -9,7 +9,7 @@ from importlib import import_module
 import typer
 
 from tripod.api.app import create_app
-from tripod.api.metrics import Everything
+from tripod.api.metrics import ServerCollector
 from tripod.cli import app as commands
 from tripod.config import KEYS, ModelTable, Settings
 from tripod.inference.service import Service
@@ -40,7 +40,7 @@ def _http():
 
 def metric_families():
     front = Service(Settings()).front
-    return Everything(front, asyncio.run(front.supervisor.census())).collect()
+    return ServerCollector(front, asyncio.run(front.supervisor.census())).collect()
 
 
 def _metrics():

@@ -1,4 +1,4 @@
-"""Answers that may be large: their limit, and building and sending them without holding up other requests."""
+"""Limits the size of large responses, and builds and sends them without holding up other requests."""
 
 import asyncio
 import time
@@ -27,7 +27,10 @@ ITEMS = orjson.Fragment(b"\0")
 
 
 def held_bytes(images: int, classes: int, top_k: int) -> int:
-    """The memory that an answer takes. `top_k` is 0 for plain scores. Raises if the answer would be over its limit."""
+    """Estimate the memory that a response takes.
+
+    `top_k` is 0 for plain scores. Raises `RequestError` if the response would be over its limit.
+    """
     kind, most, each = (
         ("predictions", MOST_PREDICTIONS, min(top_k, classes)) if top_k else ("scores", MOST_SCORES, classes)
     )
@@ -41,7 +44,7 @@ def held_bytes(images: int, classes: int, top_k: int) -> int:
 
 
 def around(body: object, items: Iterable[bytes]) -> Iterator[bytes]:
-    """The JSON of `body`, with `items` and commas in place of `ITEMS`."""
+    """Yield the JSON of `body` in pieces, with `items` and commas between them in place of `ITEMS`."""
     before, after = orjson.dumps(body).split(b"\0")
     yield before
     for index, item in enumerate(items):
@@ -50,7 +53,10 @@ def around(body: object, items: Iterable[bytes]) -> Iterator[bytes]:
 
 
 async def built(parts: Iterable[bytes]) -> deque[bytes]:
-    """Lets other requests run between the parts. A thread would not: it would hold the interpreter as long."""
+    """Collect a response's parts, letting other requests run between them.
+
+    Building them on a thread would not help, since it would hold the interpreter lock for as long.
+    """
     done: deque[bytes] = deque()
     since = time.monotonic()
     for part in parts:
@@ -62,7 +68,10 @@ async def built(parts: Iterable[bytes]) -> deque[bytes]:
 
 
 class PacedResponse(Response):
-    """Goes out as fast as the client reads, so its request counts against the limits until then, or for `seconds`."""
+    """A large response that is sent in pieces, as fast as the client reads, for at most `seconds`.
+
+    Its request counts against the admission limits until the last piece is sent.
+    """
 
     def __init__(
         self, parts: deque[bytes], media_type: str, seconds: float, headers: Mapping[str, str] | None = None

@@ -10,7 +10,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tripod.api import classify, metrics, pages, status, torchserve
-from tripod.api.gate import Gate
+from tripod.api.access import AccessMiddleware
 from tripod.api.oip import rest
 from tripod.api.openapi import describe
 from tripod.api.problems import error_response, own_path
@@ -34,7 +34,7 @@ def create_app(front: Front) -> FastAPI:
         app.include_router(module.router)
     keyed = front.settings.key() is not None
     app.add_middleware(_Shortcut)
-    app.add_middleware(Gate, front=front)
+    app.add_middleware(AccessMiddleware, front=front)
     if origins := front.settings.cors_origin:
         exposed = [
             "X-Request-ID",
@@ -57,7 +57,7 @@ def create_app(front: Front) -> FastAPI:
 
 
 class _Shortcut:
-    """Takes the busiest route straight to its handler, which needs none of FastAPI's routing or work on parameters."""
+    """Middleware that calls the handler of `POST /v1/classify` directly, to save FastAPI's routing on that route."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

@@ -82,7 +82,7 @@ def _inflater(encoding: str) -> "zlib._Decompress | None":
 
 
 def _inflate(inflater: "zlib._Decompress", data: bytes) -> tuple[bytes, bytes]:
-    """A bounded piece, and the input that is left."""
+    """Decompress at most one step of `data`. Returns the output, and the input that is left."""
     try:
         chunk = inflater.decompress(data, _INFLATE_STEP_BYTES)
     except zlib.error as error:
@@ -95,13 +95,13 @@ def _inflate(inflater: "zlib._Decompress", data: bytes) -> tuple[bytes, bytes]:
 
 
 async def parsed(size_bytes: int, parse: Callable[[], T]) -> T:
-    """A long body is parsed on a thread, so that health routes keep answering."""
+    """Return the result of `parse`. A long body is parsed on a thread, so that the health routes keep answering."""
     return await asyncio.to_thread(parse) if size_bytes > _LONG_BODY_BYTES else parse()
 
 
 @asynccontextmanager
 async def while_client_waits(request: Request) -> AsyncIterator[None]:
-    """Cancels what is inside if the client disconnects. The body must have been read."""
+    """Cancel the block if the client disconnects. The request's body must have been read already."""
     watchers: list[asyncio.Task[None]] = []
     try:
         async with asyncio.timeout(None) as scope:

@@ -25,7 +25,10 @@ _left_out: Counter[Code | None] = Counter()
 
 
 def _is_due(code: Code | None) -> bool:
-    """One line for each kind in `_REFUSAL_SECONDS`, from each front. The next says how many were left out."""
+    """Return whether to log a refusal now.
+
+    Each front logs one of each code in `_REFUSAL_SECONDS`, and its next line says how many were left out.
+    """
     if (now := time.monotonic()) < _next_line.get(code, 0):
         _left_out[code] += 1
         return False
@@ -34,20 +37,20 @@ def _is_due(code: Code | None) -> bool:
 
 
 class ApiKey:
-    """Without a key, it admits everyone."""
+    """Checks the key that a request offers. If the server has no key, every request is admitted."""
 
     def __init__(self, key: str | None) -> None:
         self._digest = hashlib.sha256(key.encode()).digest() if key else None
 
-    def is_it(self, offered: bytes) -> bool:
+    def matches(self, offered: bytes) -> bool:
         # Comparing digests hides the key's length too.
         return self._digest is None or hmac.compare_digest(hashlib.sha256(offered).digest(), self._digest)
 
     def admits(self, headers: Mapping[bytes, bytes]) -> bool:
-        if self.is_it(headers.get(b"x-api-key", b"")):
+        if self.matches(headers.get(b"x-api-key", b"")):
             return True
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-        return scheme.lower() == b"bearer" and self.is_it(token.strip())
+        return scheme.lower() == b"bearer" and self.matches(token.strip())
 
     @staticmethod
     def refusal() -> RequestError:
@@ -56,7 +59,10 @@ class ApiKey:
 
 
 class Call:
-    """One request, from its first byte to its last. `status` is HTTP's, on every protocol."""
+    """Tracks one request on any protocol: its id, admission ticket, model and outcome.
+
+    `status` is an HTTP status, for gRPC too.
+    """
 
     __slots__ = ("_started", "_ticket", "error", "front", "id", "model", "status")
 
@@ -66,26 +72,30 @@ class Call:
         self.status = CLIENT_LEFT
         self.error: tuple[Code, str] | None = None
         self.model: tuple[str, str] | None = None
-        """The name and version that it is counted under."""
+        """The name and version of the model that the metrics count this request under."""
         self._ticket: Ticket | None = None
 
     def enter(self) -> Ticket:
-        """`end` releases it, once the answer has been sent."""
+        """Return the request's admission ticket, taking one if it has none. `end` releases the ticket."""
         self._ticket = self._ticket or Ticket(self.front.admission)
         return self._ticket
 
-    def aim(self, name: str | None, version: str | None) -> ServedModel | None:
-        """Refuses a request for what is not served. Gives the model if it is in memory."""
+    def select_model(self, name: str | None, version: str | None) -> ServedModel | None:
+        """Record which model the request is for, and return that model if it is loaded.
+
+        Raises `RequestError` if no such model or version is served.
+        """
         route = self.front.routes.model(name).version(version)
         self.model = route.name, route.version
         return self.front.loaded(name, version)
 
     def bug(self) -> RequestError:
-        """Logs the exception that is being handled."""
+        """Log the exception that is being handled, and return the error to send to the client."""
         log.exception("A request failed", extra={"fields": {"request_id": self.id}})
         return RequestError("inference_failed", f"Tripod has a bug; please report it with the log of request {self.id}")
 
     def end(self, route: str, method: str, path: str, *, is_timed: bool) -> None:
+        """Release the ticket, count the request in the metrics, and log it if that is due."""
         if self._ticket:
             self._ticket.release()
         metrics, status, seconds = self.front.metrics, self.status, time.monotonic() - self._started

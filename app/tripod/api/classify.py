@@ -34,7 +34,7 @@ async def embed(request: Request) -> Response:
 
 
 async def _rendered(request: Request, done: Classified) -> Response:
-    parts = zip(itertools.product(done.names, done.question.parts), done.results, strict=True)
+    parts = zip(itertools.product(done.names, done.options.parts), done.results, strict=True)
     results = (reports.result(name, result, done.labels, region) for (name, region), result in parts)
     body: dict[str, object] = {"model": done.model.name, "version": done.model.version}
     if done.warnings:
@@ -53,15 +53,15 @@ async def explain(request: Request) -> Response:
     """Where in one image the model finds a class. It costs 65 images' work. Accept image/png for a picture."""
     front = front_of(request)
     ticket, (file, *more), given = await received(request, Parameters.of(request, parameters.EXPLAIN))
-    question = given.question(front.settings.max_images)
-    if more or len(question.regions) > 1:
+    options = given.output_options(front.settings.max_images)
+    if more or len(options.regions) > 1:
         raise RequestError("bad_request", "this route takes one image and at most one region; send each by itself")
     if isinstance(file, Unreadable):
         raise file.error
     async with while_client_waits(request), front.holding(given.text("model"), given.text("version"), ticket) as model:
         call_of(request).model = model.name, model.version
         pin = model.pin(given.text("device"))
-        found = await masking.explain(front, model, file, question, given.text("class"), pin, ticket)
+        found = await masking.explain(front, model, file, options, given.text("class"), pin, ticket)
         headers = device_headers(model, found.answers)
         accepted = request.headers.get("accept", "")
         if "image/png" in accepted and "json" not in accepted.partition("image/png")[0]:
@@ -78,8 +78,8 @@ async def explain(request: Request) -> Response:
         prediction={"index": best[0], "label": best[1], "score": best[2]} if best else None,
         heat=found.heat,
     )
-    if question.regions:
-        body["region"] = list(question.regions[0])
+    if options.regions:
+        body["region"] = list(options.regions[0])
     if warnings := [*given.warnings, *[f"{model.name} has no classes"] * ("class" in given.given and not best)]:
         body["warnings"] = warnings
     return json_response(body)
@@ -101,7 +101,7 @@ async def preview(request: Request) -> Response:
     given = Parameters(["region"], {}).with_body(
         {**in_body, "region": query.getlist("region") or in_body.get("region")}
     )
-    regions = given.question(front.settings.max_images).regions
+    regions = given.output_options(front.settings.max_images).regions
     ticket.admit(framing.size_bytes)
     async with while_client_waits(request), front.deadline():
         pixels = await front.decoders.part(file.data, framing, regions[0] if regions else None)

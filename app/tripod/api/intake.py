@@ -1,4 +1,4 @@
-"""The way from a request to its results, which every protocol that takes image files shares."""
+"""Takes an HTTP request with image files from its upload to its results, for each protocol that accepts files."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from tripod.errors import RequestError
 from tripod.inference.admission import Ticket
 from tripod.inference.front import Front
 from tripod.inference.heads import caveats
-from tripod.inference.question import Question, check_parts
+from tripod.inference.output_options import OutputOptions, check_parts
 from tripod.inference.request import Answer, Result, Upload
 from tripod.inference.request import Request as Inference
 
@@ -25,7 +25,7 @@ class Classified:
     """The results of one request, for its protocol to render."""
 
     model: ServedModel
-    question: Question
+    options: OutputOptions
     labels: Sequence[str]
     names: Sequence[str | None]
     results: Sequence[Result]
@@ -53,11 +53,14 @@ async def read_uploads(request: Request, ticket: Ticket, fields: Collection[str]
 async def received(
     request: Request, parameters: Parameters, only_field: Collection[str] = ()
 ) -> tuple[Ticket, list[Upload], Parameters]:
-    """Mistakes in the URL are refused before the upload."""
+    """Read a request's upload, and return its ticket, its files and its parameters.
+
+    Mistakes in the URL are refused before the upload is read.
+    """
     call = call_of(request)
-    if loaded := call.aim(parameters.text("model"), parameters.text("version")):
+    if loaded := call.select_model(parameters.text("model"), parameters.text("version")):
         loaded.pin(parameters.text("device"))
-    parameters.question(front_of(request).settings.max_images)
+    parameters.output_options(front_of(request).settings.max_images)
     ticket = call.enter()
     uploads, in_body = await read_uploads(request, ticket, only_field)
     return ticket, uploads, parameters.with_body(in_body)
@@ -66,26 +69,29 @@ async def received(
 async def classify_upload(
     request: Request, parameters: Parameters, *, embed: bool = False, only_field: Collection[str] = ()
 ) -> Classified:
-    """With `only_field`, the request must hold one image. Raises the first image's error if none succeeds."""
+    """Read a request's images and classify them. Raises the first image's error if none succeeds.
+
+    With `only_field`, the request must hold exactly one image.
+    """
     front, call = front_of(request), call_of(request)
     ticket, uploads, parameters = await received(request, parameters, only_field)
     if only_field and len(uploads) > 1:
         raise RequestError("bad_request", "this route takes one image; send several to /v1/classify")
-    question = parameters.question(front.settings.max_images, embed=embed)
-    check_parts(parts := len(uploads) * len(question.parts), front.settings.max_images)
+    options = parameters.output_options(front.settings.max_images, embed=embed)
+    check_parts(parts := len(uploads) * len(options.parts), front.settings.max_images)
     name, version = parameters.text("model"), parameters.text("version")
     async with while_client_waits(request), front.holding(name, version, ticket) as model:
         call.model = model.name, model.version
-        head = await front.head(model, question, ticket)
+        head = await front.head(model, options, ticket)
         start, end = model.prepared.embedding or (0, 0)
-        values, top_k = (end - start, 0) if embed else (len(head.labels), question.top_k)
+        values, top_k = (end - start, 0) if embed else (len(head.labels), options.top_k)
         answer_bytes = answers.held_bytes(parts, values, top_k)
         asked = Inference(
             model=model,
             images=uploads,
             output=head.output,
             finish=head.finish,
-            regions=question.regions,
+            regions=options.regions,
             pin=model.pin(parameters.text("device")),
             answer_bytes=answer_bytes,
         )
@@ -96,12 +102,12 @@ async def classify_upload(
         front.metrics.error(error.code, call.model)
     if everything_failed:
         raise RequestError(errors[0].code, errors[0].detail)
-    names, warnings = [upload.name for upload in uploads], [*parameters.warnings, *caveats(model, question)]
-    return Classified(model, question, head.labels, names, results, warnings, answer_bytes > answers.SMALL_BYTES)
+    names, warnings = [upload.name for upload in uploads], [*parameters.warnings, *caveats(model, options)]
+    return Classified(model, options, head.labels, names, results, warnings, answer_bytes > answers.SMALL_BYTES)
 
 
 def device_headers(model: ServedModel, found: Sequence[Answer]) -> dict[str, str]:
-    """For protocols whose bodies have no place for the device."""
+    """Return headers that name the devices and the version, for protocols whose bodies have no place for them."""
     return {
         "Tripod-Device": ",".join(dict.fromkeys(answer.device for answer in found)),
         "Tripod-Fallback": str(any(answer.fallback for answer in found)).lower(),

@@ -1,4 +1,4 @@
-"""`/metrics`."""
+"""The `/metrics` route, which gives Prometheus the sums over all fronts and the state of devices and models."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -25,8 +25,8 @@ _NO_ERRORS: dict[Series, float] = {
 }
 
 
-class Everything(Collector):
-    """The metrics of the whole server, at the moment of one census."""
+class ServerCollector(Collector):
+    """A Prometheus collector for one snapshot of the whole server's metrics."""
 
     def __init__(self, front: Front, census: Census) -> None:
         self._front, self._census = front, census
@@ -84,5 +84,5 @@ class Everything(Collector):
 async def metrics(request: Request) -> Response:
     """Prometheus text."""
     front = front_of(request)
-    text = generate_latest(Everything(front, await front.supervisor.census()))
+    text = generate_latest(ServerCollector(front, await front.supervisor.census()))
     return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")

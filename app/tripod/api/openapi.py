@@ -59,7 +59,7 @@ _PARAMETERS = [
 
 
 def for_images(names: Collection[str]) -> dict[str, Any]:
-    """The parameters and the body of a route that takes image files."""
+    """Return the OpenAPI description of the parameters and the body of a route that takes image files."""
     own = [each for each in _PARAMETERS if each["name"] in names]
     in_body = {
         each["name"]: {"description": "As in the URL, which wins."} for each in own if each["name"] not in QUERY_ONLY
@@ -89,7 +89,7 @@ def documented(
     content: dict[str, Any] | None = None,
     **extra: Any,
 ) -> dict[str, Any]:
-    """Keyword arguments for a route. `also` is a second status with the same body."""
+    """Return the keyword arguments that document a route's responses. `also` is a second status with the same body."""
     media_type, body = _ERROR_BODIES[protocol]
     codes = defaultdict(list)
     for code in errors if public else (*errors, "unauthorized"):

@@ -9,7 +9,7 @@ from starlette.requests import Request
 
 from tripod.api.uploads import QUERY_ONLY
 from tripod.errors import RequestError
-from tripod.inference.question import Question, classes_from, regions_from, score_from
+from tripod.inference.output_options import OutputOptions, classes_from, regions_from, score_from
 
 CLASSIFY = ("model", "version", "top_k", "device", "classes", "min_score", "region")
 EMBED = ("model", "version", "device", "region")
@@ -18,12 +18,15 @@ PREVIEW = ("model", "version", "region")
 
 _REPEATED = ("classes", "region")
 _MOST_WARNINGS = 16
-_USUAL = Question()
+_USUAL = OutputOptions()
 
 
 @dataclass(frozen=True, slots=True)
 class Parameters:
-    """`given` holds only those that are `known` to the route. `warnings` name the others."""
+    """The parameters that a request gave.
+
+    `given` holds those that are `known` to the route, and `warnings` has a message for each of the others.
+    """
 
     known: Collection[str]
     given: Mapping[str, Any]
@@ -40,7 +43,7 @@ class Parameters:
         return cls(known, {}).with_body({key: query.getlist(key) if key in _REPEATED else query[key] for key in query})
 
     def with_body(self, values: Mapping[str, Any]) -> Self:
-        """What the URL gave wins."""
+        """Return a copy that includes the body's `values`. A parameter that the URL gave keeps its value."""
         if not values:
             return self
         unknown = [key for key in values if key not in self.known][:_MOST_WARNINGS]
@@ -57,13 +60,13 @@ class Parameters:
     def text(self, key: str) -> str | None:
         return str(self.given[key]) if key in self.given else None
 
-    def question(self, most_regions: int, *, embed: bool = False) -> Question:
+    def output_options(self, most_regions: int, *, embed: bool = False) -> OutputOptions:
         if not (self.given or embed):
             return _USUAL
         top_k = self.given.get("top_k", "5")
         if not (top_k.isascii() and top_k.isdecimal() and len(top_k) < 1000):
             raise RequestError("bad_request", f"top_k is {top_k[:40]!r}; give a whole number, or 0 for every score")
-        return Question(
+        return OutputOptions(
             top_k=int(top_k),
             classes=classes_from(self.given.get("classes")),
             min_score=score_from(self.given.get("min_score")),

@@ -52,7 +52,7 @@ def status_of(code: Code, protocol: Protocol) -> int:
 
 
 def own_path(scope: Scope) -> str:
-    """The path below wherever the service is mounted."""
+    """Return the request's path without the prefix under which Tripod is mounted."""
     return str(scope["path"]).removeprefix(scope.get("root_path", "")) or "/"
 
 

@@ -12,7 +12,7 @@ from tripod.errors import RequestError
 from tripod.images.regions import Region
 from tripod.inference.front import Front
 from tripod.inference.metrics import images_on
-from tripod.inference.question import Question
+from tripod.inference.output_options import OutputOptions
 from tripod.inference.request import Result
 from tripod.models.prepare import Prepared
 from tripod_backends import Device
@@ -157,10 +157,10 @@ def result(
 
 
 def parts(
-    name: str | None, answers: Sequence[Result], labels: Sequence[str], question: Question
+    name: str | None, answers: Sequence[Result], labels: Sequence[str], options: OutputOptions
 ) -> list[dict[str, Any]]:
-    """One image's results."""
-    return [dict(result(name, each, labels, region)) for each, region in zip(answers, question.parts, strict=True)]
+    """Return one image's results as dicts: one for each region, or one for the whole image."""
+    return [dict(result(name, each, labels, region)) for each, region in zip(answers, options.parts, strict=True)]
 
 
 def _result(name: str | None, answer: Result, labels: Sequence[str]) -> schemas.ImageResult:

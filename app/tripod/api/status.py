@@ -13,7 +13,11 @@ router = APIRouter(tags=["Health, devices and models"])
 
 
 def control_of(request: Request) -> SupervisorHandle:
-    """Browsers send a cross-site POST without asking, so any page could otherwise unload a local server's models."""
+    """Return the supervisor, for a request that loads or unloads a model.
+
+    A request from another site's page is refused. Browsers send a cross-site POST without asking, so any page could
+    otherwise unload a local server's models.
+    """
     origins = front_of(request).settings.cors_origin
     foreign = request.headers.get("sec-fetch-site") in ("cross-site", "same-site")
     if foreign and "*" not in origins and request.headers.get("origin") not in origins:

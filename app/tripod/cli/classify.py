@@ -10,7 +10,7 @@ import typer
 from tripod.cli.images import FLAGS, FromList, ImagesArgument, RegionFlag
 from tripod.cli.options import MODEL_FLAGS, settings_from, with_settings
 from tripod.errors import UserError
-from tripod.inference.question import Question, classes_from, regions_from, score_from
+from tripod.inference.output_options import OutputOptions, classes_from, regions_from, score_from
 from tripod.jobs.classify import Format, Server, classify_files
 from tripod.jobs.inputs import named_images
 
@@ -51,7 +51,7 @@ def classify(
       find . -name '*.png' | tripod classify --from-list - --server http://gpu-host:8000
     """
     settings = settings_from(flags, model=[model] if model and not server else None)
-    question = Question(
+    options = OutputOptions(
         top_k=top_k,
         classes=classes_from(classes or None),
         min_score=score_from(min_score),
@@ -64,7 +64,7 @@ def classify(
     done = classify_files(
         settings,
         names,
-        question,
+        options,
         output=output,
         output_format=Format.JSON if as_json else output_format,
         resume=resume,

@@ -9,7 +9,7 @@ import typer
 
 from tripod.cli.images import FLAGS, FromList, ImagesArgument, RegionFlag
 from tripod.cli.options import settings_from, with_settings
-from tripod.inference.question import regions_from
+from tripod.inference.output_options import regions_from
 from tripod.jobs.embed import check_output, embed_files, save_embeddings
 from tripod.jobs.inputs import named_images
 

@@ -26,7 +26,7 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 class ByTopic(TyperCommand):
-    """Lists its flags under the topics of their settings."""
+    """A command whose `--help` groups its flags under the topics of their settings."""
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         sections: dict[str, list[tuple[str, str]]] = {}
@@ -61,7 +61,10 @@ def with_settings(*keys: str) -> Callable[[Command], Command]:
 
 
 def _flag(key: str) -> Any:
-    """Values stay text here. `Settings` checks them, the same way as those from variables and the file."""
+    """Return the annotation that declares a setting's flag.
+
+    The flag's value stays text, so that `Settings` checks it as it checks environment variables and the config file.
+    """
     field = Settings.model_fields[key]
     name = f"--{key.replace('_', '-')}"
     default = shown(field.default)
@@ -73,6 +76,7 @@ def _flag(key: str) -> Any:
 
 
 def settings_from(flags: dict[str, Any], **more: Any) -> Settings:
+    """Load the settings from a command's flags and from `more`, and set up logging as they say."""
     logs.configure()
     settings = load_settings({key: value for key, value in (flags | more).items() if value != []})
     logs.configure(settings.log_format, settings.log_level)

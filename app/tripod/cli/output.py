@@ -34,7 +34,7 @@ def print_json(value: object) -> None:
 
 
 def print_confusion(cells: Sequence[Mapping[str, Any]]) -> None:
-    """A matrix where it fits a terminal, and otherwise the commonest mistakes."""
+    """Print a confusion matrix, or a list of the commonest mistakes if there are too many classes for a terminal."""
     names = [*dict.fromkeys(cell[key] for key in ("actual", "predicted") for cell in cells)]
     if len(names) > _MOST_IN_MATRIX:
         wrong = sorted((cell for cell in cells if cell["actual"] != cell["predicted"]), key=lambda c: -c["images"])

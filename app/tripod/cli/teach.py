@@ -9,7 +9,7 @@ from tripod.cli.images import FLAGS
 from tripod.cli.options import JsonFlag, settings_from, with_settings
 from tripod.cli.output import print_confusion, print_json, print_table
 from tripod.errors import UserError
-from tripod.inference.question import classes_from, listed_classes
+from tripod.inference.output_options import classes_from, listed_classes
 from tripod.jobs.teach import teach_model
 from tripod_backends.toolkit import size_text
 

@@ -1,4 +1,4 @@
-"""What a model takes for what, and the least score that would spare its mistakes."""
+"""Counts which classes a model confuses, and suggests a min_score that drops its wrong answers."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -11,7 +11,7 @@ NONE_OF_THESE = "none of these"
 
 @dataclass(frozen=True, slots=True)
 class Judged:
-    """One labelled image, and its best prediction."""
+    """One labelled image: its true class, and the model's best class with its score."""
 
     actual: int
     predicted: int
@@ -20,7 +20,7 @@ class Judged:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Threshold:
-    """The share of these images that would keep an answer under `min_score`, and the share of those that is right."""
+    """A suggested `min_score`, the share of images still `answered`, and the share of those that are `right`."""
 
     min_score: float
     answered: float
@@ -28,7 +28,7 @@ class Threshold:
 
 
 def confusion(judged: Iterable[Judged], labels: Sequence[str]) -> list[dict[str, str | int]]:
-    """The cells that are not zero, in the order of the classes."""
+    """Return the cells of the confusion matrix that are not zero, in the order of the classes."""
     counts = Counter((each.actual, each.predicted) for each in judged)
     return [
         {"actual": labels[actual], "predicted": labels[predicted], "images": images}
@@ -37,9 +37,10 @@ def confusion(judged: Iterable[Judged], labels: Sequence[str]) -> list[dict[str,
 
 
 def threshold(judged: Sequence[Judged]) -> Threshold | None:
-    """Where the share of wrong answers that is dropped most exceeds that of right ones, which is Youden's index.
+    """Return the min_score that best separates wrong answers from right ones, or None if no threshold helps.
 
-    With no mistakes, it is just under the lowest score. None if no threshold helps.
+    It maximises Youden's index: the share of wrong answers that it drops, less the share of right ones. With no
+    mistakes, it is just under the lowest score.
     """
     right = np.sort([each.score for each in judged if each.actual == each.predicted])
     wrong = np.sort([each.score for each in judged if each.actual != each.predicted])

@@ -18,7 +18,7 @@ _CLASS_HEADINGS = ("label", "label_index", "class", "index", "category", "target
 
 @dataclass(frozen=True, slots=True)
 class Example:
-    """`classes` has several indices where a name is shared, as by ImageNet's two cranes."""
+    """One labelled image. `classes` has several indices if they share its label, as ImageNet's two cranes do."""
 
     path: Path
     classes: frozenset[int]

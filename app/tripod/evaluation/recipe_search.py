@@ -28,7 +28,10 @@ _FLOOR = 1e-4
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Candidate:
-    """`likelihood` is the right class's geometric mean score, which needs fewer images than top-1 does."""
+    """One recipe's settings, and how well the model did with them.
+
+    `likelihood` is the geometric mean of the right class's score. It tells recipes apart on fewer images than `top_1`.
+    """
 
     settings: dict[str, Any]
     top_1: float
@@ -52,7 +55,7 @@ def _scalings(order: str, channels: int, *, takes_pixels: bool) -> list[dict[str
 async def search(
     front: Front, model: ServedModel, examples: Sequence[Example], progress: Callable[[int, int], None]
 ) -> list[Candidate]:
-    """Best first. The recipe in use is one of them."""
+    """Try the usual recipes and the one in use on a sample of the examples, and return them with the best first."""
     prepared, facts = model.prepared, model.prepared.facts
     current = prepared.recipe.values
     trials = [

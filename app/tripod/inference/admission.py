@@ -10,7 +10,11 @@ _REQUESTS, _BYTES, _OUTSIZE_BYTES = Column.REQUESTS, Column.BYTES, Column.OUTSIZ
 
 
 class Admission:
-    """One request at a time may be outsize. It is counted apart, so that neither it nor the small ones starve."""
+    """Counts the accepted requests and their bytes over all fronts, and refuses those over the limits.
+
+    One request at a time that needs over half of the byte limit is counted separately as outsize, so that neither it
+    nor the small requests starve.
+    """
 
     def __init__(self, max_requests: int, max_bytes: int, board: Board) -> None:
         self._max_requests, self._max_bytes = max_requests, max_bytes
@@ -56,7 +60,10 @@ class Admission:
 
     @contextmanager
     def waiting_for_a_load(self, size_bytes: int) -> Iterator[None]:
-        """Such requests may take half of each limit, so that the loaded models go on answering."""
+        """Count a request while it waits for a model to load.
+
+        Such requests may take half of each limit, so that the loaded models go on answering.
+        """
         board, own = self._board, self._board.own
         own[Column.LOAD_WAITERS] += 1
         own[Column.LOAD_WAITING_BYTES] += size_bytes
@@ -82,7 +89,10 @@ class Admission:
 
 
 class Ticket:
-    """Bytes count as they arrive and the request once it is whole, so a stalled upload holds little."""
+    """One request's share of the admission limits.
+
+    Its bytes count as they arrive, and the request itself only once it is whole, so a stalled upload holds little.
+    """
 
     def __init__(self, admission: Admission) -> None:
         admission.check()

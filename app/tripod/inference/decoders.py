@@ -1,4 +1,4 @@
-"""The decoders that the settings give a front."""
+"""Builds a front's pool of image decoders from the settings."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ _MOST_DECODERS = 16
 def pool_for(
     settings: Settings, front: int = 0, fronts: int = 1, board: Board | None = None, files: Sequence[int] = ()
 ) -> DecoderPool:
-    """That front's share of them all, and at least one."""
+    """Return a pool with the given front's share of the server's decoders, which is at least one."""
     total = settings.decoders or min(host.cpu_count(), _MOST_DECODERS * fronts)
     size = max(1, total // fronts + (front < total % fronts))
     limits = DecodeLimits(max_pixels=settings.max_pixels, memory_bytes=settings.decode_memory)

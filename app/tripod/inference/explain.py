@@ -13,7 +13,7 @@ from tripod.images.geometry import Framing
 from tripod.inference.admission import Ticket
 from tripod.inference.front import Front
 from tripod.inference.heads import Head, indices_of
-from tripod.inference.question import Question
+from tripod.inference.output_options import OutputOptions
 from tripod.inference.request import Answer, ImageFile, Pixels, Request
 from tripod.worker.scores import activated
 
@@ -27,7 +27,10 @@ _LEAST_PROBABILITY = 1e-30
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Explanation:
-    """`prediction` is the index, label and score of the class, unless the heat is for a backbone's embedding."""
+    """A heat map for one image, with the pixels that it lies over.
+
+    `prediction` is the index, label and score of the explained class, or None if the map is for a backbone's embedding.
+    """
 
     pixels: memoryview
     heat: list[list[float]]
@@ -36,20 +39,26 @@ class Explanation:
 
 
 async def explain(
-    front: Front, model: ServedModel, file: ImageFile, question: Question, name: str | None, pin: Pin, ticket: Ticket
+    front: Front,
+    model: ServedModel,
+    file: ImageFile,
+    options: OutputOptions,
+    name: str | None,
+    pin: Pin,
+    ticket: Ticket,
 ) -> Explanation:
-    """For the class called `name`, or else the best."""
+    """Compute an image's heat map for the class called `name`, or else for its best class."""
     prepared, framing = model.prepared, model.prepared.framing
     has_classes = bool(prepared.words) or not (prepared.is_backbone and prepared.activation == "none")
-    if prepared.words and name and not question.classes and name not in prepared.labels:
-        question = Question(classes=(name, name), regions=question.regions)  # Repeated, so that it is not split.
-    head = await front.head(model, question, ticket, raw=True) if has_classes else Head((), "embedding")
+    if prepared.words and name and not options.classes and name not in prepared.labels:
+        options = OutputOptions(classes=(name, name), regions=options.regions)  # Repeated, so that it is not split.
+    head = await front.head(model, options, ticket, raw=True) if has_classes else Head((), "embedding")
     among = indices_of(model, [name], head.labels) if name and has_classes else None
-    if among is None and question.classes and has_classes and not prepared.words:
-        among = indices_of(model, question.classes)
+    if among is None and options.classes and has_classes and not prepared.words:
+        among = indices_of(model, options.classes)
     ticket.admit(_RUNS * framing.size_bytes)
     async with front.deadline():
-        pixels = await front.decoders.part(file.data, framing, question.parts[0])
+        pixels = await front.decoders.part(file.data, framing, options.parts[0])
         images = [Pixels(pixels), *await asyncio.to_thread(_masked, pixels, framing)]
         request = Request(model=model, images=images, output=head.output, finish=head.finish, pin=pin)
         results = await front.classify(request)
@@ -71,16 +80,17 @@ async def explain(
 
 
 def _windows() -> list[tuple[slice, slice, bool]]:
-    """In cells, and whether it is shown alone. Those at the edges hang over, so that a corner is tried by itself too.
+    """Return each mask's rows and columns in cells, and whether that part is shown alone or hidden.
 
-    Hiding finds what a class cannot do without. Showing finds a large thing, of which no one part is needed.
+    Hiding finds what a class cannot do without. Showing finds a large thing, of which no one part is needed. The masks
+    at the edges hang over, so that a corner is tried by itself too.
     """
     spans = {start: slice(max(start, 0), min(start + _MASK, _CELLS)) for start in _CORNERS}
     return [(spans[top], spans[left], (top + left) % 2 == 1) for top, left in itertools.product(spans, spans)]
 
 
 def _masked(pixels: memoryview, framing: Framing) -> list[Pixels]:
-    """Masks have the image's mean colour, which adds the fewest edges."""
+    """Return a masked copy of the image for each window. Masks have its mean colour, which adds the fewest edges."""
     image = np.frombuffer(pixels, np.uint8).reshape(framing.height, framing.width, framing.channels)
     blank, found = np.full_like(image, image.mean(axis=(0, 1)).round()), []
     for rows, columns, is_shown in _windows():
@@ -93,7 +103,7 @@ def _masked(pixels: memoryview, framing: Framing) -> list[Pixels]:
 
 
 def _evidence(rows: np.ndarray, index: int, activation: str, applied: str | None) -> np.ndarray:
-    """The class's logit in each run. Its probability would hardly move where the model is sure."""
+    """Return the class's logit in each run. Its probability would hardly move where the model is sure."""
     if applied:
         rows = np.log(np.maximum(rows, _LEAST_PROBABILITY))
     # A softmax leaves the level of its logits open.
@@ -101,7 +111,7 @@ def _evidence(rows: np.ndarray, index: int, activation: str, applied: str | None
 
 
 def _heat(evidence: np.ndarray) -> list[list[float]]:
-    """For each cell, the evidence that is lost when it is hidden and gained when it is shown. The largest is 1."""
+    """Score each cell by the evidence that is lost when it is hidden and gained when it is shown. The largest is 1."""
     totals, counts = np.zeros((2, 2, _CELLS, _CELLS))
     for (down, across, is_shown), left in zip(_windows(), evidence[1:], strict=True):
         totals[int(is_shown), down, across] += left

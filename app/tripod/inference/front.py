@@ -21,7 +21,7 @@ from tripod.inference.leases import Leases
 from tripod.inference.link import Job
 from tripod.inference.metrics import Metrics
 from tripod.inference.other_sizes import OtherSizes
-from tripod.inference.question import Question
+from tripod.inference.output_options import OutputOptions
 from tripod.inference.request import Answer, ImageFile, Pixels, Request, Result, Tensor, Unreadable, Upload
 from tripod.inference.router import Router
 from tripod.loop import together
@@ -33,7 +33,7 @@ from tripod.worker.messages import Form
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class FrontContext:
-    """A front's place among the others, and the memory that it shares."""
+    """A front's index among the server's fronts, and the memory that it shares with other processes."""
 
     index: int = 0
     fronts: int = 1
@@ -42,7 +42,7 @@ class FrontContext:
 
 
 class Front:
-    """Owns the requests that this process has accepted."""
+    """Takes the requests that this process accepts through admission, decoding and the devices, to their results."""
 
     def __init__(self, settings: Settings, supervisor: SupervisorHandle, context: FrontContext) -> None:
         self.settings, self.supervisor = settings, supervisor
@@ -60,7 +60,7 @@ class Front:
         self._can_decode = False
 
     async def start(self) -> None:
-        """Raises `UserError`. Call `stop` in either case."""
+        """Start the decoders. Raises `UserError` if they cannot start; call `stop` even then."""
         await self.decoders.start()
         self._can_decode = True
 
@@ -102,18 +102,18 @@ class Front:
         return (all if self.settings.ready == "all" else any)(each.answers for each in defaults)
 
     def loaded(self, name: str | None, version: str | None = None) -> ServedModel | None:
-        """None if it is not in memory. Unless it is held, it may leave at the next `await`."""
+        """Return the model, or None if it is not in memory. Without a lease, it may be unloaded at the next `await`."""
         key = self.routes.version(name, version).key
         return self.routes.by_key[key] if key else None
 
     def pinned(self) -> ServedModel:
-        """The one model of a `Service` that was given its entry."""
+        """Return the only model of a `Service` that was created with one entry. That model stays loaded."""
         model = self.loaded(None)
         assert model is not None
         return model
 
     async def described(self, name: str | None, version: str | None = None) -> ServedModel:
-        """Imports it if need be, but does not load it."""
+        """Return a model for its metadata, importing it if need be but not loading it on a device."""
         route = self.routes.version(name, version)
         if route.key:
             return self.routes.by_key[route.key]
@@ -122,7 +122,7 @@ class Front:
 
     @asynccontextmanager
     async def holding(self, name: str | None, version: str | None, ticket: Ticket) -> AsyncIterator[ServedModel]:
-        """Has it loaded if it is on disk, and keeps it loaded. That wait counts towards the deadline."""
+        """Hold a lease on a model, loading it on demand first. That wait counts towards the request's deadline."""
         route = self.routes.version(name, version)
         if route.key:
             with self.using(model := self.routes.by_key[route.key]):
@@ -161,16 +161,19 @@ class Front:
             detail = f"no answer within {seconds:g} s; {remedy}, or raise --request-timeout"
             raise RequestError("deadline_exceeded", detail) from None
 
-    async def head(self, model: ServedModel, question: Question, ticket: Ticket, *, raw: bool = False) -> Head:
-        """Waits for words that are new."""
-        if head := self.heads.known(model, question, raw=raw):
+    async def head(self, model: ServedModel, options: OutputOptions, ticket: Ticket, *, raw: bool = False) -> Head:
+        """Return the head for a request. If it has new words, wait within the deadline for them to be encoded."""
+        if head := self.heads.known(model, options, raw=raw):
             return head
         async with self._deadline("its words are new, and those read so far are kept; ask again"):
             with self.admission.waiting_for_a_load(ticket.size_bytes):
-                return await self.heads.learn(model, question, raw=raw)
+                return await self.heads.learn(model, options, raw=raw)
 
     async def classify(self, request: Request, ticket: Ticket | None = None) -> list[Result]:
-        """One result for each image and region. Its model must be held or pinned. Cancelling it drops what is left."""
+        """Return one result for each image and region.
+
+        The model must be leased or pinned. Cancelling the call drops the images that have not run yet.
+        """
         model = request.model
         if ticket:
             ticket.admit(request.held_bytes)
@@ -195,7 +198,7 @@ class Front:
     async def _run(
         self, request: Request, images: Sequence[Upload | Tensor | Pixels], *, on_device: bool
     ) -> list[Result | None]:
-        """None for each JPEG that a device handed back."""
+        """Decode and run `images`. The result is None for a JPEG that a device handed back undecoded."""
         loop, number, parts = asyncio.get_running_loop(), next(self._numbers), len(request.regions) or 1
         futures: list[asyncio.Future[Result | None]] = [loop.create_future() for _ in range(len(images) * parts)]
         waiting = enumerate(images)

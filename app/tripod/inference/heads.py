@@ -1,4 +1,4 @@
-"""What stands between a device's outcome and a user's: words to compare with, labels to keep, a least score."""
+"""Post-processes a device's output in the front: scores it against words, keeps chosen labels, applies min_score."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from cachetools import LRUCache
 from tripod.devices.fronts import SupervisorHandle
 from tripod.devices.routes import ServedModel
 from tripod.errors import RequestError
-from tripod.inference.question import Question, listed_classes
+from tripod.inference.output_options import OutputOptions, listed_classes
 from tripod.models.class_names import class_index, plain
 from tripod.models.words import Words
 from tripod.text import nearest
@@ -27,7 +27,10 @@ _index_of = lru_cache(16)(class_index)
 
 @dataclass(frozen=True, slots=True)
 class Head:
-    """A device is asked for `output`, and `finish` makes the user's outcome of that. `labels` name its indices."""
+    """How to answer one request: the `output` to ask a device for, and a `finish` step to apply to it.
+
+    `labels` are the names of the classes in the finished result.
+    """
 
     labels: Sequence[str]
     output: Output
@@ -35,7 +38,7 @@ class Head:
 
 
 class Heads:
-    """Owns this front's copies of the vectors of words that it was lately asked about."""
+    """Builds the `Head` for each request, and caches the vectors of the words that were lately asked about."""
 
     def __init__(self, supervisor: SupervisorHandle) -> None:
         self._supervisor = supervisor
@@ -43,27 +46,31 @@ class Heads:
             _MOST_CACHED_BYTES, lambda matrix: matrix.nbytes
         )
 
-    def known(self, model: ServedModel, question: Question, *, raw: bool = False) -> Head | None:
-        """None until its words have been learned. `raw` asks for scores before Tripod's activation, as float32."""
+    def known(self, model: ServedModel, options: OutputOptions, *, raw: bool = False) -> Head | None:
+        """Return the head for a request, or None if its words have yet to be encoded.
+
+        `raw` asks for the scores before Tripod's activation, as float32.
+        """
         prepared = model.prepared
-        if question.embed:
+        if options.embed:
             return Head((), "embedding")
-        least = prepared.min_score if question.min_score is None else question.min_score
+        least = prepared.min_score if options.min_score is None else options.min_score
         if prepared.words:
-            classes = _words_for(model, question, raw=raw)
+            classes = _words_for(model, options, raw=raw)
             matrix = self._matrices.get((prepared.words, classes))
-            return None if matrix is None else _by_words(model, classes, matrix, None if raw else question.top_k, least)
+            return None if matrix is None else _by_words(model, classes, matrix, None if raw else options.top_k, least)
         if raw:
             return Head(prepared.labels, "raw")
-        if question.classes:
-            return _keeping(prepared.labels, indices_of(model, question.classes), question.top_k, least)
-        if least is None or not question.top_k:
-            return Head(prepared.labels, question.top_k or "scores")
-        return Head(prepared.labels, question.top_k, lambda outcome: _at_least(outcome, least))
+        if options.classes:
+            return _keeping(prepared.labels, indices_of(model, options.classes), options.top_k, least)
+        if least is None or not options.top_k:
+            return Head(prepared.labels, options.top_k or "scores")
+        return Head(prepared.labels, options.top_k, lambda outcome: _at_least(outcome, least))
 
-    async def learn(self, model: ServedModel, question: Question, *, raw: bool = False) -> Head:
-        while (head := self.known(model, question, raw=raw)) is None:
-            words, classes = model.prepared.words, _words_for(model, question, raw=raw)
+    async def learn(self, model: ServedModel, options: OutputOptions, *, raw: bool = False) -> Head:
+        """Return the head for a request, after having any new words encoded."""
+        while (head := self.known(model, options, raw=raw)) is None:
+            words, classes = model.prepared.words, _words_for(model, options, raw=raw)
             assert words is not None
             self._matrices[words, classes] = await word_vectors(self._supervisor, words, classes)
         return head
@@ -76,16 +83,16 @@ async def word_vectors(supervisor: SupervisorHandle, words: Words, classes: Sequ
     return np.frombuffer(b"".join(vectors), np.float32).reshape(len(phrases), -1)
 
 
-def caveats(model: ServedModel, question: Question) -> list[str]:
-    """Where the answer is not what the question seems to expect."""
+def caveats(model: ServedModel, options: OutputOptions) -> list[str]:
+    """Return warnings for a request whose answer will not be what its options suggest."""
     prepared = model.prepared
-    if not question.top_k and question.min_score is not None:
+    if not options.top_k and options.min_score is not None:
         return ["min_score has no effect when top_k is 0, which gives every score"]
     if (
         prepared.is_backbone
         and prepared.activation == "none"
-        and question.top_k
-        and not (prepared.words or question.embed)
+        and options.top_k
+        and not (prepared.words or options.embed)
     ):
         return [f"{model.name} has no classes, so these are its largest features; use embed, or tripod teach"]
     return []
@@ -105,8 +112,8 @@ def indices_of(model: ServedModel, classes: Sequence[str], labels: Sequence[str]
     return [*dict.fromkeys(found)]
 
 
-def _words_for(model: ServedModel, question: Question, *, raw: bool) -> tuple[str, ...]:
-    classes = tuple(listed_classes(question.classes) if question.classes else model.prepared.labels)
+def _words_for(model: ServedModel, options: OutputOptions, *, raw: bool) -> tuple[str, ...]:
+    classes = tuple(listed_classes(options.classes) if options.classes else model.prepared.labels)
     if not classes:
         raise RequestError(
             "bad_request",
@@ -140,7 +147,10 @@ def _by_words(
 
 
 def _keeping(labels: Sequence[str], indices: list[int], top_k: int, least: float | None) -> Head:
-    """Their scores stay the model's own, so that they are all low for an image that is none of them."""
+    """Return a head that keeps only the classes at `indices`.
+
+    Their scores are not normalised again, so all are low for an image that shows none of them.
+    """
 
     def finish(outcome: Outcome) -> Outcome:
         assert isinstance(outcome, list)

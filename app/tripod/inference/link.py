@@ -16,7 +16,7 @@ from tripod.worker.messages import Form, Report, Work
 
 @dataclass(slots=True, kw_only=True, eq=False)
 class Job:
-    """One image on its way to a device. One whose future is done, or cancelled, is not sent."""
+    """One image on its way to a device. It is not sent if its future is done or cancelled."""
 
     number: int
     request_number: int
@@ -24,15 +24,15 @@ class Job:
     form: Form
     data: Slot | Data
     future: asyncio.Future[Result | None]
-    """Gets None if it is a JPEG that must go to a decoder after all."""
+    """Gets the result, or None if the image is a JPEG that must go to a decoder after all."""
     queued_at: float = field(default_factory=time.monotonic)
     placement: Placement | None = None
     cost_seconds: float = 0
     batch_size: int = 0
-    """Of the batch that it is in, once that has started."""
+    """The size of the batch that the image is in, or 0 until that batch starts."""
     waited_seconds: float = 0
     largest_batch: int | None = None
-    """Set once it has been in a batch that failed."""
+    """The largest batch that the image may join. It is set once the image has been in a batch that failed."""
     strikes: int = 0
 
     def finish(self, result: Result | None) -> None:
@@ -41,9 +41,10 @@ class Job:
 
 
 class WorkerLink(asyncio.Protocol):
-    """Owns `jobs`, by number. What one turn of the event loop sends goes together, and so runs together.
+    """A front's connection to one worker. `jobs` holds the images that await a result there, by number.
 
-    `heard` gets each report, and None when the connection has ended.
+    Images that are sent in one turn of the event loop go in one message, and so can share a batch. `heard` is called
+    with each of the worker's reports, and with None when the connection has ended.
     """
 
     def __init__(self, channel: socket.socket, heard: Callable[["WorkerLink", Report | None], None]) -> None:
@@ -91,7 +92,10 @@ class WorkerLink(asyncio.Protocol):
             self._loop.call_soon(self._flush)
 
     def _flush(self) -> None:
-        """Nothing is written to a worker that is not reading, so what is abandoned meanwhile takes no memory."""
+        """Send the waiting images, unless the worker has stopped reading.
+
+        Images that are abandoned during such a pause are then never buffered.
+        """
         self._flushing = False
         if self._paused or not self._transport or self._transport.is_closing():
             return

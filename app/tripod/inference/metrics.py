@@ -16,7 +16,7 @@ _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 
 
 
 class Metrics:
-    """Owns the counts since this front started."""
+    """The Prometheus counters and histograms of one front, since it started."""
 
     def __init__(self) -> None:
         registry = self._registry = CollectorRegistry()
@@ -71,7 +71,7 @@ class Metrics:
             self._model_seconds(name, version).observe(seconds)
 
     def computed(self, name: str, version: str, answers: Sequence[Answer]) -> None:
-        """For one request. Its images go side by side, so the slowest counts."""
+        """Add one request's images and times to the statistics. Its images run concurrently, so the slowest counts."""
         sums = self._statistics
         sums[name, version, "images"] += len(answers)
         sums[name, version, "queue seconds"] += max(each.waited_seconds for each in answers)
@@ -111,7 +111,7 @@ class Metrics:
         )
 
     def families(self, tally: Tally) -> Iterator[Metric]:
-        """The same metrics, with the values of `tally`."""
+        """Yield this front's metric families, with their values replaced by those of the given snapshot."""
         for family in self._registry.collect():
             family.samples = []
             for (name, sample, labels), value in (*tally.counts.items(), *tally.created.items()):

@@ -24,7 +24,7 @@ _CALL_SECONDS = 300
 
 
 class OtherSizes:
-    """Owns the process for such tensors, which starts with the first of them and ends when none has come for long."""
+    """Runs tensors of an unusual size in a child process, which starts with the first one and ends when idle."""
 
     def __init__(self, memory_bytes: int) -> None:
         self._memory_bytes = memory_bytes
@@ -34,7 +34,7 @@ class OtherSizes:
         self._idle: asyncio.TimerHandle | None = None
 
     async def run(self, request: Request, shape: tuple[int, ...]) -> Sequence[Answer]:
-        """`shape` is that of one of the request's tensors. Raises `RequestError`."""
+        """Run a request's tensors, each of which has `shape`. Raises `RequestError` if any is refused or fails."""
         model, prepared = request.model, request.model.prepared
         is_fallback, variable, answers = self._check(request, shape), _variable_model(model), []
         values = prepared.facts.all_outputs - prepared.facts.feature_count
@@ -56,7 +56,10 @@ class OtherSizes:
         return answers
 
     def _check(self, request: Request, shape: tuple[int, ...]) -> bool:
-        """Refuses what may not run here. Returns whether the CPU is only a fallback for this model."""
+        """Refuse a request that may not use the CPU, or needs too much memory.
+
+        Returns whether the CPU is only a fallback for this model.
+        """
         model, prepared = request.model, request.model.prepared
         allowed = [each for each in model.placements if each.device.id in (request.pin or {each.device.id})]
         if not (cpu := [each for each in allowed if each.device.id == _DEVICE]):

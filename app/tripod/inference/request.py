@@ -1,4 +1,4 @@
-"""What every protocol turns its request into, and what it gets back."""
+"""The request that every protocol passes to a front, and the results that it gets back."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ class Tensor:
 
 @dataclass(frozen=True, slots=True)
 class Pixels:
-    """One image as a decoder gives it."""
+    """One image that is decoded and resized already, as uint8 pixels."""
 
     data: bytes | memoryview
 
@@ -45,7 +45,7 @@ Upload = ImageFile | Unreadable
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
-    """`answer_bytes` is the memory that its protocol will need for the answer."""
+    """Images to run on one model. `answer_bytes` is the memory that the protocol will need for the response."""
 
     model: ServedModel
     images: Sequence[Upload | Tensor | Pixels]
@@ -57,7 +57,7 @@ class Request:
 
     @property
     def held_bytes(self) -> int:
-        """Besides its body."""
+        """The memory that the request needs for its pixels and its response, not counting its body."""
         tensors = sum(isinstance(image, Tensor) for image in self.images)
         return (
             len(self.images) * (len(self.regions) or 1) + 3 * tensors

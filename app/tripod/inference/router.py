@@ -17,7 +17,7 @@ _RESEND_SECONDS = 0.05
 
 
 class Router:
-    """Owns one front's links, and the images that wait for a device to come back."""
+    """Sends a front's images to the workers, and holds those that must wait for a device to come back."""
 
     def __init__(self, metrics: Metrics) -> None:
         self.routes = Routes()
@@ -46,12 +46,15 @@ class Router:
             await link.closed()
 
     def waiting(self) -> Counter[str]:
-        """Images that are in no batch yet, by model."""
+        """Count the images that are in no batch yet, by model."""
         jobs = [*self._held, *(job for link in self._links.values() for job in link.jobs.values())]
         return Counter(job.request.model.name for job in jobs if not job.batch_size)
 
     def _usable(self, model: ServedModel, pin: Pin) -> list[Placement]:
-        """A front sees a connection end before the supervisor can tell it, and turns to the fallback at once."""
+        """Return the placements that can take an image now: the pinned ones, or else primaries before fallbacks.
+
+        A front sees a worker's connection end before the supervisor can say so, and turns to the fallback at once.
+        """
         live = [each for each in self.routes.by_key[model.key].placements if each.ready and each.worker in self._links]
         if pin is not None:
             return [each for each in live if each.device.id in pin]
@@ -62,7 +65,11 @@ class Router:
         return bool(usable) and all(each.loaded and each.loaded.decodes_jpegs for each in usable)
 
     def submit(self, job: Job) -> None:
-        """A JPEG that was in a batch that failed goes to a decoder, where it can harm no other and is told why."""
+        """Send an image to the least busy device, hold it until one is back, or fail it.
+
+        An undecoded JPEG from a failed batch is handed back for a decoder, where it can harm no other image and gets an
+        error that names the cause.
+        """
         model, pin = job.request.model, job.request.pin
         job.batch_size = 0
         if job.form == "jpeg" and (job.largest_batch or not self.takes_jpegs(model, pin)):
@@ -145,7 +152,7 @@ def _cost_seconds(placement: Placement) -> float:
 
 
 def _halve(job: Job) -> None:
-    """Suspects run apart from the rest, in ever smaller batches, so that each failure narrows the search."""
+    """Halve the largest batch for an image whose batch failed, which narrows the search for the bad image."""
     job.largest_batch = (job.batch_size + 1) // 2
 
 

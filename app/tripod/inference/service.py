@@ -21,10 +21,10 @@ def only_front(settings: Settings, supervisor: Supervisor) -> Front:
 
 
 class Service:
-    """Starts and stops the two together. As a context, it gives the front."""
+    """Starts and stops a supervisor and one front together. As a context manager, it gives the front."""
 
     def __init__(self, settings: Settings, entries: Sequence[Entry] = ()) -> None:
-        """With `entries`, only those are served, and unwanted devices are not even listed."""
+        """With `entries`, only those models are served, and devices that they do not want are not even listed."""
         self.supervisor = Supervisor(settings, entries)
         self.front = only_front(settings, self.supervisor)
 
@@ -40,7 +40,7 @@ class Service:
         await self.stop()
 
     async def start(self) -> None:
-        """Raises `UserError`. Call `stop` in either case."""
+        """Start the supervisor and the front. Raises `UserError` if either fails; call `stop` even then."""
         await together(self.supervisor.start(), self.front.start())
 
     async def stop(self) -> None:

@@ -11,7 +11,7 @@ from tripod.errors import RequestError
 from tripod.images.regions import Region
 from tripod.inference.front import Front
 from tripod.inference.heads import Head
-from tripod.inference.question import Question
+from tripod.inference.output_options import OutputOptions
 from tripod.inference.request import ImageFile, Request, Result, Unreadable, Upload
 from tripod_backends.toolkit import size_text
 
@@ -39,7 +39,7 @@ def read_image(image: Image, max_bytes: int) -> Upload:
 async def in_order(
     images: Iterable[Image], work: Callable[[Upload], Awaitable[T]], width: int, max_bytes: int
 ) -> AsyncIterator[T]:
-    """Keeps `width` images under way, or fewer if they are large."""
+    """Yield the result of `work` for each image, in order. Up to `width` run at once, or fewer if they are large."""
     pending: deque[tuple[asyncio.Future[T], int]] = deque()
     held_bytes = 0
     try:
@@ -59,11 +59,14 @@ async def in_order(
             future.cancel()
 
 
-async def head_for(front: Front, model: ServedModel, question: Question) -> Head:
-    """Raises `RequestError` if the model cannot answer that. New words may take as long as they need."""
-    if question.embed:
+async def head_for(front: Front, model: ServedModel, options: OutputOptions) -> Head:
+    """Return the head for `options`, waiting for new words with no deadline.
+
+    Raises `RequestError` if the model cannot give what the options ask for.
+    """
+    if options.embed:
         model.embedders(None)
-    return await front.heads.learn(model, question)
+    return await front.heads.learn(model, options)
 
 
 def classify_all(
@@ -74,7 +77,7 @@ def classify_all(
     pin: Pin = None,
     regions: tuple[Region, ...] = (),
 ) -> AsyncIterator[list[Result]]:
-    """For each image, the results of its regions, or its one result."""
+    """Yield a list for each image in order: the results of its regions, or its one result."""
 
     async def one(file: Upload) -> list[Result]:
         request = Request(model=model, images=[file], output=head.output, finish=head.finish, regions=regions, pin=pin)

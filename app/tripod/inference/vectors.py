@@ -9,7 +9,7 @@ import numpy as np
 from tripod.errors import RequestError
 from tripod.images.regions import Region
 from tripod.inference.front import Front
-from tripod.inference.question import Question
+from tripod.inference.output_options import OutputOptions
 from tripod.inference.stream import Image, classify_all, head_for
 from tripod.progress import progress_bar
 
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class Vector:
-    """`place` is its image's among those that were given."""
+    """The embedding of one image or region. `place` is the image's index among those that were given."""
 
     place: int
     region: Region | None
@@ -29,12 +29,12 @@ class Vector:
 async def embed_all(
     front: Front, names: Sequence[str], images: Iterable[Image], regions: tuple[Region, ...] = ()
 ) -> list[Vector]:
-    """Those that fail are logged and left out."""
-    model, question = front.pinned(), Question(embed=True, regions=regions)
-    head, found, place = await head_for(front, model, question), [], 0
+    """Return the embedding of each image or region. One that fails is logged and left out."""
+    model, options = front.pinned(), OutputOptions(embed=True, regions=regions)
+    head, found, place = await head_for(front, model, options), [], 0
     with progress_bar("Embedding", len(names)) as advance:
         async for results in classify_all(front, model, images, head, regions=regions):
-            for region, result in zip(question.parts, results, strict=True):
+            for region, result in zip(options.parts, results, strict=True):
                 if isinstance(result, RequestError):
                     log.warning("Passing over %s: %s", names[place], result)
                 elif isinstance(result.outcome, bytes):

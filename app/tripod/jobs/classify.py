@@ -19,7 +19,7 @@ from tripod.devices.catalogue import only_entry
 from tripod.errors import RequestError, UserError
 from tripod.evaluation.confusion import NONE_OF_THESE
 from tripod.inference.heads import caveats
-from tripod.inference.question import Question
+from tripod.inference.output_options import OutputOptions
 from tripod.inference.service import Service
 from tripod.inference.stream import classify_all, head_for, in_order
 from tripod.jobs.inputs import sources
@@ -32,7 +32,7 @@ from tripod.progress import progress_bar
 log = logging.getLogger(__name__)
 
 Results = AsyncGenerator[tuple[Heading, list[dict[str, Any]]]]
-"""For each image, its model, and the results of its regions or its one result."""
+"""Yields for each image the heading that names its model, and its one result or those of its regions."""
 
 
 class Format(StrEnum):
@@ -69,7 +69,7 @@ class Summary:
 def classify_files(
     settings: Settings,
     names: list[str],
-    question: Question,
+    options: OutputOptions,
     *,
     output: Path | None = None,
     output_format: Format | None = None,
@@ -84,7 +84,7 @@ def classify_files(
     """
     sorter = Sorter(sort_into) if sort_into else None
     if sorter:
-        if not question.top_k or "-" in names:
+        if not options.top_k or "-" in names:
             raise UserError("--sort-into needs files and their best labels; leave out - and --top-k 0")
         if not (names := [name for name in names if not Path(name).resolve().is_relative_to(sorter.root)]):
             raise UserError(f"all the images are inside {sort_into}; sort them into another folder")
@@ -94,16 +94,16 @@ def classify_files(
     chosen = output_format or Format(ending if ending in WRITERS else "table")
     is_resumable = bool(output) and chosen in (Format.CSV, Format.JSONL)
     with only_writer(output):
-        progress = _progress(output, names, chosen, question, resume=resume)
+        progress = _progress(output, names, chosen, options, resume=resume)
         if server:
             query = {"model": server.model, "device": ",".join(server.devices) or None}
             query["version"] = (progress.origin and progress.origin.version) or None
-            results = _remote(settings, server.url, query, question, progress.left)
+            results = _remote(settings, server.url, query, options, progress.left)
         else:
-            results = _local(settings, question, progress.left, has_origin=is_resumable)
+            results = _local(settings, options, progress.left, has_origin=is_resumable)
         if progress.origin:
             results = _of_one_model(results, progress.origin, output)
-        failures, writing = progress.failures, partial(_writing, output, chosen, question, progress)
+        failures, writing = progress.failures, partial(_writing, output, chosen, options, progress)
         if progress.left:
             failures += loop.run(_write(results, progress.left, writing, sorter))
     return Summary(
@@ -114,7 +114,10 @@ def classify_files(
     )
 
 
-def _progress(output: Path | None, names: list[str], chosen: Format, question: Question, *, resume: bool) -> Progress:
+def _progress(
+    output: Path | None, names: list[str], chosen: Format, options: OutputOptions, *, resume: bool
+) -> Progress:
+    """Find which images `output` has results for already. Raises `UserError` if the job may not write to it."""
     if resume and (not output or chosen not in (Format.CSV, Format.JSONL) or "-" in names):
         raise UserError("--resume carries on with a file of results for named images; add -o FILE.csv or FILE.jsonl")
     try:
@@ -122,7 +125,7 @@ def _progress(output: Path | None, names: list[str], chosen: Format, question: Q
             return Progress(names)
         if not resume:
             raise UserError(f"{output} exists; add --resume to carry on with it, or remove it")
-        found = progress_in(output, names, is_csv=chosen == Format.CSV, has_regions=bool(question.regions))
+        found = progress_in(output, names, is_csv=chosen == Format.CSV, has_regions=bool(options.regions))
     except OSError as error:
         raise UserError(f"cannot read {output}: {error.strerror}; check its permissions") from error
     log.info("%s has %d of the %d images already", output, len(names) - len(found.left), len(names))
@@ -132,8 +135,9 @@ def _progress(output: Path | None, names: list[str], chosen: Format, question: Q
 
 
 @contextmanager
-def _writing(output: Path | None, chosen: Format, question: Question, progress: Progress) -> Iterator[Table]:
-    writer = partial(WRITERS[chosen], has_regions=bool(question.regions), is_new=not progress.end)
+def _writing(output: Path | None, chosen: Format, options: OutputOptions, progress: Progress) -> Iterator[Table]:
+    """Yield the writer of the chosen format, on standard output or after the finished rows of `output`."""
+    writer = partial(WRITERS[chosen], has_regions=bool(options.regions), is_new=not progress.end)
     if output is None:
         yield writer(sys.stdout)
         return
@@ -145,29 +149,31 @@ def _writing(output: Path | None, chosen: Format, question: Question, progress: 
         raise UserError(f"cannot write {output}: {error.strerror}; mend that, and carry on with --resume") from error
 
 
-async def _local(settings: Settings, question: Question, names: Sequence[str], *, has_origin: bool) -> Results:
+async def _local(settings: Settings, options: OutputOptions, names: Sequence[str], *, has_origin: bool) -> Results:
+    """Classify the images in this process. With `has_origin`, the heading includes the model's fingerprint."""
     async with Service(settings, [only_entry(settings)]) as front:
         model = front.pinned()
-        head = await head_for(front, model, question)
+        head = await head_for(front, model, options)
         heading: Heading = {"model": model.name, "version": model.version}
         if has_origin:
-            heading["fingerprint"] = await asyncio.to_thread(fingerprint, model.prepared, question.classes)
-        for warning in caveats(model, question):
+            heading["fingerprint"] = await asyncio.to_thread(fingerprint, model.prepared, options.classes)
+        for warning in caveats(model, options):
             heading["warnings"] = [*heading.get("warnings", ()), warning]
             log.warning("%s", warning)
-        async for results in classify_all(front, model, sources(names), head, regions=question.regions):
-            yield heading, reports.parts(None, results, head.labels, question)
+        async for results in classify_all(front, model, sources(names), head, regions=options.regions):
+            yield heading, reports.parts(None, results, head.labels, options)
 
 
 async def _remote(
-    settings: Settings, url: str, query: dict[str, Any], question: Question, names: Sequence[str]
+    settings: Settings, url: str, query: dict[str, Any], options: OutputOptions, names: Sequence[str]
 ) -> Results:
+    """Classify the images on the server at `url`."""
     from tripod.jobs.remote import CONNECTIONS, Remote
 
-    async with Remote(url, settings.key(), query, question, settings.request_timeout) as remote:
+    async with Remote(url, settings.key(), query, options, settings.request_timeout) as remote:
         async for found in in_order(sources(names), remote.classify, CONNECTIONS, settings.max_body):
             if isinstance(found, RequestError):
-                found = reports.parts(None, [found] * len(question.parts), (), question)
+                found = reports.parts(None, [found] * len(options.parts), (), options)
             yield remote.heading, found
 
 
@@ -189,7 +195,10 @@ async def _write(
     writing: Callable[[], AbstractContextManager[Table]],
     sorter: Sorter | None,
 ) -> int:
-    """How many images failed. Each is sorted before it is written, so that a row shows that both are done."""
+    """Write and sort each image's results, and return how many images failed.
+
+    An image is sorted before its rows are written, so a row in the file shows that both steps are done.
+    """
     failures = 0
     async with aclosing(results):
         # The first result comes before the bar and the heading, since loading has progress and errors of its own.

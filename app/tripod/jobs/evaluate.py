@@ -16,7 +16,7 @@ from tripod.evaluation.confusion import Judged, confusion, threshold
 from tripod.evaluation.labelled import Example, read_examples
 from tripod.inference.front import Front
 from tripod.inference.heads import Head
-from tripod.inference.question import Question
+from tripod.inference.output_options import OutputOptions
 from tripod.inference.service import Service
 from tripod.inference.stream import classify_all, head_for
 from tripod.models.labels import OffsetMissing
@@ -43,7 +43,7 @@ async def _measure(settings: Settings, images: Path) -> dict[str, Any]:
     entry = only_entry(settings)
     async with Service(settings, [entry]) as front:
         model = front.pinned()
-        head = await head_for(front, model, Question(min_score=-math.inf))
+        head = await head_for(front, model, OutputOptions(min_score=-math.inf))
         examples = read_examples(images, head.labels)
         placements = model.answering
         ranked = [await _best_five(front, model, head, placement, examples) for placement in placements]
@@ -79,6 +79,7 @@ async def _measure(settings: Settings, images: Path) -> dict[str, Any]:
 async def _best_five(
     front: Front, model: ServedModel, head: Head, placement: Placement, examples: list[Example]
 ) -> list[tuple[list[int], list[float]]]:
+    """Return each example's five best classes and their scores on one device. Both are empty if the image failed."""
     device_id = placement.device.id
     found: list[tuple[list[int], list[float]]] = []
     with progress_bar(device_id, len(examples)) as advance:
@@ -116,6 +117,7 @@ async def _find(settings: Settings, images: Path, output: Path | None) -> dict[s
 
 
 def _save(model: ServedModel, values: dict[str, Any], output: Path | None) -> Path:
+    """Write a recipe's settings to `output` or to the model's settings file, and return that file's path."""
     from tripod.models.settings_file import write_settings
 
     source, location = model.prepared.source, user_path(model.entry.location)

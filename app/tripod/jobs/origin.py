@@ -1,4 +1,4 @@
-"""Which model computed the rows of a results file, so that `--resume` never adds another model's rows to them."""
+"""Identifies the model that computed a file of results, so that `--resume` never adds another model's rows to it."""
 
 import hashlib
 import json
@@ -18,7 +18,10 @@ _SETTINGS = ("size", "resize", "crop_fraction", "channel_order", "range", "mean"
 
 @dataclass(frozen=True, slots=True)
 class Origin:
-    """`fingerprint` stands for the model's files and settings. It is empty for a server's model, which hides them."""
+    """The model that computed a row of results.
+
+    `fingerprint` is a hash of the model's files and settings. It is empty for a model on a server, which hides them.
+    """
 
     model: str
     version: str
@@ -26,11 +29,14 @@ class Origin:
 
     @classmethod
     def of(cls, fields: Mapping[str, Any]) -> Self | None:
-        """None if the fields name no model, as for a file that failed before a server had answered."""
+        """Read the origin from a row or heading.
+
+        Returns None if it names no model, as when an image failed before the server had answered.
+        """
         return cls(*(str(fields.get(key, "")) for key in ORIGIN_FIELDS)) if fields.get("model") else None
 
     def difference_from(self, earlier: "Origin") -> str | None:
-        """How this model differs from the earlier one, or None if it gives the same results."""
+        """Say how this model differs from the earlier one. Returns None if it gives the same results."""
         same_title = (self.model, self.version) == (earlier.model, earlier.version)
         if self.fingerprint == earlier.fingerprint if self.fingerprint and earlier.fingerprint else same_title:
             return None
@@ -43,6 +49,7 @@ class Origin:
 
 
 def fingerprint(prepared: Prepared, classes: Sequence[str]) -> str:
+    """Return a short hash of what decides a model's results: its files, its recipe, its labels and `classes`."""
     source = prepared.source
     try:
         files = [*map(digest, source.files() + (external_files(source.path) if source.format == "onnx" else []))]

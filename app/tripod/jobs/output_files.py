@@ -10,7 +10,7 @@ from tripod.errors import UserError
 
 
 def check_writable(output: Path, suffix: str) -> None:
-    """Before the work that would be lost."""
+    """Raise `UserError` if `output` has another suffix or cannot be written. Call it before any long work."""
     if output.suffix != suffix or output.is_dir():
         raise UserError(f"-o is {output}; give a file whose name ends in {suffix}")
     if not os.access(output.absolute().parent, os.W_OK):
@@ -19,7 +19,7 @@ def check_writable(output: Path, suffix: str) -> None:
 
 @contextmanager
 def replacing(output: Path) -> Iterator[Path]:
-    """A file to write, which takes the place of `output` once it is whole."""
+    """Yield a temporary path to write to. That file replaces `output` if the block ends without an error."""
     try:
         with tempfile.TemporaryDirectory(prefix=".", dir=output.absolute().parent) as folder:
             yield (path := Path(folder, output.name))

@@ -79,6 +79,7 @@ async def _quantise(settings: Settings, folder: Path, output: Path, portable: bo
 
 
 async def _decoded(settings: Settings, prepared: Prepared, folder: Path) -> list[bytes]:
+    """Return the pixels of a random sample of the folder's images. A bad image is logged and left out."""
     paths = [*map(Path, images_in(folder))]
     random.Random(0).shuffle(paths)  # Folders are often sorted by class.
     del paths[_MOST_TO_CALIBRATE + _MOST_TO_CHECK :]
@@ -109,7 +110,7 @@ async def _decoded(settings: Settings, prepared: Prepared, folder: Path) -> list
 
 
 async def _compare(original: Prepared, quantised: Prepared, pixels: list[bytes]) -> tuple[float, float]:
-    """Top-1 agreement, and the ratio of speeds from turns taken in one process."""
+    """Return the two models' top-1 agreement, and the int8 model's speed-up. They are timed in turns in one process."""
     models = {"original": original, "int8": quantised}
     same, times = 0, dict.fromkeys(models, float("inf"))
     async with runs.laboratory(select_device("cpu", (await discover({"cpu"})).devices), Limits()) as child:
@@ -130,5 +131,5 @@ async def _compare(original: Prepared, quantised: Prepared, pixels: list[bytes])
 
 
 def _decision(prepared: Prepared, outcome: tuple[list[int], list[float]]) -> int:
-    """With one output the best class is always the same, so the side of one half decides."""
+    """Return the class that a model chose. A model with one output chooses by whether its score is above 0.5."""
     return outcome[0][0] if prepared.classes > 1 else outcome[1][0] > 0.5

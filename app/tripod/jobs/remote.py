@@ -1,4 +1,4 @@
-"""A running Tripod, as `tripod classify --server` uses it."""
+"""The HTTP client with which `tripod classify --server` sends images to a running Tripod."""
 
 import asyncio
 import logging
@@ -9,7 +9,7 @@ from typing import Any, Self
 import httpx
 
 from tripod.errors import RequestError, UserError
-from tripod.inference.question import Question
+from tripod.inference.output_options import OutputOptions
 from tripod.inference.request import Unreadable, Upload
 
 log = logging.getLogger(__name__)
@@ -19,15 +19,21 @@ _IMAGE_ERRORS = ("empty_image", "too_large", "not_an_image", "damaged_image", "i
 
 
 class Remote:
-    """Owns the connections to it. A full queue is waited out, and other trouble for `seconds`."""
+    """Sends images to one server, over a pool of connections.
 
-    def __init__(self, url: str, key: str | None, query: dict[str, Any], question: Question, seconds: float) -> None:
+    An image is sent again for as long as the server's queue is full, and for up to `seconds` if the server has no
+    device or cannot be reached.
+    """
+
+    def __init__(
+        self, url: str, key: str | None, query: dict[str, Any], options: OutputOptions, seconds: float
+    ) -> None:
         self._base = (url if "://" in url else f"http://{url}").rstrip("/")
         if not self._base.startswith(("http://", "https://")):
             raise UserError(f"--server is {url}; give a URL such as http://127.0.0.1:8000")
-        query = {**query, "top_k": question.top_k, "min_score": question.min_score}
-        self._query = {k: v for k, v in query.items() if v is not None} | {"region": [*map(str, question.regions)]}
-        self._question, self._seconds = question, seconds
+        query = {**query, "top_k": options.top_k, "min_score": options.min_score}
+        self._query = {k: v for k, v in query.items() if v is not None} | {"region": [*map(str, options.regions)]}
+        self._options, self._seconds = options, seconds
         self._client = httpx.AsyncClient(
             headers={"X-API-Key": key.encode()} if key else {},  # type: ignore[arg-type]
             timeout=2 * seconds,
@@ -45,6 +51,7 @@ class Remote:
         await self._client.aclose()
 
     async def classify(self, file: Upload) -> list[dict[str, Any]] | RequestError:
+        """Return one image's results, or its error. Raises `UserError` if the whole job must stop."""
         if isinstance(file, Unreadable):
             return file.error
         body: dict[str, Any] = {"code": "queue_full"} if self._retrying.locked() else await self._post(file.data)
@@ -70,6 +77,7 @@ class Remote:
         raise UserError(detail if code == "lost" else f"{self._base} refused: {detail}")
 
     async def _persist(self, data: bytes) -> dict[str, Any]:
+        """Send an image again, with growing pauses, until the server answers it or the time is up."""
         deadline, pause = time.monotonic() + self._seconds, 0.1
         while (body := await self._post(data)).get("code") in ("queue_full", "no_device", "lost"):
             if body["code"] == "queue_full":
@@ -82,8 +90,11 @@ class Remote:
         return body
 
     async def _post(self, data: bytes) -> dict[str, Any]:
-        """A server that refuses a large upload early may close the connection under it, which is the code `lost`."""
-        classes = list(self._question.classes)  # They may be too many for a URL.
+        """Send one image, and return the response's body.
+
+        A broken connection gives the code `lost`. A server that refuses a large upload early can cause one.
+        """
+        classes = list(self._options.classes)  # They may be too many for a URL.
         body: dict[str, Any] = (
             {"files": {"image": data}, "data": {"classes": classes}} if classes else {"content": data}
         )

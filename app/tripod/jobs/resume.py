@@ -1,4 +1,4 @@
-"""Carries on with a file of results that a killed run has left. The file itself is the only record."""
+"""Resumes a job from the file of results that an interrupted run left. No other record of progress is kept."""
 
 import csv
 import json
@@ -18,9 +18,11 @@ from tripod.jobs.writers import csv_heading, inert
 
 @dataclass(frozen=True, slots=True)
 class Progress:
-    """`left` are the images still to do, and `failures` how many of the others failed. The file is whole to `end`.
+    """How far an earlier run got with a file of results.
 
-    `origin` is the model of its rows. Earlier releases did not record it, and their CSV has no columns for it.
+    `left` are the images still to do, and `failures` counts the finished ones that failed. The file's first `end` bytes
+    are finished rows, and `origin` is their model. Earlier releases did not record the model, and their CSV has no
+    columns for it.
     """
 
     left: Sequence[str]
@@ -32,7 +34,7 @@ class Progress:
 
 @contextmanager
 def only_writer(path: Path | None) -> Iterator[None]:
-    """Two runs on one file would write its rows twice. A killed run's lock goes with it."""
+    """Lock a file of results, so that two runs cannot both write its rows. The lock ends if its process is killed."""
     if path is None or (path.exists() and not path.is_file()):
         yield
         return
@@ -53,7 +55,7 @@ def only_writer(path: Path | None) -> Iterator[None]:
 
 
 def progress_in(path: Path, names: Sequence[str], *, is_csv: bool, has_regions: bool) -> Progress:
-    """The last image's rows may be only some of them, so it is done again."""
+    """Read which of `names` a file has results for. The last image is done again, since its rows may be incomplete."""
     written = {name: inert(name) if is_csv else name for name in names}
     if twins := [shown for shown, count in Counter(written.values()).items() if count > 1]:
         raise UserError(f"two files are both written as {twins[0]} in CSV, so it cannot be resumed; use .jsonl")
@@ -90,6 +92,7 @@ def progress_in(path: Path, names: Sequence[str], *, is_csv: bool, has_regions: 
 
 
 def cut(path: Path, progress: Progress) -> None:
+    """Truncate a file of results after its last finished image."""
     if path.is_file():
         os.truncate(path, progress.end)
 

@@ -25,7 +25,7 @@ _MOST_WARNINGS = 20
 
 
 def folder_name(label: str) -> str:
-    """One name that every system allows."""
+    """Turn a label into a folder name that every operating system allows."""
     return _UNSAFE.sub("_", label.encode(errors="replace")[:_MOST_BYTES].decode(errors="ignore")) or "_"
 
 
@@ -42,7 +42,7 @@ class _SortedFiles:
         self._known: set[Path] = set()
 
     def add(self, file: Path) -> bool:
-        """Returns whether the file is new."""
+        """Record a sorted file. Returns True if it was not known before."""
         if file in self._known:
             return False
         self._known.add(file)
@@ -64,9 +64,10 @@ class _SortedFiles:
 
 
 class Sorter:
-    """Placing an image that is there already does nothing, so a run may be repeated.
+    """Links or copies images into a folder for each label, below `root`.
 
-    `counts` says how many images were placed in each way, and `in_other_folders` how many are also under another label.
+    Placing an image that is there already does nothing, so a run may be repeated. `counts` says how many images were
+    linked, copied or there already, and `in_other_folders` how many are also under another label.
     """
 
     def __init__(self, root: Path) -> None:
@@ -83,7 +84,7 @@ class Sorter:
                 self._files.add(file)
 
     def place(self, image: Path, *labels: str) -> None:
-        """An image with regions may have several labels."""
+        """Put an image into the folder of each label. An image with regions may have several labels."""
         folders = [self.root / name for name in dict.fromkeys(map(folder_name, labels))]
         try:
             others = sorted(str(copy) for copy in self._files.copies_of(image) if copy.parent not in folders)
@@ -125,7 +126,10 @@ def _partial_stem(image: Path) -> str:
 
 
 def _link_or_copy(image: Path, target: Path) -> str:
-    """Raises `FileExistsError` if the name is taken. The name never holds part of an image."""
+    """Hard-link an image as `target`, or else copy it, and return which was done.
+
+    Raises `FileExistsError` if `target` exists. A half-finished copy never appears under that name.
+    """
     if _linked(image.resolve(), target):
         return "linked"
     partial = target.with_name(f"{_partial_stem(image)}.{uuid.uuid4().hex}")

@@ -1,4 +1,4 @@
-"""The formats of `tripod classify`. Each writes a result as soon as it has it."""
+"""The writers for the output formats of `tripod classify`. Each writes a result as soon as it has it."""
 
 import csv
 import json
@@ -14,7 +14,10 @@ Heading = dict[str, Any]
 
 
 class Table:
-    """The format for people, and the base of the others. With `has_origin`, each row names its model."""
+    """Writes results as text for people to read, and is the base class of the other writers.
+
+    With `has_origin`, the CSV and JSON lines writers name the model in each row.
+    """
 
     def __init__(
         self, file: TextIO, *, has_regions: bool = False, is_new: bool = True, has_origin: bool = False
@@ -25,7 +28,7 @@ class Table:
             self._begin()
 
     def _begin(self) -> None:
-        """It has no heading."""
+        """Write what comes before the first result. A table has no heading."""
 
     def write(self, model: Heading, result: dict[str, Any]) -> None:
         name = " ".join(filter(None, [printable(result["name"] or "-"), _region(result)]))
@@ -41,16 +44,18 @@ class Table:
             print(f"  {NONE_OF_THESE}", file=self._file)
 
     def finish(self) -> None:
-        """Nothing is left open."""
+        """Write what comes after the last result. A table needs nothing there."""
 
 
 class JsonLines(Table):
+    """Writes each result as one line of JSON."""
+
     def write(self, model: Heading, result: dict[str, Any]) -> None:
         print(json.dumps(result | {key: model[key] for key in self._origin_fields if key in model}), file=self._file)
 
 
 class Json(Table):
-    """The body that the server would send: the results, or the first problem if no image succeeded."""
+    """Writes the JSON body that the server would send: the results, or the first problem if no image succeeded."""
 
     def _begin(self) -> None:
         self._failed: list[dict[str, Any]] | None = []
@@ -77,7 +82,7 @@ class Json(Table):
 
 
 class Csv(Table):
-    """Every result has a row. That of "none of these" has no label and no score."""
+    """Writes a CSV row for each prediction or error. An answer of "none of these" gets a row with no label or score."""
 
     def _begin(self) -> None:
         self._file.write(csv_heading(has_regions=self._has_regions, has_origin=bool(self._origin_fields)))
@@ -110,7 +115,10 @@ def _region(result: dict[str, Any]) -> str:
 
 
 def inert(text: str) -> str:
-    """Spreadsheets run a cell that starts like a formula, and in some countries they split cells at semicolons."""
+    """Escape a CSV cell so that a spreadsheet does not run it as a formula.
+
+    Each part after a semicolon is escaped too, since spreadsheets in some countries split cells there.
+    """
     pieces = printable(text).split(";")
     return ";".join(
         "'" + piece if piece.lstrip(' "').startswith(tuple("=+-@")) and text != "-" else piece for piece in pieces

@@ -24,7 +24,7 @@ _OPERATORS = ["Add", "AveragePool", "Clip", "Concat", "Conv", "Gemm", "GlobalAve
 
 
 class _Reader:
-    """Feeds ONNX Runtime's calibration."""
+    """Feeds images one at a time to ONNX Runtime's calibration."""
 
     def __init__(self, model: Model, images: Sequence[bytes]) -> None:
         self._model = model
@@ -39,10 +39,10 @@ class _Reader:
 
 
 class Quantiser:
-    """The object inside the quantiser's process."""
+    """The entry point of the child process that quantises a model."""
 
     def run(self, model: Model, images: Sequence[bytes], output: Path, portable: bool) -> bool:
-        """Whether the weights were held to 7 bits.
+        """Write the int8 model, calibrated on `images`. Returns whether its weights were held to 7 bits.
 
         Without VNNI, x86 sums pairs of 8-bit products in 16 bits, which saturates unless the weights leave a bit free.
         """
@@ -88,7 +88,10 @@ class Quantiser:
 
 
 def _scope(graph: onnx.GraphProto, images: int) -> dict[str, Any]:
-    """What is quantised. The layer that gives the scores never is."""
+    """Return the arguments that tell ONNX Runtime which nodes to quantise.
+
+    The layer that gives the scores stays float.
+    """
     weights = {each.name for each in graph.initializer}
     last = [node.name for node in graph.node if node.op_type in ("Gemm", "MatMul")][-1:]
     linear = [node.name for node in graph.node if node.op_type == "MatMul" and node.input[1] in weights]

@@ -28,7 +28,7 @@ _CENTRING = 0.999
 
 @dataclass(slots=True)
 class Moments:
-    """Of one tensor's channels. `products` is None where there are too many."""
+    """Running sums of a tensor's channels and of their products. `products` is None if there are too many channels."""
 
     count: int
     sums: Array
@@ -91,7 +91,7 @@ def refine(original: onnx.ModelProto, quantised: onnx.ModelProto, feeds: Iterabl
 
 
 def _source(node: onnx.NodeProto) -> tuple[str, int]:
-    """The tensor that a layer reads, and the axis of its channels."""
+    """Return the name of the tensor that a layer reads, and the axis of its channels."""
     return node.input[0], 1 if node.op_type == "Conv" else -1
 
 
@@ -116,7 +116,10 @@ def _moments(
 
 
 def passing_errors_on(exact: Array, spread: Array, samples: int, most: float) -> Array:
-    """Whole numbers within `most` for [output, channel, tap], given the channels' covariance over that many samples."""
+    """Round weights of shape [output, channel, tap] to whole numbers within `most`, as GPTQ does.
+
+    Each channel's error is passed on to the later ones, by `spread`, their covariance over that many `samples`.
+    """
     channels, order = len(spread), np.argsort(-np.diag(spread), kind="stable")
     # A covariance from few samples is trusted less, which tends to plain rounding.
     damping = (0.01 + 0.1 * channels / samples) * np.abs(np.diag(spread)).mean() + 1e-12

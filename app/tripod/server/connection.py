@@ -9,7 +9,7 @@ import orjson
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from tripod.api.problems import problem
-from tripod.server.transport import Corked
+from tripod.server.transport import BufferedTransport
 
 # Longer than the 60 s after which common load balancers drop an idle connection, so that they close it first.
 KEEP_ALIVE_SECONDS = 75
@@ -20,21 +20,24 @@ _LINGER_SECONDS = 5
 
 
 class Connection(HttpToolsProtocol):
-    """`stall_seconds` is how long a client may send or read nothing, and `whole_seconds` how long a body may take."""
+    """uvicorn's HTTP protocol, with limits on the size of headers and on slow clients.
+
+    `stall_seconds` is how long a client may send or read nothing, and `whole_seconds` is how long a body may take.
+    """
 
     def __init__(self, *arguments: Any, stall_seconds: float, whole_seconds: float, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._stall_seconds, self._whole_seconds = stall_seconds, whole_seconds
         self._reading: Literal["nothing", "headers", "body"] = "nothing"
         self._bare_bytes = 0
-        """Received since the last piece of a body. The parser keeps such bytes, as headers or trailers."""
+        """How many bytes came since the last piece of a body. The parser keeps them, as headers or trailers."""
         self._read_timer: asyncio.TimerHandle | None = None
         self._write_timer: asyncio.TimerHandle | None = None
         self._active_at = self._begun_at = self.loop.time()
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self._socket = transport
-        super().connection_made(cast(asyncio.Transport, Corked(transport, self._close)))
+        super().connection_made(cast(asyncio.Transport, BufferedTransport(transport, self._close)))
         self._close_after(KEEP_ALIVE_SECONDS)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -65,14 +68,17 @@ class Connection(HttpToolsProtocol):
         return self.cycle is not None and not self.cycle.response_complete
 
     def _await_client(self) -> None:
-        """Any byte ends uvicorn's own timer, and only an answer starts it again."""
+        """Time a client that is owed no response.
+
+        Any received byte cancels uvicorn's own timer, and only a response starts that again.
+        """
         if self._reading == "body":
             self._await_rest(self._stall_seconds)
         elif not self._read_timer:
             self._close_after(KEEP_ALIVE_SECONDS)
 
     def _await_rest(self, stall_seconds: float) -> None:
-        """Of a request that has had its answer already."""
+        """Limit the wait for the rest of a request that has been answered already."""
         self._close_after(min(stall_seconds, self._begun_at + self._whole_seconds - self.loop.time()))
 
     def _close_after(self, seconds: float | None) -> None:
@@ -86,7 +92,10 @@ class Connection(HttpToolsProtocol):
         self._close()
 
     def _close(self) -> None:
-        """Closing on unread bytes resets the connection, and a client that is still sending then loses its answer."""
+        """Close the socket, after reading what the client is still sending.
+
+        Closing with unread bytes would reset the connection, and the client would lose its response.
+        """
         if self._socket.is_closing():
             return
         if self._reading == "nothing":
@@ -154,7 +163,7 @@ class Connection(HttpToolsProtocol):
         self._write_timer = self._write_timer or self.loop.call_later(self._stall_seconds, self._socket.abort)
 
     def shutdown(self) -> None:
-        """A request that is on its way is still answered. The answer closes the connection."""
+        """Close the connection as the server stops. A request that is on its way is answered first."""
         if self._is_answering():
             super().shutdown()
         elif self._reading == "nothing":

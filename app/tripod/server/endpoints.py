@@ -6,30 +6,30 @@ import socket
 from typing import TYPE_CHECKING
 
 from tripod.inference.front import Front
-from tripod.server.http import Http
+from tripod.server.http import HttpServer
 
 if TYPE_CHECKING:
-    from tripod.api.oip.grpc_server import Grpc
+    from tripod.api.oip.grpc_server import GrpcServer
 
 
 class Endpoints:
-    """Starts and stops them together."""
+    """Starts and stops a front's HTTP and gRPC servers together."""
 
     def __init__(self, front: Front, listener: socket.socket) -> None:
         self._front, self._address = front, listener.getsockname()[0]
-        self._http = Http(front, listener)
-        self._grpc: Grpc | None = None
+        self._http = HttpServer(front, listener)
+        self._grpc: GrpcServer | None = None
 
     async def build(self) -> None:
-        """Raises `UserError`."""
+        """Create the servers, which accept nothing yet. Raises `UserError` for a bad certificate or gRPC port."""
         await self._http.build()
         if self._front.settings.grpc_port is not None:
             # Children never use gRPC, and its handlers for a fork would stop its threads for each that is started.
             os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
             os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # It would write among the log's lines, in its own format.
-            from tripod.api.oip.grpc_server import Grpc
+            from tripod.api.oip.grpc_server import GrpcServer
 
-            self._grpc = Grpc(self._front, self._address)
+            self._grpc = GrpcServer(self._front, self._address)
 
     async def accept(self) -> None:
         self._http.accept()
@@ -37,11 +37,11 @@ class Endpoints:
             await self._grpc.accept()
 
     def hurry(self) -> None:
-        """`stop` no longer waits for answers."""
+        """Make `stop` return without waiting for unanswered requests."""
         self._http.hurry()
         if self._grpc:
             self._grpc.hurry()
 
     async def stop(self) -> None:
-        """Once accepted requests are answered."""
+        """Stop accepting connections, and wait until the accepted requests are answered."""
         await asyncio.gather(self._http.stop(), *([self._grpc.stop()] if self._grpc else []))

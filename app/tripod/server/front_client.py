@@ -1,4 +1,4 @@
-"""A front in a process of its own, as the main process calls it."""
+"""The main process's side of a front that runs in a child process."""
 
 import asyncio
 import os
@@ -20,7 +20,7 @@ _LEAST_FROZEN_SECONDS = 3
 
 
 class FrontClient:
-    """Owns the process and its arena."""
+    """Starts a front process and sends it calls. It owns that process, and the shared memory for its pixels."""
 
     def __init__(self, child: Child) -> None:
         # A front that has missed a worker or some routes would leave its requests unanswered, so it is replaced.
@@ -41,7 +41,10 @@ class FrontClient:
         index: int,
         fronts: int,
     ) -> None:
-        """Raises `UserError`, `ChildLost`, `Bug` or `OSError`."""
+        """Give the process its settings and sockets, and wait until it has started.
+
+        Raises `UserError`, `ChildLost`, `Bug` or `OSError` if it does not start.
+        """
         near, far = socket.socketpair()
         with far:
             files = [listener.fileno(), board_file, *([] if self.arena_file is None else [self.arena_file])]
@@ -71,14 +74,17 @@ class FrontClient:
             await self._peer.call("catch_up", retired)
 
     async def tally(self) -> Tally:
-        """Its last, if it is slow to answer."""
+        """Return the front's metrics, or its previous ones if it is slow to answer."""
         with suppress(TimeoutError):
             async with asyncio.timeout(_TALLY_SECONDS):
                 await self._count()
         return self.last_tally
 
     async def used_at(self) -> dict[str, float]:
-        """A silent front may be busy, so this waits until it answers or has been replaced."""
+        """Return when the front last used each model.
+
+        A silent front may be busy, so this waits until it answers or has been replaced.
+        """
         found: dict[str, float] = {}
         with suppress(ChildLost):
             found = await self._peer.call("used_at")
@@ -103,7 +109,7 @@ class FrontClient:
         return lost.result()
 
     async def stop(self) -> None:
-        """Once its accepted requests are answered."""
+        """Have the front stop accepting connections, and wait until its accepted requests are answered."""
         with suppress(ChildLost):
             await self._peer.call("stop")
 

@@ -17,7 +17,7 @@ from tripod.server.endpoints import Endpoints
 
 
 class SupervisorClient:
-    """The supervisor, in the main process."""
+    """Forwards a front's calls to the supervisor, which runs in the main process."""
 
     def __init__(self, peer: Peer) -> None:
         self._peer = peer
@@ -54,7 +54,7 @@ class SupervisorClient:
 
 
 class _Served:
-    """What `FrontClient` calls."""
+    """The methods of a front that the main process calls through `FrontClient`."""
 
     def __init__(self, front: Front, listener: socket.socket) -> None:
         self._front, self._endpoints = front, Endpoints(front, listener)
@@ -75,10 +75,10 @@ class _Served:
 
 
 class FrontProcess:
-    """The object that the child process holds."""
+    """The entry point of a front's child process."""
 
     def run(self, parcel: door.Parcel, settings: Settings, index: int, fronts: int) -> None:
-        """Until the main process hangs up."""
+        """Run a front until the main process closes the connection to it."""
         logs.configure(settings.log_format, settings.log_level)
         channel, (listener, board_file, *arena) = door.receive(parcel)
         context = FrontContext(

@@ -29,7 +29,7 @@ _START_ATTEMPTS = 3
 
 
 class OwnFront:
-    """The only front, beside the supervisor."""
+    """A server's only front, which runs in the main process beside the supervisor."""
 
     def __init__(self, settings: Settings, supervisor: Supervisor, listener: socket.socket) -> None:
         from tripod.server.endpoints import Endpoints
@@ -55,7 +55,10 @@ class OwnFront:
 
 
 class FrontPool:
-    """Owns the front processes. All accept from the one socket, so connections wait for whichever is alive."""
+    """Runs several front processes, and replaces any that ends.
+
+    All accept from one socket, so a new connection waits for whichever front is alive.
+    """
 
     def __init__(self, settings: Settings, supervisor: Supervisor, listener: socket.socket, size: int) -> None:
         self._settings, self._supervisor, self._listener, self._size = settings, supervisor, listener, size
@@ -65,7 +68,7 @@ class FrontPool:
         self._stopping = asyncio.Event()
 
     async def start(self) -> None:
-        """Raises `UserError`. Call `stop` in either case."""
+        """Start every front. Raises `UserError` if one cannot start; call `stop` even then."""
         started: list[asyncio.Future[str | None]] = [asyncio.Future() for _ in range(self._size)]
         self._keepers = [asyncio.create_task(self._keep(index, each)) for index, each in enumerate(started)]
         for each in started:
@@ -74,7 +77,10 @@ class FrontPool:
         log.info("%d fronts share the port", self._size)
 
     async def _keep(self, index: int, started: asyncio.Future[str | None]) -> None:
-        """`started` gets None when the first front of this seat works, or the reason why none does."""
+        """Keep one front running under `index`, with a growing pause after each failed start.
+
+        `started` gets None when the first such front works, or else the reason why none does.
+        """
         failures = 0
         while not self._stopping.is_set():
             try:
@@ -118,7 +124,7 @@ class FrontPool:
             front.hurry()
 
     async def stop(self) -> None:
-        """Once accepted requests are answered."""
+        """Wait until the accepted requests are answered, and then end the front processes."""
         self._stopping.set()
         self._listener.close()
         await asyncio.gather(*(front.stop() for front in self._serving))

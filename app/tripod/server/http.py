@@ -18,7 +18,7 @@ _HANG_UP_SECONDS = 2
 
 
 class _Server(uvicorn.Server):
-    """uvicorn's, with a stop that loses no request."""
+    """uvicorn's server, changed so that stopping it loses no request."""
 
     @contextmanager
     def capture_signals(self) -> Generator[None, None, None]:
@@ -36,7 +36,7 @@ class _Server(uvicorn.Server):
             await asyncio.wait(self.server_state.tasks, timeout=_HANG_UP_SECONDS)
 
     async def _stop_listening(self, listener: socket.socket) -> None:
-        """Closing a listener resets the connections that wait in its queue, so those are taken first."""
+        """Accept the connections that wait in the listener's queue, and close it. Closing alone would reset them."""
         waiting = []
         with suppress(OSError), listener.dup() as last:
             for server in self.servers:
@@ -81,8 +81,8 @@ def _build(front: Front) -> _Server:
     return _Server(config)
 
 
-class Http:
-    """Owns the connections that this front has accepted."""
+class HttpServer:
+    """Runs uvicorn for one front, and owns the connections that it accepts."""
 
     def __init__(self, front: Front, listener: socket.socket) -> None:
         self._front, self._listener = front, listener
@@ -90,7 +90,7 @@ class Http:
         self._serving: asyncio.Task[None] | None = None
 
     async def build(self) -> None:
-        """Raises `UserError`."""
+        """Create the application and its server. Raises `UserError` if the TLS certificate cannot be used."""
         self._server = await asyncio.to_thread(_build, self._front)
 
     def accept(self) -> None:
@@ -98,12 +98,12 @@ class Http:
         self._serving = asyncio.create_task(self._server.serve([self._listener]))
 
     def hurry(self) -> None:
-        """`stop` no longer waits for answers."""
+        """Make `stop` return without waiting for unanswered requests."""
         if self._server:
             self._server.force_exit = self._server.should_exit = True
 
     async def stop(self) -> None:
-        """Once accepted requests are answered."""
+        """Stop accepting connections, and wait until the accepted requests are answered."""
         if self._server and self._serving:
             self._server.should_exit = True
             await self._serving

@@ -1,4 +1,4 @@
-"""`tripod serve`: the socket, the supervisor and the fronts, from start-up to a clean stop."""
+"""The main process of `tripod serve`. It opens the ports, runs the supervisor and the fronts, and stops cleanly."""
 
 import asyncio
 import gc
@@ -39,7 +39,10 @@ def _listen(settings: Settings) -> socket.socket:
 
 
 def _reserve(settings: Settings, listener: socket.socket) -> socket.socket:
-    """gRPC opens its own socket in each front, and shares the port with whoever asks to. So it is proved free first."""
+    """Check that the gRPC port is free, and return a socket that reserves it.
+
+    Each front binds that port itself with SO_REUSEPORT, which would silently share it with another server.
+    """
     if importlib.util.find_spec("grpc") is None:
         raise UserError("--grpc-port needs gRPC; run: pip install 'tripod-server[grpc]'")
     address = listener.getsockname()[0]
@@ -63,7 +66,7 @@ def warn_if_open(address: str, settings: Settings) -> None:
 
 
 async def serve(settings: Settings) -> int:
-    """The exit status."""
+    """Run the server until a signal or `--exit-on-fallback` stops it, and return the exit status."""
     if key := settings.key():  # Its file is read once, so that a front started later asks for the same.
         settings = settings.model_copy(update={"api_key": SecretStr(key)})
     systemd = Notifier()

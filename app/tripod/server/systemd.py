@@ -8,7 +8,10 @@ log = logging.getLogger(__name__)
 
 
 class Notifier:
-    """Takes NOTIFY_SOCKET out of the environment, since no child may speak for the server. Without it, says nothing."""
+    """Sends the service's status to systemd, or does nothing if NOTIFY_SOCKET is not set.
+
+    It removes that variable from the environment, so that no child process can speak for the server.
+    """
 
     def __init__(self) -> None:
         self._address = os.environ.pop("NOTIFY_SOCKET", "")

@@ -1,14 +1,14 @@
-"""The socket as uvicorn sees it."""
+"""A wrapper for a connection's transport, which joins uvicorn's small writes."""
 
 import asyncio
 from collections.abc import Callable
 from typing import Any
 
 
-class Corked:
-    """Sends what one turn of the event loop wrote together, and leaves closing the socket to `on_close`.
+class BufferedTransport:
+    """Sends all that was written in one turn of the event loop at once, and leaves closing the socket to `on_close`.
 
-    uvicorn writes a response's head and body apart, which is two packets and wakes the client twice.
+    uvicorn writes a response's head and body separately, which would send two packets and wake the client twice.
     """
 
     def __init__(self, transport: asyncio.Transport, on_close: Callable[[], None]) -> None:

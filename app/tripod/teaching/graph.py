@@ -18,10 +18,10 @@ _LEAST_EVIDENCE = 1e-3
 
 
 class Writer:
-    """The object inside that process."""
+    """The entry point of the child process that writes a taught model."""
 
     def write(self, backbone: Prepared, head: Nearness | Linear, path: Path) -> str:
-        """The name of the tensor that the head reads."""
+        """Save the backbone with `head` as its only output, and return the name of the tensor that the head reads."""
         model = onnx.load(str(backbone.model.onnx_path))
         own, features = model.graph.output[0].name, None
         if backbone.facts.feature_count:
@@ -57,7 +57,10 @@ def _number(new: Extension, value: float) -> str:
 
 
 def _shortened(new: Extension, name: str, size: int, parts: int) -> str:
-    """To the length at which that many parts make a unit vector. A mean of squares fits fp16, where a sum may not."""
+    """Add nodes that scale one part of an embedding, so that `parts` such parts make a unit vector.
+
+    They use the mean of the squares, which fits in fp16 where their sum may not.
+    """
     rows = new.rows(name, size)
     mean = new.node("Add", new.mean(new.node("Mul", rows, rows), [1]), _number(new, 1e-12))
     return new.node("Mul", new.node("Div", rows, new.node("Sqrt", mean)), _number(new, 1 / math.sqrt(size * parts)))

@@ -29,7 +29,7 @@ _FEWEST = 2
 
 @dataclass(frozen=True, slots=True)
 class Linear:
-    """Logits from a unit vector."""
+    """A linear head, which computes logits from an embedding of unit length."""
 
     weights: np.ndarray
     bias: float
@@ -41,7 +41,7 @@ class Linear:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Lesson:
-    """`settings` are those that the new head needs."""
+    """A fitted head with its backbone, the settings that the new model needs, and a report for the user."""
 
     backbone: Prepared
     head: nearness.Nearness | Linear
@@ -50,7 +50,7 @@ class Lesson:
 
 
 def embedding_parts(backbone: Prepared) -> list[int]:
-    """The size of each: a class token and the mean of all tokens, or just the one vector."""
+    """Return the size of each part of an embedding: a class token and the mean of all tokens, or just one vector."""
     start, end = backbone.embedding or (0, 0)
     return (
         [backbone.facts.outputs, end - backbone.facts.outputs]
@@ -60,7 +60,7 @@ def embedding_parts(backbone: Prepared) -> list[int]:
 
 
 def examples_in(folder: Path) -> dict[str, list[str]]:
-    """Files by class."""
+    """Return the image files in each subfolder, by class. Raises `UserError` if there are too few or too many."""
     entries = [each for each in listed(folder) if not each.name.startswith(".") and each.name != "__MACOSX"]
     found: dict[str, list[str]] = {}
     for each in filter(Path.is_dir, entries):
@@ -86,6 +86,7 @@ def _check_counts(counts: Mapping[str, int]) -> None:
 
 
 async def from_examples(front: Front, examples: Mapping[str, Sequence[str]]) -> Lesson:
+    """Embed the examples and fit a head to them. The report's accuracy leaves out each example in turn."""
     labels, backbone = list(examples), front.pinned().prepared
     names = [name for files in examples.values() for name in files]
     vectors = await embed_all(front, names, map(Path, names))
@@ -119,7 +120,7 @@ async def from_examples(front: Front, examples: Mapping[str, Sequence[str]]) -> 
 
 
 async def from_words(supervisor: Supervisor, backbone: Prepared, classes: Sequence[str]) -> Lesson:
-    """The new model gives the scores that the backbone gives for those classes."""
+    """Build a head that gives the same scores for `classes` as the CLIP or SigLIP backbone does."""
     if (words := backbone.words) is None:
         raise UserError(
             f"{backbone.model.name} reads no words; use CLIP or SigLIP, such as google/siglip-base-patch16-224, "

@@ -18,8 +18,9 @@ _LEAST_CUT = 0.02
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Nearness:
-    """An image's evidence is `exp(gamma * (examples @ image - 1)) @ weights`. Evidence of `cut` scores `MIN_SCORE`.
+    """A fitted head, which scores each class by an image's nearness to the examples.
 
+    An image's evidence is `exp(gamma * (examples @ image - 1)) @ weights`, and evidence of `cut` scores `MIN_SCORE`.
     `held_out` is each example's evidence from a head that was fitted without it.
     """
 
@@ -35,7 +36,7 @@ class Nearness:
 
 
 def balanced(vectors: np.ndarray, sizes: Sequence[int]) -> np.ndarray:
-    """Of unit length, to which each of its parts adds as much."""
+    """Scale each vector to unit length, so that each of its parts, whose sizes are given, adds as much to it."""
     parts = np.split(vectors, np.cumsum(sizes)[:-1], axis=1)
     units = [part / np.maximum(np.linalg.norm(part, axis=1, keepdims=True), 1e-12) for part in parts]
     return np.asarray(np.concatenate(units, axis=1) / len(sizes) ** 0.5, np.float32)
@@ -55,6 +56,9 @@ def fit(examples: np.ndarray, classes: np.ndarray) -> Nearness:
 
 
 def _cut(own: np.ndarray, rival: np.ndarray) -> float:
-    """As many deviations from either mean. No foreign image is at hand, but to one class the others' examples are."""
+    """Return the threshold that lies as many deviations below the own class's mean evidence as above its best rival's.
+
+    There are no images from outside the classes, so the other classes' examples stand in for them.
+    """
     above, below = float(own.std()) + 1e-3, float(rival.std()) + 1e-3
     return max((float(own.mean()) * below + float(rival.mean()) * above) / (above + below), _LEAST_CUT)

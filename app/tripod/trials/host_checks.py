@@ -1,4 +1,4 @@
-"""What can be wrong with a host before any device is opened. Each check gives problems with their fixes."""
+"""Checks of a host that open no device. Each yields the problems that it finds, with their remedies."""
 
 import os
 import tempfile
@@ -23,7 +23,7 @@ def cache(folder: Path) -> Iterator[str]:
 
 
 def opencl_drivers(root: Path, environment: Mapping[str, str], *, has_opencl_gpu: bool) -> Iterator[str]:
-    """Why a GPU that this Linux host has does not appear among the OpenCL devices."""
+    """Yield the reasons why a GPU in this Linux host may be missing from the OpenCL devices."""
     nodes = [*sorted((root / "dev/dri").glob("renderD*")), *(root / "dev").glob("kfd")]
     for node in nodes:
         if not os.access(node, os.R_OK | os.W_OK):

@@ -1,4 +1,4 @@
-"""A worker that can also measure. Runs in a child process."""
+"""The worker process for trials, which can time and test a model as well as load it."""
 
 import dataclasses
 import tempfile
@@ -16,7 +16,7 @@ from tripod_backends.toolkit import relative_difference
 
 
 class Laboratory(Worker):
-    """It has no fronts, so its models run only when it is asked."""
+    """A worker that serves no front, and runs its models only to time, test or tune them."""
 
     def seconds_per_image(self, key: str, images: int, seconds: float) -> float:
         resident = self._batcher.residents[key]
@@ -40,7 +40,7 @@ class Laboratory(Worker):
         return outcomes(output, order, [1] * len(images))
 
     def prove(self) -> None:
-        """A small network, from its file to its scores, against numpy."""
+        """Load and run a small network, and raise `DeviceLost` if its scores differ from numpy's."""
         from onnx import TensorProto, helper, numpy_helper, save
 
         weights = np.random.default_rng(0).standard_normal((16, 3, 8, 8), np.float32)

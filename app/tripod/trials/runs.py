@@ -22,25 +22,25 @@ _KEY = "trial"
 
 
 class Failed(UserError):
-    """The device or the model did not work; other trials can go on."""
+    """A trial failed because of its device or its model. Other trials can go on."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Trial:
-    """A model as it loaded, and the memory that it took."""
+    """A model that was loaded for a trial, and the device memory that it took."""
 
     loaded: Loaded
     used_bytes: int
 
 
 class LaboratoryClient(WorkerClient):
-    """A worker that can also measure."""
+    """Sends calls to a `Laboratory`, the worker process that times and tests models."""
 
     async def seconds_per_image(self, images: int, seconds: float, key: str = _KEY) -> float:
         return float(await self.call("seconds_per_image", key, images, seconds, lane=_KEY))
 
     async def best(self, key: str, images: list[bytes]) -> list[Outcome]:
-        """The best class for each image's pixels."""
+        """Return the best class and its score for each image's pixels."""
         found: list[Outcome] = await self.call("best", key, images, lane=_KEY)
         return found
 
@@ -49,7 +49,7 @@ class LaboratoryClient(WorkerClient):
 
 
 def chosen_devices(settings: Settings, inventory: Inventory) -> list[Device]:
-    """Those that are named, or under `auto` all that there are."""
+    """Return the devices that the settings name, or every device under `auto`."""
     if settings.device == ("auto",):
         return list(inventory.devices)
     return list(plan.choose(plan.Selection(devices=settings.device, fallback=()), inventory).primary)
@@ -62,6 +62,7 @@ def limits_for(device: Device, settings: Settings, inventory: Inventory) -> Limi
 
 @asynccontextmanager
 async def laboratory(device: Device, limits: Limits) -> AsyncIterator[LaboratoryClient]:
+    """Open a device in a new `Laboratory` process. Errors of the device or the process are raised as `Failed`."""
     if device.problem:
         raise Failed(device.problem)
     child = await LaboratoryClient.start("tripod.trials.laboratory:Laboratory")
@@ -79,7 +80,7 @@ async def laboratory(device: Device, limits: Limits) -> AsyncIterator[Laboratory
 async def load(
     child: WorkerClient, prepared: Prepared, precision: str, max_batch: int, key: str = _KEY, *, autotune: bool = False
 ) -> Trial:
-    """With `autotune`, the model ends up on the engine that a server would move it to."""
+    """Load a model in a worker. With `autotune`, it ends up on the engine that a server would move it to."""
     order = Order(
         model=replace(prepared.model, precision=precision, max_batch=max_batch),
         activation=prepared.activation,
@@ -102,7 +103,7 @@ async def load(
 async def loaded(
     device: Device, limits: Limits, prepared: Prepared, precision: str, max_batch: int, *, autotune: bool = False
 ) -> AsyncIterator[tuple[LaboratoryClient, Trial]]:
-    """A laboratory that holds the model."""
+    """Yield a `Laboratory` with the model loaded, starting a new process whenever the load asks for one."""
     while True:
         async with laboratory(device, limits) as child:
             try:
@@ -115,7 +116,7 @@ async def loaded(
 
 
 async def on_opencl(settings: Settings, method: Literal["layers", "tune"]) -> AsyncIterator[tuple[Device, Any]]:
-    """What one of the laboratory's methods finds for the model, on each OpenCL device in turn."""
+    """Yield each chosen OpenCL device, with what that method of `Laboratory` returns for the model there."""
     entry, inventory = only_entry(settings), await discover()
     devices = _opencl_devices(settings, inventory)
     model = replace((await entry.prepare()).model, max_batch=entry.max_batch or 1)

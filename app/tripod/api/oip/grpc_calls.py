@@ -1,4 +1,4 @@
-"""The methods of the two gRPC services, each from its request's message to its answer's."""
+"""The methods of the inference and health gRPC services. Each turns a request message into a response."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -20,7 +20,10 @@ HEALTH = "grpc.health.v1.Health"
 
 @dataclass(frozen=True, slots=True)
 class Method:
-    """`run` gives the fields of the answer's message. A `public` method needs no key."""
+    """One unary gRPC method, with the names of its request and response messages.
+
+    `run` returns the fields of the response. A `public` method needs no API key.
+    """
 
     request: str
     answer: str
@@ -42,7 +45,7 @@ def infer_request(data: bytes) -> tuple[Any, list[memoryview]]:
 
 async def infer(call: Call, request: Any, last: list[memoryview], size_bytes: int) -> Any:
     name, version, most = request.model_name, request.model_version or None, call.front.settings.max_images
-    call.aim(name, version)
+    call.select_model(name, version)
     call.enter().hold(size_bytes)
     done = await service.infer(
         call, name, version, lambda own: parsed(size_bytes, lambda: grpc_messages.parse(request, last, own, most))

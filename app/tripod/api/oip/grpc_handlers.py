@@ -1,4 +1,4 @@
-"""Gives each gRPC call the key, the limits and the records that HTTP has."""
+"""Applies to each gRPC call the API key, the limits, the metrics and the logging that HTTP requests have."""
 
 import asyncio
 from collections import deque
@@ -45,9 +45,10 @@ _READERS, _TURN_SECONDS = 4, 1
 
 
 class Handlers:
-    """Every method is registered as one that streams its requests, which looks the same on the wire.
+    """The handlers of a front's gRPC methods.
 
-    So the key and the limits are checked before a message is read, and the reading has a timeout.
+    Every method is registered as one that streams its requests, which looks the same on the wire. That lets Tripod
+    check the key and the limits before it reads a message, and put a timeout on the reading.
     """
 
     def __init__(self, front: Front, stopping: asyncio.Event) -> None:
@@ -71,7 +72,7 @@ class Handlers:
         ]
 
     def _begin(self, path: str, headers: dict[bytes, bytes]) -> Call:
-        """It ends with the task, and so counts against the limits until its answer has been sent."""
+        """Start a `Call` that ends with the current task, and so counts against the limits until it is answered."""
         call, task = Call(self._front, headers.get(b"x-request-id", b"")), asyncio.current_task()
         assert task is not None
         task.add_done_callback(lambda _: call.end(path, "gRPC", path, is_timed=path in (_INFER, _STREAM)))
@@ -106,9 +107,10 @@ class Handlers:
 
     @asynccontextmanager
     async def _reading_turn(self) -> AsyncIterator[None]:
-        """gRPC gives a message only whole, so its bytes count late, and few may be on their way at once.
+        """Limit how many request messages are read at once.
 
-        One that is slow goes on beside the others after a while, so that a stalled client blocks nobody.
+        gRPC delivers a message only when it is whole, so its bytes cannot be counted as they arrive. A slow reader
+        gives up its turn after a while and carries on, so that a stalled client blocks nobody.
         """
         await self._readers.acquire()
         turn = ExitStack()
@@ -127,7 +129,10 @@ class Handlers:
             await asyncio.sleep(0 if is_last else _POLL_SECONDS)
 
     async def _stream(self, requests: object, context: Any) -> None:
-        """Each request is a call. They run side by side, so that they can share batches, and are answered in order."""
+        """Serve a stream of inference requests.
+
+        They run concurrently, so that they can share batches, and are answered in order.
+        """
         if not self._key.admits(headers := _headers(context)):
             await self._guarded(_STREAM, self._infer, requests, context)
             return

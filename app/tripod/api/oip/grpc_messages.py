@@ -1,4 +1,4 @@
-"""gRPC's inference messages, to and from what REST uses too."""
+"""Converts gRPC's inference messages to and from the types that the REST routes use too."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from tripod.api import answers
 from tripod.api.oip import outputs, tensors
 from tripod.api.oip.interface import Interface
 from tripod.api.oip.service import Inferred
-from tripod.api.oip.tensors import Asked, Wanted
+from tripod.api.oip.tensors import ParsedRequest, RequestedOutput
 from tripod.api.uploads import check_count
 from tripod.errors import RequestError
 from tripod.inference.request import ImageFile
@@ -29,9 +29,9 @@ def _value(parameters: Any, name: str) -> Any:
 
 
 def split(data: bytes) -> tuple[bytes, list[memoryview]]:
-    """A request without the raw contents that end it, and those, which protobuf would copy twice.
+    """Split a serialised request from the raw tensor that ends it, which protobuf would otherwise copy twice.
 
-    Each of its fields is a byte for its number, its length as a varint, and that many bytes.
+    Each field of the message is a byte for its number, its length as a varint, and that many bytes.
     """
     end = 0
     for _ in range(_MOST_FIELDS):
@@ -49,7 +49,7 @@ def split(data: bytes) -> tuple[bytes, list[memoryview]]:
     return data, []
 
 
-def parse(request: Any, last: list[memoryview], interface: Interface, max_images: int) -> Asked:
+def parse(request: Any, last: list[memoryview], interface: Interface, max_images: int) -> ParsedRequest:
     if len(request.inputs) != 1 or len(request.raw_input_contents) + len(last) > 1:
         raise _bad(f"the request has {len(request.inputs)} inputs; send one, {interface.input_names[0]!r}")
     if len(request.outputs) > tensors.MOST_OUTPUTS:
@@ -67,18 +67,20 @@ def parse(request: Any, last: list[memoryview], interface: Interface, max_images
         check_count(len(files := given.contents.bytes_contents), max_images)
         if len(files) != np.prod(tensor.shape) or not files:
             raise _bad(f"shape {tensor.shape} must count the image files in the input, and at least one")
-        return Asked(images=[*map(ImageFile, files)], outputs=wanted, id=request.id, device=device and str(device))
+        return ParsedRequest(
+            images=[*map(ImageFile, files)], outputs=wanted, id=request.id, device=device and str(device)
+        )
     if raw is None:
         tensor.data = np.asarray(getattr(given.contents, _CONTENTS.get(given.datatype, "fp32_contents")))
     images = tensors.images(tensor, raw, interface, max_images)
-    return Asked(images=images, outputs=wanted, id=request.id, device=device and str(device))
+    return ParsedRequest(images=images, outputs=wanted, id=request.id, device=device and str(device))
 
 
-def _wanted(output: Any, interface: Interface) -> Wanted:
+def _wanted(output: Any, interface: Interface) -> RequestedOutput:
     classes = _value(output.parameters, "classification") or 0
     if not isinstance(classes, int) or classes < 0:
         raise _bad("classification must be a whole number; give how many classes you want")
-    return Wanted(name=output.name, output=interface.output(output.name), classes=classes, binary=True)
+    return RequestedOutput(name=output.name, output=interface.output(output.name), classes=classes, binary=True)
 
 
 async def response(done: Inferred) -> Any:

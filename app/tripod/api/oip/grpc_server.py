@@ -1,4 +1,4 @@
-"""A front's gRPC server: its port, its options and its stop."""
+"""Starts and stops a front's gRPC server."""
 
 import asyncio
 
@@ -13,11 +13,11 @@ _AHEAD_BYTES = 1 << 20
 _LARGEST_OPTION = (1 << 31) - 1
 
 
-class Grpc:
-    """Owns the connections that this front has accepted."""
+class GrpcServer:
+    """Runs gRPC for one front, and owns the connections that it accepts."""
 
     def __init__(self, front: Front, address: str) -> None:
-        """Raises `UserError`."""
+        """Bind the gRPC port. Raises `UserError` if the port or the TLS certificate cannot be used."""
         self._settings = settings = front.settings
         self._is_started, self._stopping, self._hurried = False, asyncio.Event(), asyncio.Event()
         options = {
@@ -56,7 +56,7 @@ class Grpc:
         self._hurried.set()
 
     async def stop(self) -> None:
-        """Once accepted requests are answered."""
+        """Stop accepting calls, and wait until the accepted ones are answered or `hurry` is called."""
         self._stopping.set()
         if self._is_started:
             gentle = asyncio.create_task(self._server.stop(2 * self._settings.request_timeout + 1))

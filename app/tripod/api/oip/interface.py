@@ -13,7 +13,7 @@ from tripod_backends import ImageInput
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Output:
-    """An output is `size` values of an image's raw outcome, from `start`.
+    """One output tensor of a model: the `size` values of an image's raw result that begin at `start`.
 
     `shape` has -1 only for the batch. Metadata gives `shown_shape`, which also has -1 wherever config.pbtxt does.
     """
@@ -29,7 +29,10 @@ class Output:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Interface:
-    """Of each tensor's names, the first is the one that is shown. The scores are the first output."""
+    """A model's input and outputs. The first output holds the scores.
+
+    A tensor may have several names. Requests may use any of them, and metadata shows the first.
+    """
 
     image: ImageInput
     input_names: tuple[str, ...]
@@ -51,14 +54,14 @@ class Interface:
         )
 
     def allows(self, shape: Sequence[int]) -> bool:
-        """Whether the input's last three axes, with -1 for any size, take one image or a batch of that shape."""
+        """Return whether an input of variable size takes one image or a batch of that shape."""
         wanted = self.shown_input_shape[-3:]
         if self.shown_input_shape == self.input_shape or len(shape) not in (3, 4):
             return False
         return all(each in (-1, size) for each, size in zip(wanted, shape[-3:], strict=True))
 
     def shape(self, output: Output, images: int, classes: int) -> list[int]:
-        """Of an answer. Where the declared shape has no place for several images, they get an axis of their own."""
+        """Return an output's shape in a response. If the declared shape has no batch axis, several images get one."""
         is_bare = images == 1 and not self.is_batched
         if classes:
             return [*([] if is_bare else [images]), min(classes, output.size)]
@@ -112,7 +115,7 @@ def _with_variable_sizes(shape: tuple[int, ...], declared: Declared | None) -> t
 
 
 def _shape(declared: Declared | None, own: Sequence[int], *, is_batched: bool) -> tuple[int, ...]:
-    """The declared shape, as far as it can hold the model's own."""
+    """Return a tensor's shape as config.pbtxt declares it, or the model's own if the declared one does not fit."""
     dims = declared.dims if declared else ()
     has_batch = not is_batched and len(dims) > len(own) and dims[0] == -1
     dims = dims[has_batch:]

@@ -1,4 +1,4 @@
-"""An answer's tensors, as binary data or as JSON. They are built an image at a time."""
+"""Encodes a response's tensors as binary data or as JSON, one image at a time."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,7 +8,7 @@ import orjson
 
 from tripod.api import answers
 from tripod.api.oip.interface import Interface
-from tripod.api.oip.tensors import LENGTH, Asked, Wanted
+from tripod.api.oip.tensors import LENGTH, ParsedRequest, RequestedOutput
 from tripod.inference.request import Answer
 from tripod.models.triton import DATATYPES
 from tripod.worker.scores import best
@@ -16,8 +16,11 @@ from tripod.worker.scores import best
 _DTYPES = {datatype: np.dtype(name) for name, datatype in DATATYPES.items()}
 
 
-def held_bytes(interface: Interface, asked: Asked) -> int:
-    """Every output comes from the worker as float32, whatever is made of it. Raises if the answer is over its limit."""
+def held_bytes(interface: Interface, asked: ParsedRequest) -> int:
+    """Estimate the memory that a response takes. Raises `RequestError` if it would be over its limit.
+
+    The worker sends every output as float32, whichever outputs and types the request asks for.
+    """
     images = len(asked.images)
     raw_bytes = 4 * images * sum(each.size for each in interface.outputs)
     answers.held_bytes(images, raw_bytes // 4 // images, 0)
@@ -30,7 +33,7 @@ def held_bytes(interface: Interface, asked: Asked) -> int:
     return raw_bytes + value_bytes + (answers.held_bytes(images, predictions, predictions) if predictions else 0)
 
 
-def described(interface: Interface, wanted: Wanted, images: int) -> dict[str, Any]:
+def described(interface: Interface, wanted: RequestedOutput, images: int) -> dict[str, Any]:
     return {
         "name": wanted.name,
         "datatype": "BYTES" if wanted.classes else wanted.output.datatype,
@@ -38,8 +41,8 @@ def described(interface: Interface, wanted: Wanted, images: int) -> dict[str, An
     }
 
 
-def rows(wanted: Wanted, found: Sequence[Answer]) -> Iterator[bytes]:
-    """Each image's part of the tensor: binary, or JSON values without their brackets."""
+def rows(wanted: RequestedOutput, found: Sequence[Answer]) -> Iterator[bytes]:
+    """Yield each image's part of an output tensor, as binary data or as JSON values without their brackets."""
     output, labels = wanted.output, wanted.output.labels
     for answer in found:
         assert isinstance(answer.outcome, bytes)

@@ -1,4 +1,4 @@
-"""The protocol's REST routes."""
+"""The REST routes of the Open Inference Protocol."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -139,7 +139,7 @@ async def config(request: Request) -> Response:
 async def infer(request: Request) -> Response:
     """The model's own outputs, with no activation added. One bad image fails the request."""
     front, call = front_of(request), call_of(request)
-    call.aim(*_named(request))
+    call.select_model(*_named(request))
     body = await read_body(request, front, call.enter())
     parse = partial(tensors.parse, body, request.headers.get(tensors.JSON_LENGTH), request.query_params.get("device"))
     async with while_client_waits(request):
@@ -150,7 +150,7 @@ async def infer(request: Request) -> Response:
 
 
 async def _respond(done: service.Inferred, seconds: float) -> Response:
-    """JSON, then any binary tensors."""
+    """Build an inference response: its JSON, followed by any binary tensors."""
     described, binary, headers = deque[bytes](), deque[bytes](), device_headers(done.model, done.found)
     for wanted in done.asked.outputs:
         output, rows = outputs.described(done.interface, wanted, len(done.found)), outputs.rows(wanted, done.found)

@@ -1,4 +1,4 @@
-"""What each call means, whether it came over REST or gRPC."""
+"""The operations of the Open Inference Protocol, which its REST routes and its gRPC methods share."""
 
 import math
 from collections.abc import Awaitable, Callable, Sequence
@@ -9,12 +9,12 @@ from tripod.api import schemas
 from tripod.api.calls import Call
 from tripod.api.oip import outputs
 from tripod.api.oip.interface import Interface, interface
-from tripod.api.oip.tensors import Asked
+from tripod.api.oip.tensors import ParsedRequest
 from tripod.devices.routes import ServedModel, VersionRoute
 from tripod.errors import RequestError
 from tripod.inference.admission import Ticket
 from tripod.inference.front import Front
-from tripod.inference.question import Question
+from tripod.inference.output_options import OutputOptions
 from tripod.inference.request import Answer, Request, Tensor
 
 _EXTENSIONS = [
@@ -28,7 +28,7 @@ class Inferred:
 
     model: ServedModel
     interface: Interface
-    asked: Asked
+    asked: ParsedRequest
     found: Sequence[Answer]
 
     @property
@@ -42,7 +42,10 @@ def server() -> schemas.OipServer:
 
 
 def check_ready(front: Front, name: str, version: str | None) -> None:
-    """A model on disk is ready too: clients wait for that before they send the request that would load it."""
+    """Raise `RequestError` unless the model would answer.
+
+    A model on disk counts as ready, because clients wait for that before they send the request that would load it.
+    """
     if not (route := front.routes.version(name, version)).answers:
         raise RequestError("no_device", route.reason or route.state)
 
@@ -87,15 +90,17 @@ async def config(front: Front, name: str, version: str | None) -> schemas.OipCon
     }
 
 
-async def infer(call: Call, name: str, version: str | None, parse: Callable[[Interface], Awaitable[Asked]]) -> Inferred:
-    """One bad image fails the request."""
+async def infer(
+    call: Call, name: str, version: str | None, parse: Callable[[Interface], Awaitable[ParsedRequest]]
+) -> Inferred:
+    """Load the model if need be, parse the request for it, and run its images. One bad image fails the request."""
     front, ticket = call.front, call.enter()
     async with front.holding(name, version, ticket) as model:
         call.model = model.name, model.version
         own = interface(model)
         asked = await parse(own)
         answer_bytes, pin = outputs.held_bytes(own, asked), model.pin(asked.device)
-        head = await front.head(model, Question(), ticket, raw=True)
+        head = await front.head(model, OutputOptions(), ticket, raw=True)
         request = Request(
             model=model, images=asked.images, output=head.output, finish=head.finish, pin=pin, answer_bytes=answer_bytes
         )
@@ -119,7 +124,7 @@ async def _at_another_size(front: Front, request: Request, shape: tuple[int, ...
 
 
 async def index(front: Front, *, only_ready: bool) -> list[schemas.OipIndexEntry]:
-    """Every version that is served or, with model control, could be."""
+    """List every version that is served or, with model control, could be."""
     on_disk = await front.supervisor.available() if front.settings.allow_model_control else {}
     entries: dict[tuple[str, str], schemas.OipIndexEntry] = {
         (name, number): {"name": name, "version": number, "state": "UNAVAILABLE", "reason": "unloaded"}

@@ -8,7 +8,7 @@ from tripod.inference.front import Front
 
 
 async def statistics(front: Front, name: str | None, version: str | None) -> schemas.OipStatistics:
-    """Of one version, of all a model's, or of every model's."""
+    """Return the statistics of one version, of all a model's versions, or without `name` of every model."""
     models = [front.routes.model(name)] if name else [*front.routes.models.values()]
     routes = [models[0].version(version)] if name and version else [e for m in models for e in m.versions.values()]
     tally = (await front.supervisor.census()).tally

@@ -1,4 +1,4 @@
-"""A request's input, and REST's bodies: JSON, then any binary tensor."""
+"""Parses an inference request's input tensor, and REST bodies, which are JSON followed by any binary data."""
 
 import math
 import struct
@@ -66,8 +66,8 @@ class InferRequest(_Strict):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Wanted:
-    """An output under the name by which it was asked for, and how it is to be written."""
+class RequestedOutput:
+    """An output that a request asks for, the name that it used, and how the output is to be encoded."""
 
     name: str
     output: Output
@@ -76,11 +76,11 @@ class Wanted:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Asked:
-    """A request's images, and what it wants for them."""
+class ParsedRequest:
+    """An inference request from REST or gRPC: its images, and the outputs that it asks for."""
 
     images: Sequence[Upload | Tensor]
-    outputs: Sequence[Wanted]
+    outputs: Sequence[RequestedOutput]
     id: str | None = None
     device: str | None = None
 
@@ -89,11 +89,13 @@ def _bad(detail: str) -> RequestError:
     return RequestError("bad_request", detail)
 
 
-def every_output(interface: Interface, *, binary: bool) -> list[Wanted]:
-    return [Wanted(name=each.names[0], output=each, binary=binary) for each in interface.outputs]
+def every_output(interface: Interface, *, binary: bool) -> list[RequestedOutput]:
+    return [RequestedOutput(name=each.names[0], output=each, binary=binary) for each in interface.outputs]
 
 
-def parse(body: bytes, json_length: str | None, device: str | None, interface: Interface, max_images: int) -> Asked:
+def parse(
+    body: bytes, json_length: str | None, device: str | None, interface: Interface, max_images: int
+) -> ParsedRequest:
     image = interface.image
     if json_length is not None and not (
         json_length.isdecimal() and len(json_length) < 20 and int(json_length) <= len(body)
@@ -103,7 +105,7 @@ def parse(body: bytes, json_length: str | None, device: str | None, interface: I
     if json_length is not None and end == 0:
         bare = Input(name=image.name, shape=list(image.shape(1)), datatype=interface.input_datatype)
         outputs = every_output(interface, binary=True)
-        return Asked(images=_tensors(bare, body, interface, max_images), outputs=outputs, device=device)
+        return ParsedRequest(images=_tensors(bare, body, interface, max_images), outputs=outputs, device=device)
     request = _request(body[:end])
     (tensor,) = request.inputs
     size_bytes = tensor.parameters.binary_data_size if tensor.parameters else None
@@ -114,7 +116,7 @@ def parse(body: bytes, json_length: str | None, device: str | None, interface: I
     raw = None if size_bytes is None else memoryview(body)[end:]
     general = request.parameters or _Parameters()
     outputs = [_wanted(each, interface, general) for each in request.outputs or ()]
-    return Asked(
+    return ParsedRequest(
         images=images(tensor, raw, interface, max_images),
         outputs=outputs or every_output(interface, binary=general.binary_data_output),
         id=request.id,
@@ -122,10 +124,12 @@ def parse(body: bytes, json_length: str | None, device: str | None, interface: I
     )
 
 
-def _wanted(output: _Output, interface: Interface, general: _Parameters) -> Wanted:
+def _wanted(output: _Output, interface: Interface, general: _Parameters) -> RequestedOutput:
     own = output.parameters or _OutputParameters()
     binary = general.binary_data_output if own.binary_data is None else own.binary_data
-    return Wanted(name=output.name, output=interface.output(output.name), classes=own.classification, binary=binary)
+    return RequestedOutput(
+        name=output.name, output=interface.output(output.name), classes=own.classification, binary=binary
+    )
 
 
 def images(tensor: Input, raw: Data | None, interface: Interface, max_images: int) -> Sequence[Upload | Tensor]:

@@ -1,4 +1,4 @@
-"""What every request passes: the API key on the way in; its id, metrics and log line on the way out."""
+"""The middleware that checks each HTTP request's API key, and gives it an id, its metrics and its log line."""
 
 import asyncio
 import base64
@@ -17,8 +17,8 @@ _PUBLIC = frozenset({"/", "/health/live", "/health/ready", "/v2/health/live", "/
 _PAGES = frozenset({"/docs", "/openapi.json"})
 
 
-class Gate:
-    """The outermost middleware."""
+class AccessMiddleware:
+    """Refuses a request that lacks the API key, records every request, and turns a bug into an error response."""
 
     def __init__(self, app: ASGIApp, front: Front) -> None:
         self._app = app
@@ -75,5 +75,5 @@ class Gate:
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
         with suppress(ValueError):
             if scheme.lower() == b"basic" and path in _PAGES:
-                return self._key.is_it(base64.b64decode(token).partition(b":")[2])
+                return self._key.matches(base64.b64decode(token).partition(b":")[2])
         return False

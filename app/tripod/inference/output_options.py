@@ -1,4 +1,4 @@
-"""What a user asks about images, checked the same way over HTTP, on the command line and in Python."""
+"""The options that say what to return for each image, checked the same way for HTTP, commands and Python."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -11,8 +11,8 @@ from tripod.models.words import MOST_CHARACTERS, MOST_CLASSES
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Question:
-    """A `top_k` of 0 asks for every score. `classes` are as they were given."""
+class OutputOptions:
+    """What to return for each image. A `top_k` of 0 asks for every score, and `classes` are not yet split at commas."""
 
     top_k: int = 5
     classes: tuple[str, ...] = ()
@@ -22,7 +22,7 @@ class Question:
 
     @property
     def parts(self) -> Sequence[Region | None]:
-        """What each image has a result for."""
+        """The regions that each image gets a result for. A single None stands for the whole image."""
         return self.regions or (None,)
 
 
@@ -36,7 +36,7 @@ def classes_from(given: object) -> tuple[str, ...]:
 
 
 def listed_classes(classes: Sequence[str]) -> list[str]:
-    """A lone value is a list with commas."""
+    """Return the class names without repeats, checking their limits. A single value is split at its commas."""
     names = [*dict.fromkeys(filter(None, map(str.strip, classes[0].split(",") if len(classes) == 1 else classes)))]
     if len(names) > MOST_CLASSES:
         raise RequestError("too_large", f"there are {len(names)} classes, and the limit is {MOST_CLASSES}; give fewer")
@@ -58,7 +58,7 @@ def score_from(given: object) -> float | None:
 
 
 def regions_from(given: object, most: int) -> tuple[Region, ...]:
-    """One region or several, each as text or as four numbers."""
+    """Parse one region or several, each given as text or as four numbers."""
     if given is None:
         return ()
     values = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
