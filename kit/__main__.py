@@ -17,7 +17,7 @@ import psutil
 from kit import report
 from kit.checks import FAILED, Run
 from kit.stages import STAGES
-from tripod.devices.inventory import discover
+from tripod.supervisor.inventory import discover
 from tripod_backends import Unavailable, select_device
 from tripod_backends.selection import backend_of
 

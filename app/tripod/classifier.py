@@ -15,7 +15,6 @@ from PIL.Image import Image as Picture
 
 from tripod.api import reports
 from tripod.config import load_settings
-from tripod.devices.catalogue import only_entry
 from tripod.errors import RequestError, UserError
 from tripod.images.frames import as_file
 from tripod.inference.heads import caveats
@@ -23,6 +22,7 @@ from tripod.inference.output_options import OutputOptions, classes_from, regions
 from tripod.inference.request import Unreadable
 from tripod.inference.service import Service
 from tripod.inference.stream import classify_all, head_for
+from tripod.supervisor.catalogue import only_entry
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from functools import partial
 from benchmarks.timing import ratio
 from kit import contenders, networks, servers
 from kit.checks import RECORDED, Check, Finding, NotRun
-from tripod.devices.inventory import discover
+from tripod.supervisor.inventory import discover
 from tripod_backends.cuda.variants import GRAPH_BENCHMARKED
 from tripod_backends.tolerance import relative_difference, tolerance
 

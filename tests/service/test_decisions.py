@@ -10,10 +10,10 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from tripod.devices import events
-from tripod.devices.comparison import compare
-from tripod.devices.decisions import decide
-from tripod.devices.state import Assignment, Deployment, DeviceState
+from tripod.supervisor.devices import events
+from tripod.supervisor.devices.comparison import compare
+from tripod.supervisor.devices.decisions import decide
+from tripod.supervisor.devices.state import Assignment, Deployment, DeviceState
 from tripod.worker.messages import Loaded, Proven
 from tripod_backends import Device, ImageInput, Limits, Model
 from tripod_backends.load_state import LoadState

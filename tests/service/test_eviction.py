@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from tripod.devices.models.eviction import BUSY, Evict, Resize, Use, Wait, growth, next_step
-from tripod.devices.state import Assignment, DeviceState
+from tripod.supervisor.devices.state import Assignment, DeviceState
+from tripod.supervisor.models.eviction import BUSY, Evict, Resize, Use, Wait, growth, next_step
 from tripod.worker.messages import Status
 from tripod_backends import Limits, Memory
 from tripod_backends.load_state import LoadState

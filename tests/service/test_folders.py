@@ -11,8 +11,8 @@ from tests.support.pictures import flat
 from tests.support.processes import busy, serving, tripod, until
 from tests.support.repository import ask, loaded, put, rescan, states, truncated, versions
 from tripod.config import Settings
-from tripod.devices import catalogue
 from tripod.inference.service import Service
+from tripod.supervisor import catalogue
 
 FOREIGN = {
     "chain/config.pbtxt": ('platform: "ensemble"\nensemble_scheduling { step [{ model_name: "good" }] }', "ensemble"),

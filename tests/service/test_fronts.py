@@ -18,11 +18,11 @@ from tests.support.pictures import flat
 from tests.support.plugins import faulty as greys
 from tests.support.processes import busy, serving, tripod, until
 from tripod.config import Settings
-from tripod.devices.supervisor import Supervisor
 from tripod.errors import UserError
 from tripod.processes.frames import Unpacker
 from tripod.server.front_client import FrontClient
 from tripod.server.fronts import FrontPool, usual_fronts
+from tripod.supervisor.supervisor import Supervisor
 from tripod.worker.link import FrontLink
 from tripod.worker.messages import Finished
 

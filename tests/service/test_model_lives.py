@@ -9,15 +9,15 @@ from types import SimpleNamespace
 import pytest
 
 from tests.service.test_decisions import LOADED
-from tripod.devices import decisions as device_decisions
-from tripod.devices import events as device_events
-from tripod.devices.catalogue import Listed
-from tripod.devices.models import events, views
-from tripod.devices.models.decisions import decide
-from tripod.devices.models.eviction import BUSY
-from tripod.devices.models.state import State, World
-from tripod.devices.plan import Choice
-from tripod.devices.state import Deployment, DeviceState
+from tripod.supervisor.catalogue import Listed
+from tripod.supervisor.devices import decisions as device_decisions
+from tripod.supervisor.devices import events as device_events
+from tripod.supervisor.devices.state import Deployment, DeviceState
+from tripod.supervisor.models import events, views
+from tripod.supervisor.models.decisions import decide
+from tripod.supervisor.models.eviction import BUSY
+from tripod.supervisor.models.state import State, World
+from tripod.supervisor.plan import Choice
 from tripod.worker.messages import Status
 from tripod_backends import Device, ImageInput, Limits, Memory, Model
 

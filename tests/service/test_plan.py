@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from tripod import UserError
-from tripod.devices.inventory import Inventory
-from tripod.devices.plan import Selection, choose, limits
+from tripod.supervisor.inventory import Inventory
+from tripod.supervisor.plan import Selection, choose, limits
 from tripod_backends import Device, Limits
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tripod.config import load_settings
-from tripod.devices.catalogue import scan
+from tripod.supervisor.catalogue import scan
 
 
 @pytest.mark.parametrize(

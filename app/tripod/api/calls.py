@@ -9,10 +9,10 @@ import time
 from collections import Counter
 from collections.abc import Mapping
 
-from tripod.devices.routes import ServedModel
 from tripod.errors import Code, RequestError
 from tripod.inference.admission import Ticket
 from tripod.inference.front import Front
+from tripod.supervisor.routes import ServedModel
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,6 @@ from tripod.api.body import parsed, read_body, while_client_waits
 from tripod.api.calls import Call
 from tripod.api.parameters import Parameters
 from tripod.api.uploads import Body, find_images
-from tripod.devices.routes import ServedModel
 from tripod.errors import RequestError
 from tripod.inference.admission import Ticket
 from tripod.inference.front import Front
@@ -18,6 +17,7 @@ from tripod.inference.heads import caveats
 from tripod.inference.output_options import OutputOptions, check_parts
 from tripod.inference.request import Answer, Result, Upload
 from tripod.inference.request import Request as Inference
+from tripod.supervisor.routes import ServedModel
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,10 +12,10 @@ from prometheus_client.registry import Collector
 
 from tripod.api.intake import front_of
 from tripod.api.openapi import documented
-from tripod.devices.fronts import Census, Series
 from tripod.errors import Code
 from tripod.inference.front import Front
 from tripod.inference.metrics import DECODER_RESTARTS
+from tripod.supervisor.fronts import Census, Series
 
 router = APIRouter(tags=["Health, devices and models"])
 

@@ -6,8 +6,6 @@ from typing import Any, cast
 import numpy as np
 
 from tripod.api import schemas
-from tripod.devices.fronts import Census, DeviceSummary
-from tripod.devices.routes import ModelRoute, Routes, ServedModel
 from tripod.errors import RequestError
 from tripod.images.regions import Region
 from tripod.inference.front import Front
@@ -15,6 +13,8 @@ from tripod.inference.metrics import images_on
 from tripod.inference.output_options import OutputOptions
 from tripod.inference.request import Result
 from tripod.models.prepare import Prepared
+from tripod.supervisor.fronts import Census, DeviceSummary
+from tripod.supervisor.routes import ModelRoute, Routes, ServedModel
 from tripod_backends import Device
 
 

@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal, NotRequired
 from pydantic import ConfigDict, Field, with_config
 from typing_extensions import TypedDict
 
-from tripod.devices.routes import State
-from tripod.devices.state import Phase
 from tripod.errors import Code
+from tripod.supervisor.devices.state import Phase
+from tripod.supervisor.routes import State
 
 
 @with_config(ConfigDict(extra="forbid"))

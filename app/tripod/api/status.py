@@ -6,8 +6,8 @@ from tripod.api import reports, schemas
 from tripod.api.intake import front_of
 from tripod.api.openapi import CONTROL_ERRORS, MODEL_ERRORS, VERSION_IN_QUERY, documented
 from tripod.api.problems import json_response
-from tripod.devices.fronts import SupervisorHandle
 from tripod.errors import RequestError
+from tripod.supervisor.fronts import SupervisorHandle
 
 router = APIRouter(tags=["Health, devices and models"])
 

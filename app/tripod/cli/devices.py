@@ -4,8 +4,8 @@ from tripod import loop
 from tripod.api import reports
 from tripod.cli.options import JsonFlag
 from tripod.cli.output import print_json, print_table
-from tripod.devices import plan
-from tripod.devices.inventory import discover
+from tripod.supervisor import plan
+from tripod.supervisor.inventory import discover
 from tripod_backends.toolkit import size_text
 
 

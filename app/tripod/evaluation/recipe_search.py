@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from tripod.devices.routes import ServedModel
 from tripod.errors import RequestError, UserError
 from tripod.evaluation.labelled import Example
 from tripod.inference.front import Front
@@ -16,6 +15,7 @@ from tripod.inference.request import Answer, Request, Tensor, Unreadable
 from tripod.inference.stream import read_image
 from tripod.models.input_span import SPAN
 from tripod.models.recipe import PRESETS, Recipe
+from tripod.supervisor.routes import ServedModel
 from tripod.worker.scores import activated
 
 MOST_IMAGES = 100

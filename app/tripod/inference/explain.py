@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tripod.devices.routes import Pin, ServedModel
 from tripod.errors import RequestError
 from tripod.images.geometry import Framing
 from tripod.inference.admission import Ticket
@@ -15,6 +14,7 @@ from tripod.inference.front import Front
 from tripod.inference.heads import Head, indices_of
 from tripod.inference.output_options import OutputOptions
 from tripod.inference.request import Answer, ImageFile, Pixels, Request
+from tripod.supervisor.routes import Pin, ServedModel
 from tripod.worker.scores import activated
 
 _CELLS = 8

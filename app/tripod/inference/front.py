@@ -10,8 +10,6 @@ from dataclasses import dataclass, field, replace
 from typing import cast
 
 from tripod.config import Settings
-from tripod.devices.fronts import SupervisorHandle, Tally
-from tripod.devices.routes import Routes, ServedModel
 from tripod.errors import RequestError
 from tripod.images.jpeg import device_frame
 from tripod.inference.admission import Admission, Ticket
@@ -28,6 +26,8 @@ from tripod.loop import together
 from tripod.processes.arena import Arena, Slot
 from tripod.processes.board import Board
 from tripod.processes.frames import Data
+from tripod.supervisor.fronts import SupervisorHandle, Tally
+from tripod.supervisor.routes import Routes, ServedModel
 from tripod.worker.messages import Form
 
 

@@ -7,12 +7,12 @@ from functools import lru_cache
 import numpy as np
 from cachetools import LRUCache
 
-from tripod.devices.fronts import SupervisorHandle
-from tripod.devices.routes import ServedModel
 from tripod.errors import RequestError
 from tripod.inference.output_options import OutputOptions, listed_classes
 from tripod.models.class_names import class_index, plain
 from tripod.models.words import Words
+from tripod.supervisor.fronts import SupervisorHandle
+from tripod.supervisor.routes import ServedModel
 from tripod.text import nearest
 from tripod.worker.messages import Outcome, Output
 from tripod.worker.scores import activated, best

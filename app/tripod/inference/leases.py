@@ -6,10 +6,10 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any
 
-from tripod.devices.fronts import SupervisorHandle
-from tripod.devices.models.eviction import BUSY
-from tripod.devices.routes import Routes, ServedModel
 from tripod.errors import RequestError
+from tripod.supervisor.fronts import SupervisorHandle
+from tripod.supervisor.models.eviction import BUSY
+from tripod.supervisor.routes import Routes, ServedModel
 
 Asked = tuple[str, str | None]
 """A model's name, and a version or None for the default."""

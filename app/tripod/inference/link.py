@@ -7,10 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import cast
 
-from tripod.devices.routes import Placement
 from tripod.inference.request import Request, Result
 from tripod.processes.arena import Slot
 from tripod.processes.frames import Bulk, Data, Unpacker, pack
+from tripod.supervisor.routes import Placement
 from tripod.worker.messages import Form, Report, Work
 
 

@@ -8,8 +8,8 @@ from functools import cache
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import Metric
 
-from tripod.devices.fronts import Series, Tally
 from tripod.inference.request import Answer
+from tripod.supervisor.fronts import Series, Tally
 
 DECODER_RESTARTS: Series = ("tripod_decoder_restarts", "tripod_decoder_restarts_total", ())
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)

@@ -9,13 +9,13 @@ import math
 import time
 from collections.abc import Sequence
 
-from tripod.devices.routes import ServedModel
 from tripod.errors import RequestError
 from tripod.inference.request import Answer, Request, Tensor
 from tripod.models.triton import position_in
 from tripod.models.variable_model import VariableModel
 from tripod.processes.frames import Bug, Bulk
 from tripod.processes.parent import Child, ChildLost
+from tripod.supervisor.routes import ServedModel
 from tripod_backends import BackendError
 
 _DEVICE = "cpu"

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tripod.devices.routes import Pin, ServedModel
 from tripod.errors import RequestError
 from tripod.images.regions import Region
+from tripod.supervisor.routes import Pin, ServedModel
 from tripod.worker.messages import Outcome, Output
 
 

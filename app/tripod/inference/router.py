@@ -5,11 +5,11 @@ import socket
 from collections import Counter
 from collections.abc import Iterable
 
-from tripod.devices.routes import Pin, Placement, Routes, ServedModel
 from tripod.errors import RequestError
 from tripod.inference.link import Job, WorkerLink
 from tripod.inference.metrics import Metrics
 from tripod.inference.request import Answer
+from tripod.supervisor.routes import Pin, Placement, Routes, ServedModel
 from tripod.worker.messages import Broken, Finished, Report, Returned, Started
 
 _STRIKES = 2

@@ -5,11 +5,11 @@ import weakref
 from collections.abc import Sequence
 
 from tripod.config import Settings
-from tripod.devices.catalogue import Entry
-from tripod.devices.supervisor import Supervisor
 from tripod.inference.front import Front, FrontContext
 from tripod.loop import together
 from tripod.processes import arena
+from tripod.supervisor.catalogue import Entry
+from tripod.supervisor.supervisor import Supervisor
 
 
 def only_front(settings: Settings, supervisor: Supervisor) -> Front:

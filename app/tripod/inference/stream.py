@@ -6,13 +6,13 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
 
-from tripod.devices.routes import Pin, ServedModel
 from tripod.errors import RequestError
 from tripod.images.regions import Region
 from tripod.inference.front import Front
 from tripod.inference.heads import Head
 from tripod.inference.output_options import OutputOptions
 from tripod.inference.request import ImageFile, Request, Result, Unreadable, Upload
+from tripod.supervisor.routes import Pin, ServedModel
 from tripod_backends.toolkit import size_text
 
 T = TypeVar("T")

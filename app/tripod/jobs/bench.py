@@ -5,10 +5,10 @@ from typing import Any
 
 from tripod import loop
 from tripod.config import Settings
-from tripod.devices.catalogue import only_entry
-from tripod.devices.inventory import discover
-from tripod.devices.plan import usual_batch
 from tripod.errors import UserError
+from tripod.supervisor.catalogue import only_entry
+from tripod.supervisor.inventory import discover
+from tripod.supervisor.plan import usual_batch
 from tripod.trials import runs
 
 PRECISIONS = ("fp32", "fp16", "bf16")

@@ -15,7 +15,6 @@ from typing import Any
 from tripod import loop
 from tripod.api import reports
 from tripod.config import Settings
-from tripod.devices.catalogue import only_entry
 from tripod.errors import RequestError, UserError
 from tripod.evaluation.confusion import NONE_OF_THESE
 from tripod.inference.heads import caveats
@@ -28,6 +27,7 @@ from tripod.jobs.resume import Progress, cut, only_writer, progress_in
 from tripod.jobs.sorting import Sorter
 from tripod.jobs.writers import WRITERS, Heading, Table
 from tripod.progress import progress_bar
+from tripod.supervisor.catalogue import only_entry
 
 log = logging.getLogger(__name__)
 

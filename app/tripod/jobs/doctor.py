@@ -5,7 +5,7 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 from tripod import loop
-from tripod.devices.inventory import discover
+from tripod.supervisor.inventory import discover
 from tripod.trials import host_checks
 from tripod.trials.runs import Failed, laboratory
 from tripod_backends import Limits

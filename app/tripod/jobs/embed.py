@@ -9,13 +9,13 @@ import numpy as np
 
 from tripod import loop
 from tripod.config import Settings
-from tripod.devices.catalogue import only_entry
 from tripod.errors import UserError
 from tripod.images.regions import Region
 from tripod.inference.service import Service
 from tripod.inference.vectors import Vector, embed_all
 from tripod.jobs.inputs import sources
 from tripod.jobs.output_files import check_writable, replacing
+from tripod.supervisor.catalogue import only_entry
 
 
 def embed_files(settings: Settings, names: list[str], regions: tuple[Region, ...] = ()) -> list[Vector]:

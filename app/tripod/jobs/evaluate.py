@@ -8,8 +8,6 @@ from typing import Any
 
 from tripod import loop
 from tripod.config import Settings
-from tripod.devices.catalogue import only_entry
-from tripod.devices.routes import Placement, ServedModel
 from tripod.errors import RequestError, UserError
 from tripod.evaluation import recipe_search
 from tripod.evaluation.confusion import Judged, confusion, threshold
@@ -21,6 +19,8 @@ from tripod.inference.service import Service
 from tripod.inference.stream import classify_all, head_for
 from tripod.models.labels import OffsetMissing
 from tripod.progress import progress_bar
+from tripod.supervisor.catalogue import only_entry
+from tripod.supervisor.routes import Placement, ServedModel
 from tripod.text import user_path
 
 log = logging.getLogger(__name__)

@@ -5,8 +5,8 @@ from typing import Any
 from tripod import loop
 from tripod.api import reports
 from tripod.config import Settings
-from tripod.devices.catalogue import only_entry
-from tripod.devices.inventory import discover
+from tripod.supervisor.catalogue import only_entry
+from tripod.supervisor.inventory import discover
 from tripod.trials import runs
 
 

@@ -8,8 +8,6 @@ from typing import Any
 
 from tripod import loop
 from tripod.config import Settings
-from tripod.devices.catalogue import only_entry
-from tripod.devices.inventory import discover
 from tripod.errors import RequestError, UserError
 from tripod.images.files import images_in
 from tripod.inference.decoders import pool_for
@@ -19,6 +17,8 @@ from tripod.jobs.output_files import check_writable, replacing
 from tripod.models.prepare import Prepared, prepare
 from tripod.processes.parent import ChildLost, call_once
 from tripod.progress import progress_bar
+from tripod.supervisor.catalogue import only_entry
+from tripod.supervisor.inventory import discover
 from tripod.trials import runs
 from tripod_backends import Limits, select_device
 

@@ -6,13 +6,13 @@ from typing import Any
 
 from tripod import loop
 from tripod.config import Settings
-from tripod.devices.catalogue import only_entry
-from tripod.devices.supervisor import Supervisor
 from tripod.errors import UserError
 from tripod.inference.service import Service
 from tripod.jobs.output_files import check_writable, replacing
 from tripod.models.prepare import WITH_TOKENS
 from tripod.processes.parent import ChildLost, call_once
+from tripod.supervisor.catalogue import only_entry
+from tripod.supervisor.supervisor import Supervisor
 from tripod.teaching import lessons
 
 

@@ -7,11 +7,11 @@ from contextlib import suppress
 from typing import Self
 
 from tripod.config import Settings
-from tripod.devices.fronts import SupervisorHandle, Tally
-from tripod.devices.routes import Routes
 from tripod.processes import arena
 from tripod.processes.parent import Child, ChildLost
 from tripod.processes.peer import Peer
+from tripod.supervisor.fronts import SupervisorHandle, Tally
+from tripod.supervisor.routes import Routes
 
 _TARGET = "tripod.server.front_process:FrontProcess"
 _START_SECONDS = 240

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 from tripod import logs, loop
 from tripod.config import Settings
-from tripod.devices.fronts import Census
-from tripod.devices.routes import ServedModel
 from tripod.inference.front import Front, FrontContext
 from tripod.models.words import Words
 from tripod.processes import door
 from tripod.processes.board import Board
 from tripod.processes.peer import Peer
 from tripod.server.endpoints import Endpoints
+from tripod.supervisor.fronts import Census
+from tripod.supervisor.routes import ServedModel
 
 
 class SupervisorClient:

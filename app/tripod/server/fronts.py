@@ -8,7 +8,6 @@ import socket
 from contextlib import suppress
 
 from tripod.config import Settings
-from tripod.devices.supervisor import Supervisor
 from tripod.errors import UserError
 from tripod.inference.service import only_front
 from tripod.loop import together
@@ -16,6 +15,7 @@ from tripod.processes import board
 from tripod.processes.frames import Bug
 from tripod.processes.parent import ChildLost
 from tripod.server.front_client import FrontClient
+from tripod.supervisor.supervisor import Supervisor
 from tripod_backends.toolkit import host
 
 log = logging.getLogger(__name__)

@@ -15,12 +15,12 @@ from urllib.parse import quote
 from pydantic import SecretStr
 
 from tripod.config import Settings
-from tripod.devices.routes import VersionRoute
-from tripod.devices.supervisor import Supervisor
 from tripod.errors import UserError
 from tripod.loop import together
 from tripod.server.fronts import Fronts, open_fronts
 from tripod.server.systemd import Notifier
+from tripod.supervisor.routes import VersionRoute
+from tripod.supervisor.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from tripod.devices.supervisor import Supervisor
 from tripod.errors import UserError
 from tripod.evaluation.confusion import NONE_OF_THESE, Judged, confusion
 from tripod.images.files import images_in
@@ -18,6 +17,7 @@ from tripod.inference.heads import word_vectors
 from tripod.inference.vectors import embed_all
 from tripod.models.prepare import Prepared
 from tripod.models.sources import listed
+from tripod.supervisor.supervisor import Supervisor
 from tripod.teaching import nearness
 from tripod.text import printable
 

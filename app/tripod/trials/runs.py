@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from tripod.config import Settings
-from tripod.devices import plan
-from tripod.devices.catalogue import only_entry
-from tripod.devices.inventory import Inventory, discover
 from tripod.errors import UserError
 from tripod.models.prepare import Prepared
 from tripod.processes.frames import Bug
 from tripod.processes.parent import ChildLost
+from tripod.supervisor import plan
+from tripod.supervisor.catalogue import only_entry
+from tripod.supervisor.inventory import Inventory, discover
 from tripod.worker.client import WorkerClient
 from tripod.worker.messages import Loaded, Order, Outcome
 from tripod_backends import BackendError, Device, Limits, RestartRequired

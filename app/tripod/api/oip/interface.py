@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tripod.devices.routes import ServedModel
 from tripod.errors import RequestError
 from tripod.models.sources import GRAPHS
 from tripod.models.triton import Declared, Signature, position_in, served_type
+from tripod.supervisor.routes import ServedModel
 from tripod_backends import ImageInput
 
 

@@ -10,12 +10,12 @@ from tripod.api.calls import Call
 from tripod.api.oip import outputs
 from tripod.api.oip.interface import Interface, interface
 from tripod.api.oip.tensors import ParsedRequest
-from tripod.devices.routes import ServedModel, VersionRoute
 from tripod.errors import RequestError
 from tripod.inference.admission import Ticket
 from tripod.inference.front import Front
 from tripod.inference.output_options import OutputOptions
 from tripod.inference.request import Answer, Request, Tensor
+from tripod.supervisor.routes import ServedModel, VersionRoute
 
 _EXTENSIONS = [
     *("binary_tensor_data", "classification", "model_configuration", "model_repository", "parameters", "statistics")

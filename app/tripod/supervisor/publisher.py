@@ -4,9 +4,9 @@ import asyncio
 from collections import Counter
 from dataclasses import replace
 
-from tripod.devices.fleet import Fleet
-from tripod.devices.fronts import Census, DeviceSummary, FrontHandle, Tally
-from tripod.devices.routes import Routes
+from tripod.supervisor.devices.fleet import Fleet
+from tripod.supervisor.fronts import Census, DeviceSummary, FrontHandle, Tally
+from tripod.supervisor.routes import Routes
 
 
 class Publisher:

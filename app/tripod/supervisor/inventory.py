@@ -4,13 +4,13 @@ import asyncio
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
-from tripod.devices.listing import Lister
 from tripod.processes.frames import Bug
 from tripod.processes.parent import ChildLost, call_once
+from tripod.supervisor.listing import Lister
 from tripod_backends import BackendError, Device
 from tripod_backends.toolkit import backend_names
 
-_TARGET = "tripod.devices.listing:Lister"
+_TARGET = "tripod.supervisor.listing:Lister"
 _SECONDS = 60
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Collection
 from logging import INFO
 
-from tripod.devices import events as device_events
-from tripod.devices.models import events, eviction
-from tripod.devices.models.lifecycle import Draft
-from tripod.devices.models.state import Move, Version
+from tripod.supervisor.devices import events as device_events
+from tripod.supervisor.models import events, eviction
+from tripod.supervisor.models.lifecycle import Draft
+from tripod.supervisor.models.state import Move, Version
 
 # While every model is busy, the fronts are asked again this often, since one may fall idle.
 _SURVEY_SECONDS = 0.05

@@ -8,10 +8,10 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
-from tripod.devices import events
-from tripod.devices.state import DeviceState
 from tripod.processes.frames import Bug
 from tripod.processes.parent import ChildLost
+from tripod.supervisor.devices import events
+from tripod.supervisor.devices.state import DeviceState
 from tripod.worker.client import TARGET, WorkerClient
 from tripod.worker.messages import Broken
 from tripod_backends import BackendError, DeviceLost, LoadState, OutOfMemory, RestartRequired

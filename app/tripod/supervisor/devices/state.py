@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
-from tripod.devices.catalogue import Entry
 from tripod.models.prepare import Prepared
+from tripod.supervisor.catalogue import Entry
 from tripod.worker.messages import Loaded, Status
 from tripod_backends import Device, Limits, LoadState
 

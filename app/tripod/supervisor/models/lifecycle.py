@@ -5,15 +5,15 @@ from dataclasses import replace
 from logging import ERROR, INFO, WARNING
 from typing import Any
 
-from tripod.devices import decisions as device_decisions
-from tripod.devices import events as device_events
-from tripod.devices.catalogue import Entry
-from tripod.devices.comparison import compare
-from tripod.devices.models import events, eviction
-from tripod.devices.models.state import Model, Move, State, Version, World
-from tripod.devices.plan import usual_batch
-from tripod.devices.routes import ServedModel
-from tripod.devices.state import Assignment, Deployment
+from tripod.supervisor.catalogue import Entry
+from tripod.supervisor.devices import decisions as device_decisions
+from tripod.supervisor.devices import events as device_events
+from tripod.supervisor.devices.comparison import compare
+from tripod.supervisor.devices.state import Assignment, Deployment
+from tripod.supervisor.models import events, eviction
+from tripod.supervisor.models.state import Model, Move, State, Version, World
+from tripod.supervisor.plan import usual_batch
+from tripod.supervisor.routes import ServedModel
 
 
 class Draft:

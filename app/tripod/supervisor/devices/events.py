@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from tripod.devices.state import Assignment, Reference
+from tripod.supervisor.devices.state import Assignment, Reference
 from tripod.worker.messages import BatchLimit, Loaded, Order, Proven, Retuned, Status
 from tripod_backends import LoadState
 

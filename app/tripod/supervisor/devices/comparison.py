@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from tripod.devices.events import Compared
-from tripod.devices.state import Assignment, Reference
+from tripod.supervisor.devices.events import Compared
+from tripod.supervisor.devices.state import Assignment, Reference
 from tripod.worker.messages import Loaded
 
 # Warm-up timings are short and noisy, so a GPU has to lose clearly.

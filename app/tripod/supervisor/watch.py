@@ -8,10 +8,10 @@ from pathlib import Path
 import psutil
 
 from tripod.config import Settings
-from tripod.devices.catalogue import Catalogue, scan
-from tripod.devices.models.events import Change, Wanted
-from tripod.devices.models.runner import ModelRunner
 from tripod.errors import UserError
+from tripod.supervisor.catalogue import Catalogue, scan
+from tripod.supervisor.models.events import Change, Wanted
+from tripod.supervisor.models.runner import ModelRunner
 from tripod.text import user_path
 
 log = logging.getLogger(__name__)

@@ -4,9 +4,9 @@ from dataclasses import replace
 from logging import INFO, WARNING
 from typing import assert_never
 
-from tripod.devices import events, loading
-from tripod.devices.events import Command, Event, Log
-from tripod.devices.state import DeviceState, FinishStep, LoadStep, UnloadStep
+from tripod.supervisor.devices import events, loading
+from tripod.supervisor.devices.events import Command, Event, Log
+from tripod.supervisor.devices.state import DeviceState, FinishStep, LoadStep, UnloadStep
 from tripod.worker.messages import BatchLimit, Loaded, Proven, Retuned, Status
 
 Decision = tuple[DeviceState, list[Command]]

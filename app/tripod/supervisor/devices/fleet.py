@@ -9,12 +9,13 @@ from dataclasses import replace
 from functools import partial
 
 from tripod.config import Settings
-from tripod.devices import events, plan
-from tripod.devices.decisions import decide
-from tripod.devices.inventory import Inventory, discover
-from tripod.devices.runner import Runner
-from tripod.devices.state import DeviceState
 from tripod.errors import UserError
+from tripod.supervisor import plan
+from tripod.supervisor.devices import events
+from tripod.supervisor.devices.decisions import decide
+from tripod.supervisor.devices.runner import Runner
+from tripod.supervisor.devices.state import DeviceState
+from tripod.supervisor.inventory import Inventory, discover
 from tripod.worker.client import WorkerClient
 from tripod.worker.messages import Status
 from tripod_backends import Device, Limits, Unavailable, select_device

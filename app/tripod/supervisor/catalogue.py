@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from tripod.config import ModelTable, Settings
-from tripod.devices.plan import Selection
 from tripod.errors import UserError
 from tripod.models import repository
 from tripod.models.prepare import Prepared, prepare
 from tripod.models.sources import DEFAULT_MODEL, TENSORFLOW, Source, default_name, locate_version, split_name
 from tripod.models.triton import CONFIG, Signature
+from tripod.supervisor.plan import Selection
 from tripod.text import user_path
 from tripod_backends import LoadState
 

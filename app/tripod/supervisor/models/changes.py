@@ -3,10 +3,10 @@
 from dataclasses import replace
 from logging import ERROR, INFO
 
-from tripod.devices.catalogue import Listed
-from tripod.devices.models.events import Change, Reply
-from tripod.devices.models.lifecycle import Draft
-from tripod.devices.models.state import Model, Progress, Version
+from tripod.supervisor.catalogue import Listed
+from tripod.supervisor.models.events import Change, Reply
+from tripod.supervisor.models.lifecycle import Draft
+from tripod.supervisor.models.state import Model, Progress, Version
 
 
 def advance(draft: Draft) -> None:

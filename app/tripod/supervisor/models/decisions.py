@@ -6,9 +6,9 @@ and device queue (`moves`) advances as far as it can. `eviction` chooses which m
 
 from typing import assert_never
 
-from tripod.devices.models import changes, events, eviction, moves
-from tripod.devices.models.lifecycle import Draft
-from tripod.devices.models.state import Progress, State, Version, World
+from tripod.supervisor.models import changes, events, eviction, moves
+from tripod.supervisor.models.lifecycle import Draft
+from tripod.supervisor.models.state import Progress, State, Version, World
 
 
 def decide(state: State, event: events.Event, world: World) -> tuple[State, list[events.Command]]:

@@ -1,8 +1,8 @@
 """Turns the models' state into the frozen routes that the fronts read."""
 
-from tripod.devices.models.state import Model, State, Version, World
-from tripod.devices.routes import ModelRoute, Routes, ServedModel, VersionRoute
-from tripod.devices.routes import State as ShownState
+from tripod.supervisor.models.state import Model, State, Version, World
+from tripod.supervisor.routes import ModelRoute, Routes, ServedModel, VersionRoute
+from tripod.supervisor.routes import State as ShownState
 
 
 def routes(state: State, world: World) -> Routes:

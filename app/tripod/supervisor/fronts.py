@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
-from tripod.devices.routes import Routes, ServedModel
-from tripod.devices.state import Phase
 from tripod.models.words import Words
+from tripod.supervisor.devices.state import Phase
+from tripod.supervisor.routes import Routes, ServedModel
 from tripod.worker.messages import Status
 from tripod_backends import Device
 

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from tripod.devices.inventory import Inventory
 from tripod.errors import UserError
 from tripod.sizes import MemoryLimit
+from tripod.supervisor.inventory import Inventory
 from tripod_backends import Device, Limits, Unavailable, select_device
 from tripod_backends.toolkit import backend_of, matching
 

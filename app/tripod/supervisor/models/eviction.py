@@ -4,8 +4,8 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from tripod.devices.models.state import State, Version, World
-from tripod.devices.state import Assignment, DeviceState
+from tripod.supervisor.devices.state import Assignment, DeviceState
+from tripod.supervisor.models.state import State, Version, World
 
 BUSY = math.inf
 

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from tripod.devices.catalogue import Entry, Listed
-from tripod.devices.models.events import Change, Need, Reply, Wanted
-from tripod.devices.plan import Choice, Selection
-from tripod.devices.routes import ServedModel, placement
-from tripod.devices.state import Assignment, Deployment, DeviceState
+from tripod.supervisor.catalogue import Entry, Listed
+from tripod.supervisor.devices.state import Assignment, Deployment, DeviceState
+from tripod.supervisor.models.events import Change, Need, Reply, Wanted
+from tripod.supervisor.plan import Choice, Selection
+from tripod.supervisor.routes import ServedModel, placement
 
 Phase = Literal["on_disk", "importing", "loading", "ready", "draining", "unloading", "failed", "refused"]
 """The first six form a cycle. A `failed` version could not be imported, and every device rejected a `refused` one."""

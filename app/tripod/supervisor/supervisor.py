@@ -6,20 +6,20 @@ from collections.abc import Coroutine, Sequence
 from typing import Any, TypeVar
 
 from tripod.config import ModelTable, Settings
-from tripod.devices import catalogue
-from tripod.devices.fleet import Fleet
-from tripod.devices.fronts import Census
-from tripod.devices.models.events import Change, Imported, Started, Wanted
-from tripod.devices.models.runner import ModelRunner
-from tripod.devices.models.state import State, Version
-from tripod.devices.publisher import Publisher
-from tripod.devices.routes import Routes, ServedModel, listing
-from tripod.devices.text_encoder import TextEncoder
-from tripod.devices.watch import FolderWatcher, report_skipped
 from tripod.errors import RequestError, UserError
 from tripod.loop import together
 from tripod.models import pruning
 from tripod.models.words import Words
+from tripod.supervisor import catalogue
+from tripod.supervisor.devices.fleet import Fleet
+from tripod.supervisor.fronts import Census
+from tripod.supervisor.models.events import Change, Imported, Started, Wanted
+from tripod.supervisor.models.runner import ModelRunner
+from tripod.supervisor.models.state import State, Version
+from tripod.supervisor.publisher import Publisher
+from tripod.supervisor.routes import Routes, ServedModel, listing
+from tripod.supervisor.text_encoder import TextEncoder
+from tripod.supervisor.watch import FolderWatcher, report_skipped
 
 log = logging.getLogger(__name__)
 

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tripod.devices.catalogue import Entry
-from tripod.devices.state import DeviceState, ModelPhase, Phase
 from tripod.errors import RequestError
 from tripod.models.prepare import Prepared
+from tripod.supervisor.catalogue import Entry
+from tripod.supervisor.devices.state import DeviceState, ModelPhase, Phase
 from tripod.worker.messages import Loaded
 from tripod_backends import Device
 from tripod_backends.toolkit import matching

@@ -9,16 +9,16 @@ from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import replace
 from typing import Any, assert_never
 
-from tripod.devices.catalogue import Entry
-from tripod.devices.events import Log
-from tripod.devices.fleet import Fleet
-from tripod.devices.models import events, views
-from tripod.devices.models.decisions import decide
-from tripod.devices.models.state import State, World
-from tripod.devices.publisher import Publisher
-from tripod.devices.state import Deployment
 from tripod.errors import RequestError, UserError
 from tripod.models.repository import stamp_of
+from tripod.supervisor.catalogue import Entry
+from tripod.supervisor.devices.events import Log
+from tripod.supervisor.devices.fleet import Fleet
+from tripod.supervisor.devices.state import Deployment
+from tripod.supervisor.models import events, views
+from tripod.supervisor.models.decisions import decide
+from tripod.supervisor.models.state import State, World
+from tripod.supervisor.publisher import Publisher
 
 log = logging.getLogger(__name__)
 

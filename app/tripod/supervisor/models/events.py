@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from tripod.devices import events as device_events
-from tripod.devices.catalogue import Entry, Listed
-from tripod.devices.routes import ServedModel
-from tripod.devices.state import Deployment
+from tripod.supervisor.catalogue import Entry, Listed
+from tripod.supervisor.devices import events as device_events
+from tripod.supervisor.devices.state import Deployment
+from tripod.supervisor.routes import ServedModel
 
 Need = Literal["import", "load_if_room", "load"]
 """How far a version has to come. Only `load` may evict other models."""

@@ -2,9 +2,18 @@
 
 from dataclasses import replace
 
-from tripod.devices import events
-from tripod.devices.comparison import disagreement
-from tripod.devices.state import Assignment, DeviceState, FinishStep, GrowStep, LoadStep, ReviewStep, Step, UnloadStep
+from tripod.supervisor.devices import events
+from tripod.supervisor.devices.comparison import disagreement
+from tripod.supervisor.devices.state import (
+    Assignment,
+    DeviceState,
+    FinishStep,
+    GrowStep,
+    LoadStep,
+    ReviewStep,
+    Step,
+    UnloadStep,
+)
 from tripod.worker.messages import Order
 
 _FIRST_LOAD_SECONDS = 1800

@@ -1,1 +1,0 @@
-"""The supervisor: which model is on which device, and keeping it so."""
