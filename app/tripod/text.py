@@ -25,8 +25,9 @@ def decode_text(data: bytes, what: str, notes: list[str] | None = None) -> str:
     """
     import chardet
 
-    # chardet takes DOS's end-of-file mark, and UTF-16 of under ten bytes, for binary data.
-    sample = data.rstrip(b"\x1a") * (5 if len(data) < 10 else 1)
+    # chardet takes DOS's end-of-file mark, and UTF-16 of under ten bytes, for binary data, and an accented last
+    # letter for UTF-8 that was cut short.
+    sample = data.rstrip(b"\x1a") * (5 if len(data) < 10 else 1) + b"  "
     found = chardet.detect(sample, include_encodings=_ENCODINGS, max_bytes=len(sample) + 1, compat_names=False)
     refusal = f"{what} has zero bytes, or is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8"
     try:

@@ -163,3 +163,8 @@ def test_a_bad_config_is_explained(tmp_path, text, mention):
     (tmp_path / "a.toml").write_text(text)
     with pytest.raises(UserError, match=mention):
         load_settings({"config": tmp_path / "a.toml"})
+
+
+def test_a_long_windows_1252_list_may_have_its_only_accent_last():
+    text = "cat\n" * 100_000 + "café"
+    assert decode_text(text.encode("cp1252"), "labels.txt", []) == text
