@@ -81,6 +81,6 @@ def test_timm(family, tmp_path):
 @pytest.mark.parametrize("kind", DEFAULTS)
 def test_the_defaults_for_hosts_without_transformers_are_the_librarys(kind):
     processor = getattr(transformers, f"{kind}ImageProcessor")()
-    ((_, stated),) = hub_hints({}, {"image_processor_type": f"{kind}ImageProcessor"})
+    ((_, stated),) = hub_hints({}, {"image_processor_type": f"{kind}ImageProcessor"}, [])
     derived = derive(lambda picture: processor(picture, return_tensors="np")["pixel_values"][0], stated)
     assert {key: derived.get(key) for key in stated} == stated

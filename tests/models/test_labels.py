@@ -169,3 +169,10 @@ def test_a_two_line_label_file_is_served(tmp_path):
     (tmp_path / "labels.txt").write_text("cat\ndog\n")
     path = graphs.save(tmp_path, "a", graphs.network(classes=2), 'labels = "labels.txt"')
     assert asyncio.run(prepare("a", str(path))).labels == ["cat", "dog"]
+
+
+def test_a_hub_models_unreadable_labels_are_named_in_a_note(tmp_path):
+    graphs.save(tmp_path, "model")
+    (tmp_path / "config.json").write_text(json.dumps({"id2label": {"first": "cat", "second": "dog"}}))
+    prepared = asyncio.run(prepare("m", str(tmp_path)))
+    assert any("id2label in config.json is not used" in note for note in prepared.notes)

@@ -65,16 +65,15 @@ def _import(source: Source, wishes: Wishes, folder: Path) -> Facts:
 
         convert = tensorflow_files.import_keras if source.format == "keras" else tensorflow_files.import_tflite
         return convert(source, wishes, folder)
-    hints: Hints = hub_hints(config, source.processor_config())
+    notes: list[str] = []
+    hints: Hints = hub_hints(config, source.processor_config(), notes)
     unmatched = None
     if preprocess := processors.transformers_processor(source):
         hints, unmatched = processors.proven(hints, preprocess, config.get("model_type"))
     if source.format == "onnx":
         facts = import_graph(read_onnx(source.path), wishes, hints, folder)
     elif is_resnet:
-        notes: list[str] = []
         facts = import_graph(resnet.import_resnet(source.path, config, notes), wishes, hints, folder, proven=True)
-        facts = dataclasses.replace(facts, notes=[*facts.notes, *notes])
     else:
         from tripod.models.importers.torch_export import import_torch
 
@@ -85,4 +84,4 @@ def _import(source: Source, wishes: Wishes, folder: Path) -> Facts:
                 raise
             cause = f"{unmatched}; choose a model that takes plain pixels" if unmatched else error
             raise UnsupportedModel(f"it is a {config.get('model_type')} model, and {cause}") from error
-    return dataclasses.replace(facts, unmatched=facts.unmatched or unmatched)
+    return dataclasses.replace(facts, unmatched=facts.unmatched or unmatched, notes=[*facts.notes, *notes])

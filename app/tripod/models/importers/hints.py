@@ -21,7 +21,7 @@ _PREPROCESSING_KEY = re.compile(r"(?<![a-z])(means?|stds?|normali[sz]\w*|preproc
 _EARLY_ULTRALYTICS, _PLAIN_SINCE = re.compile(r"8\.0\.(\d{1,2})"), 53
 
 
-def hub_hints(config: Mapping[str, Any], preprocessor: Mapping[str, Any]) -> Hints:
+def hub_hints(config: Mapping[str, Any], preprocessor: Mapping[str, Any], notes: list[str]) -> Hints:
     values = transformers_recipe(completed(preprocessor)) if preprocessor else {}
     if "pretrained_cfg" in config or "architecture" in config:
         described = {**config, **config.get("pretrained_cfg", {})}
@@ -34,8 +34,10 @@ def hub_hints(config: Mapping[str, Any], preprocessor: Mapping[str, Any]) -> Hin
         elif config.get("num_classes") == 0:
             values["activation"] = "none"
     if config.get("id2label"):
-        with suppress(ValueError):
+        try:
             values["labels"] = from_structure(config["id2label"])
+        except ValueError as error:
+            notes.append(f"id2label in config.json is not used, because {error}; name the classes with --labels")
     if activation := {"multi_label_classification": "sigmoid", "regression": "none"}.get(
         config.get("problem_type", "")
     ):
