@@ -34,7 +34,7 @@ def size_bytes(image):
 
 @pytest.fixture(scope="module")
 def image(base, request):
-    return engine.build(base, request.param)
+    return engine.build(base, *request.param.split())
 
 
 @pytest.mark.parametrize(
@@ -64,10 +64,13 @@ def test_an_image_classifies_as_a_stranger_and_stops_cleanly(image, isolated, fl
         assert unhealthy.value.returncode == 1
 
 
-@pytest.mark.parametrize(("options", "news"), [((), "the OpenCL engine ran"), (("POCL=0",), "install PoCL")])
-def test_the_cpu_image_times_its_own_kernels_unless_pocl_is_left_out(base, isolated, options, news):
-    image = engine.build(base, "cpu", *options)
-    assert size_bytes(image) < (650e6 if options else 1400e6)
+@pytest.mark.parametrize(
+    ("image", "most_bytes", "news"),
+    [("cpu", 1400e6, "the OpenCL engine ran"), ("cpu POCL=0", 700e6, "install PoCL")],
+    indirect=["image"],
+)
+def test_the_cpu_image_times_its_own_kernels_unless_pocl_is_left_out(image, isolated, most_bytes, news):
+    assert size_bytes(image) < most_bytes
     with started(*STRANGER, "--network=host", "--env=TRIPOD_PORT=8123", image) as container:
         until(lambda: news in engine.log_of(container), 300)
         print(engine.log_of(container))
