@@ -127,12 +127,21 @@ def test_a_model_that_has_worked_is_forgiven_two_crashes():
 
 
 def test_what_a_spoilt_load_learnt_goes_to_the_next_worker_and_is_no_crash():
-    world, memo = World().start("a"), LoadState(failed_captures=(("torch", "it failed"),))
-    for _ in range(5):
+    world = World().start("a")
+    for number in range(5):
+        memo = LoadState(failed_captures=((f"variant {number}", "it failed"),))
         world.answer(events.Lost("a capture failed", memo))
         world.answer()
     assert world.asked.order.model.memo == memo
     assert world.settle().phases() == {"a": "ready"}
+
+
+def test_a_load_that_asks_for_a_new_worker_and_has_learnt_nothing_is_a_crash():
+    world = World().start("a")
+    for _ in range(2):
+        world.answer(events.Lost("start again", LoadState()))
+        world.answer()
+    assert world.settle().phases() == {"a": "failed"}
 
 
 def test_pauses_double_until_a_worker_has_computed_and_requests_wait_for_three_attempts():

@@ -133,7 +133,7 @@ def blamed(state: DeviceState, lost: events.Lost) -> DeviceState:
     step = state.step
     if not isinstance(step, LoadStep) or (model := state.assignments.get(step.key)) is None or model.phase == "unused":
         return state
-    if lost.memo:
+    if lost.memo and lost.memo != model.memo:  # With nothing new, the next load would fail in the same way.
         return state.with_model(step.key, memo=lost.memo)
     state = state.with_model(step.key, crashes=model.crashes + 1)
     if model.crashes + 1 < (_CRASHES if model.loaded else _FIRST_LOAD_CRASHES):
