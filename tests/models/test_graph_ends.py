@@ -197,8 +197,7 @@ def server(tmp_path_factory):
 @pytest.mark.parametrize("name", CASES)
 def test_the_scores_are_right(server, name):
     image = encoded(Image.new("RGB", (40, 30), tuple(COLOUR.tolist())))
-    # OpenCL has no kernel for it, and says so.
-    for device in ["cpu"] if "resize" in name else ["cpu", "opencl"]:
+    for device in ["cpu", "opencl"]:
         answer = server.classify(image, model=name, device=device, top_k=0)
         assert answer["scores"] == pytest.approx(CASES[name][2], abs=0.005, rel=0.001)
     if name in ("custom vision", "label only"):
