@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import socket
 
 import psutil
 import pytest
@@ -12,6 +13,7 @@ from tripod import loop
 from tripod.images.limits import DecodeLimits
 from tripod.images.pool import DecoderPool
 from tripod.processes import arena
+from tripod.worker.link import FrontLink
 
 
 @pytest.fixture
@@ -30,7 +32,22 @@ def test_it_is_bounded_and_shrinks_only_when_nothing_is_in_use(descriptor):
     assert (os.pread(descriptor, 4, slots[0].offset), room.take(10 << 20).offset) == (b"kept", 0)
     slots.clear()
     room.trim()
-    assert (os.fstat(descriptor).st_size, room.take(25 << 20).offset) == (0, 0)
+    assert (os.fstat(descriptor).st_blocks, room.take(25 << 20).offset) == (0, 0)
+
+
+def test_a_worker_follows_the_arena_as_it_grows_and_outlives_its_emptying(descriptor):
+    room, (near, far) = arena.Arena(descriptor, 30 << 20), socket.socketpair()
+    link, found, slots = FrontLink(far, os.dup(descriptor)), memoryview(bytearray(4)), []
+    for content in (b"near", b"far!"):
+        slots.append(room.take(10 << 20))
+        os.pwrite(descriptor, content, offset := slots[-1].offset)
+        link.copy(offset, found)
+        assert found == content
+    slots.clear()
+    room.trim()
+    link.copy(offset, found)  # As for a request that was abandoned just as its batch began.
+    assert found == bytes(4)
+    near.close()
 
 
 def test_a_slot_is_not_given_to_another_image_while_an_abandoned_one_may_still_be_written_there(descriptor):

@@ -3,6 +3,7 @@
 It has no name and is not in `/dev/shm`. Where there is no such file, or it is full, pixels travel in messages.
 """
 
+import mmap
 import os
 from collections import defaultdict
 from contextlib import suppress
@@ -57,6 +58,8 @@ class Arena:
         if self._size_bytes <= _KEPT_BYTES or self.descriptor is None:
             return
         if sum(size_bytes * len(free) for size_bytes, free in self._free.items()) == self._size_bytes:
-            os.ftruncate(self.descriptor, 0)
+            # The file keeps its size, since a worker that read beyond its end would crash.
+            with suppress(OSError, ValueError), mmap.mmap(self.descriptor, 0) as pages:
+                pages.madvise(mmap.MADV_REMOVE)
             self._free.clear()
             self._size_bytes = 0

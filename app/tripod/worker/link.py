@@ -1,5 +1,6 @@
 """A worker's connection to one front."""
 
+import mmap
 import os
 import socket
 import threading
@@ -11,7 +12,7 @@ from tripod.processes.frames import Unpacker, pack
 from tripod.worker.messages import Payload, Report, Work
 
 _DO_NOT_WAIT = getattr(socket, "MSG_DONTWAIT", 0)
-_READ_BYTES, _SMALL_READ_BYTES = 1 << 20, 64 << 10
+_READ_BYTES, _SMALL_READ_BYTES = 1 << 20, 16 << 10
 
 
 class FrontLink:
@@ -23,6 +24,8 @@ class FrontLink:
         self._lock = threading.Lock()
         self._writer = ThreadPoolExecutor(1, "writer")
         self._backlog = 0
+        self._mapped = memoryview(b"")
+        """The arena, as large as it was when it was last mapped. It never shrinks."""
         self._unpacker = Unpacker()
         self.has_gone = False
         self.can_wait = False
@@ -40,7 +43,7 @@ class FrontLink:
     def received(self) -> list[Work]:
         """The messages that have arrived, without waiting for more. One thread at a time may call this."""
         try:
-            data = self._channel.recv(_READ_BYTES, _DO_NOT_WAIT)
+            data = self._channel.recv(_SMALL_READ_BYTES if self.can_wait else _READ_BYTES, _DO_NOT_WAIT)
         except BlockingIOError:
             return []
         except OSError:
@@ -56,11 +59,13 @@ class FrontLink:
         return messages
 
     def copy(self, payload: Payload, into: memoryview) -> None:
+        """Copy one image from the front's arena, or from its message, into its place in a batch."""
         if isinstance(payload, int):
-            assert self._arena is not None
-            os.preadv(self._arena, [into], payload)
-        else:
-            into[:] = payload
+            if (end := payload + len(into)) > len(self._mapped):
+                assert self._arena is not None
+                self._mapped = memoryview(mmap.mmap(self._arena, 0, access=mmap.ACCESS_READ))
+            payload = self._mapped[payload:end]
+        into[:] = payload
 
     def send(self, report: Report) -> None:
         data = memoryview(b"".join(pack(report)))
