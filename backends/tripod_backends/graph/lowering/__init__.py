@@ -91,8 +91,7 @@ def lower(graph: Graph, input_order: Sequence[int] | None = None, *, for_library
     the steps leave those to it, and quantised activations are refused.
     """
     fuse(graph)
-    if for_library:
-        fuse_attention(graph)
+    fuse_attention(graph)
     builder = Builder(graph, for_library=for_library)
     source = builder.views[graph.input] = View.new(graph.shapes[graph.input], input_order)
     refused = []

@@ -8,7 +8,7 @@ import numpy as np
 from tripod_backends.graph.ir import Node, Shape
 from tripod_backends.graph.lowering.builder import Builder, Rule, channels_last
 from tripod_backends.graph.lowering.windows import window_of
-from tripod_backends.graph.steps import Attention, Conv, MatMul, Window
+from tripod_backends.graph.steps import Attention, Conv, MatMul, Softmax, Window
 from tripod_backends.graph.views import View
 
 # With fewer channels than this, testing each tap against the border costs more than padding the image first.
@@ -91,7 +91,7 @@ def _last_axis_innermost(view: View) -> Shape:
     return *(axis for axis in view.order if axis != last), last
 
 
-def product(builder: Builder, x: View, b: View) -> View:
+def product(builder: Builder, x: View, b: View, into: View | None = None) -> View:
     """[..., rows, depth] times [..., depth, columns], as [groups, rows, columns]."""
     outer = np.broadcast_shapes(x.shape[:-2], b.shape[:-2])
 
@@ -102,7 +102,7 @@ def product(builder: Builder, x: View, b: View) -> View:
         return (contiguous and view.reshaped(shape)) or builder.reshape(builder.copy(view), shape)
 
     x, b = stacked(x), stacked(b)
-    return builder.add(MatMul(layer=builder.layer, x=x, b=b, y=View.new((*x.shape[:2], b.shape[2]))))
+    return builder.add(MatMul(layer=builder.layer, x=x, b=b, y=into or View.new((*x.shape[:2], b.shape[2]))))
 
 
 def _matmul(builder: Builder, node: Node, shape: Shape) -> View:
@@ -137,16 +137,34 @@ def _gemm(builder: Builder, node: Node, shape: Shape) -> View:
 def _attention(builder: Builder, node: Node, shape: Shape) -> View:
     queries, keys, values = map(builder.view, node.inputs)
     *outer, heads, rows, depth = range(len(shape))
+    # Heads lie side by side, as fused kernels write them and as the next layer reads them.
+    y = View.new(shape, (*outer, rows, heads, depth))
+    if not builder.for_library:
+        return _attention_in_steps(builder, node, queries, keys, values, y)
     step = Attention(
         layer=node.name,
         x=queries,
         keys=_swapped(keys),
         values=values,
-        y=View.new(shape, (*outer, rows, heads, depth)),  # As fused kernels write it, and as the next layer reads it.
+        y=y,
         scale=node.attributes["scale"],
         mask=node.attributes["mask"],
     )
     return builder.add(step)
+
+
+def _attention_in_steps(builder: Builder, node: Node, queries: View, keys: View, values: View, y: View) -> View:
+    """Two products and a softmax. The keys have to be transposed, and are scaled in that same pass."""
+    keys = builder.map("mul", keys, View.of(node.attributes["scale"]), into=View.new(keys.shape))
+    shape = (*queries.shape[:-1], keys.shape[-1])
+    scores = builder.reshape(product(builder, queries, keys), shape)
+    if (mask := node.attributes["mask"]) is not None:
+        scores = builder.map("add", scores, View.of(mask), into=View.new(shape))
+    weights = builder.add(Softmax(layer=node.name, x=scores, y=View.new(shape), count=shape[-1], log=False))
+    if into := y.reshaped((math.prod(y.shape[:-2]), *y.shape[-2:])):
+        product(builder, weights, values, into)
+        return y
+    return builder.reshape(product(builder, weights, values), y.shape)
 
 
 RULES: dict[str, Rule] = {
