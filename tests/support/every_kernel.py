@@ -77,7 +77,7 @@ def network():
 
 def all_kernels():
     sources = (files("tripod_backends.opencl") / "kernels").iterdir()
-    return {name for path in sources for name in re.findall(r"kernel[^;{]*?void\s+(\w+)", path.read_text())}
+    return {name for path in sources for name in re.findall(r"(?m)^kernel[^;{]*?void\s+(\w+)", path.read_text())}
 
 
 def keep_shadows_true(opened):
@@ -140,8 +140,19 @@ def check_bottleneck(opened):
     return opencl.kernels(launches)
 
 
+def check_pairs(opened):
+    rng = np.random.default_rng(0)
+    proto = graph(
+        [node("MatMul", "x w", "y")], {"x": [1, 17, 32]}, {"y": None}, {"w": rng.random((32, 27), np.float32)}
+    )
+    items, traits = rng.standard_normal((2, 1, 17, 32), np.float32), {"spare_adders": True, "vector_width": 8}
+    found, launches = opencl.run(opened, proto, items, traits=traits, pairs=True)
+    assert relative_difference(found, reference(proto, items)) < 1e-3
+    return opencl.kernels(launches)
+
+
 def check_every_kernel(adapter, path):
-    proto, launched = network(), {"probe", *check_bottleneck(adapter.runtime)}
+    proto, launched = network(), {"probe", *check_bottleneck(adapter.runtime), *check_pairs(adapter.runtime)}
     launched |= check_network(adapter.runtime, "vector", {"vector_width": 8}, sparse=4)
     for family, side in [("vector", 4), ("tiled", 2)]:
         launched |= check_network(adapter.runtime, family, side=side, sparse=3)
@@ -153,7 +164,8 @@ def check_every_kernel(adapter, path):
     session = adapter.load(Model(name="pixels", input=image, outputs=120, onnx_path=path, fixed_batch=1, max_batch=2))
     pixels = image.sample(2)
     assert relative_difference(session.run(pixels), reference(proto, image.tensor(pixels)[:, None])) < 1e-3
-    assert all_kernels() - launched == {"normalise"}, all_kernels() - launched
+    # The whole network as one kernel is for PoCL alone.
+    assert all_kernels() - launched == {"normalise", "network"}, all_kernels() - launched
 
 
 def main(path=None):

@@ -52,12 +52,14 @@ class Forced(Policy):
     """Takes the wished variant wherever a layer can.
 
     `side` is Winograd's, `sparse` the number of vectors in the sparse tile, and `split` divides the sum of `tile`.
+    `pairs` multiplies channels in pairs.
     """
 
     side: int = 0
     sparse: int | None = None
     tile: GroupTile | None = None
     split: bool = False
+    pairs: bool = False
 
     def batches(self, max_items):
         return [max_items]
@@ -70,6 +72,7 @@ class Forced(Policy):
             return Variant(self.tile, parts=next(divisors, 1) if self.split else 1)
         offered = self.allowed(step, batch)
         wanted = [each for each in offered if isinstance(each.tile, SparseTile) and each.tile.vectors == self.sparse]
+        wanted += [each for each in offered if self.pairs and getattr(each.tile, "paired", False)]
         return next(iter([*wanted, *(each for each in offered if each.winograd == self.side), *offered]))
 
 

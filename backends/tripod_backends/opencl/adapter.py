@@ -19,10 +19,11 @@ from tripod_backends.opencl.compiler import Compiled, compile_program, lower_mod
 from tripod_backends.opencl.discovery import inventory
 from tripod_backends.opencl.executable import Executable
 from tripod_backends.opencl.launch import ceil_div
+from tripod_backends.opencl.persistent import PersistentExecutable
 from tripod_backends.opencl.runtime import Runtime
 from tripod_backends.opencl.schedule import Policy, family_for
 from tripod_backends.opencl.tuning import read_winners, tune_at_load, winners_path
-from tripod_backends.opencl.vendors import reported_free_bytes
+from tripod_backends.opencl.vendors import POCL, reported_free_bytes
 from tripod_backends.seam import Adapter, Device, Limits, Memory, Session
 from tripod_backends.selection import select_device
 
@@ -30,7 +31,7 @@ from tripod_backends.selection import select_device
 class OpenClSession(Session):
     engine = "opencl"
 
-    def __init__(self, model: Model, executable: Executable, notes: Sequence[str]) -> None:
+    def __init__(self, model: Model, executable: Executable | PersistentExecutable, notes: Sequence[str]) -> None:
         self._model = model
         self._executable = executable
         self._images_per_item = model.fixed_batch or 1
@@ -86,7 +87,8 @@ class OpenClAdapter(Adapter):
         notes: list[str] = []
         if not self.runtime.traits.is_cpu and not model.memo.short_lived:
             self.policy, notes = tune_at_load(self.runtime, model, program, self.policy, items)
-        compiled = compile_program(self.runtime, model.name, program, self.policy, max_items=items, image=model.input)
+        policy = replace(self.policy, persistent=self.runtime.device.platform.name == POCL)
+        compiled = compile_program(self.runtime, model.name, program, policy, max_items=items, image=model.input)
         return OpenClSession(model, compiled.executable, [*notes, *_notes_on(compiled, model)])
 
     def precisions(self) -> Sequence[str]:

@@ -6,11 +6,12 @@ from contextlib import suppress
 import pyopencl as cl
 
 from tripod_backends.folders import cache_folder, write_whole
+from tripod_backends.opencl.vendors import POCL
 
 _FORMAT = 1
 _DIGEST_BYTES = 32
 # The first two have good caches of their own, and a simulator's programs are not worth keeping.
-_UNKEPT_PLATFORMS = ("Portable Computing Language", "NVIDIA CUDA", "Oclgrind")
+_UNKEPT_PLATFORMS = (POCL, "NVIDIA CUDA", "Oclgrind")
 
 
 def built(context: cl.Context, source: str, options: list[str]) -> cl.Program:

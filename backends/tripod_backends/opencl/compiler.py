@@ -11,6 +11,7 @@ from tripod_backends.graph.ir import Array
 from tripod_backends.graph.lowering import Program, UnsupportedNodes, lower_file
 from tripod_backends.model import ImageInput, Model
 from tripod_backends.opencl.executable import Executable, Refused
+from tripod_backends.opencl.persistent import PersistentExecutable
 from tripod_backends.opencl.runtime import Runtime
 from tripod_backends.opencl.schedule import Policy, Schedule, schedule
 
@@ -24,7 +25,7 @@ _MOST_UNFLUSHED = 16
 class Compiled:
     """`refusals` says what the driver would not run, so that something slower took its place."""
 
-    executable: Executable
+    executable: Executable | PersistentExecutable
     schedule: Schedule
     refusals: list[str]
 
@@ -36,7 +37,8 @@ def lower_model(model: Model) -> Program:
         program = lower_file(model)
     except UnsupportedNodes as error:
         raise UnsupportedModel(
-            f"OpenCL cannot run these nodes of {model.name}: {error}. Use another device or engine"
+            f"OpenCL cannot run these nodes of {model.name}: {error}. "
+            "Use another device or engine, or add --fallback cpu"
         ) from error
     return halved(program) if model.precision == "fp16" else program
 
@@ -45,7 +47,7 @@ def compile_program(
     runtime: Runtime, name: str, program: Program, policy: Policy, *, max_items: int, image: ImageInput | None = None
 ) -> Compiled:
     """Builds, allocates and warms. Under pressure it gives up batch size, then speed, and only then the model."""
-    refusals = []
+    refusals: list[str] = []
     while True:
         try:
             planned, items = _fitted(runtime, name, program, policy, max_items, image)
@@ -54,6 +56,14 @@ def compile_program(
                 raise
             policy = replace(policy, frugal=True)
             continue
+        if planned.persistent:
+            try:
+                whole = _persistent(runtime, name, program, planned, items, image)
+                return Compiled(executable=whole, schedule=planned, refusals=refusals)
+            except (Refused, OutOfMemory) as error:
+                policy = replace(policy, persistent=False)
+                refusals.append(brief(error, 200))
+                continue
         try:
             executable, max_items = _start(runtime, name, program, planned, items, image)
         except Refused as refusal:
@@ -98,6 +108,20 @@ def _fitted(
         if wanted == 1:
             raise budget.refusal(name, planned.size_bytes(1))
         wanted = max(1, items)
+
+
+def _persistent(
+    runtime: Runtime, name: str, program: Program, planned: Schedule, items: int, image: ImageInput | None
+) -> PersistentExecutable:
+    executable = PersistentExecutable(runtime, name, planned, items)
+    try:
+        # PoCL finishes compiling at the first launch, and each team's memory has to be touched once.
+        teams = min(items, planned.lanes)
+        executable.run(sample_for(program, image, teams), teams)
+    except BaseException:
+        executable.close()
+        raise
+    return executable
 
 
 def _start(

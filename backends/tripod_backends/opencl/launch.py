@@ -35,6 +35,8 @@ class Traits:
     sub_group_width: int = 8
     half_arithmetic: bool = False
     dot: Dot = ""
+    spare_adders: bool = False
+    """The processor adds vectors in units of their own, beside those that multiply and add, as AMD's Zen does."""
 
     def width_for(self, count: int) -> int:
         """The widest vector that divides `count`."""

@@ -38,10 +38,12 @@ class Product:
     bias: Array | None = None
     residual: View | None = None
     activation: Activation = NO_ACTIVATION
+    pairs: int = 0
+    """How many pairs of channels are multiplied as `pairs.py` describes. The weights then have two more rows."""
 
     @property
     def steps(self) -> int:
-        return math.prod(self.window.kernel) * self.depth
+        return math.prod(self.window.kernel) * self.depth + 2 * bool(self.pairs)
 
     @property
     def result_defines(self) -> Defines:

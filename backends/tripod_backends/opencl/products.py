@@ -5,6 +5,7 @@ import itertools
 from tripod_backends.graph.steps import Conv, MatMul, Step
 from tripod_backends.graph.views import Storage
 from tripod_backends.opencl.launch import Launch, Traits
+from tripod_backends.opencl.pairs import paired_launches
 from tripod_backends.opencl.product import Product, from_conv, from_matmul, within_buffer
 from tripod_backends.opencl.sparse import sparse_launches
 from tripod_backends.opencl.tiled import tiled_launches
@@ -27,7 +28,7 @@ def product_launches(step: Step, variant: Variant, traits: Traits, held: Held) -
 
     def multiply(product: Product) -> list[Launch]:
         if isinstance(tile, VectorTile):
-            return vector_launches(product, tile, traits)
+            return (paired_launches if tile.paired else vector_launches)(product, tile, traits)
         key, dots = (variant.winograd, next(pieces)), takes_dots(step, traits)
         return tiled_launches(product, tile, variant.parts, traits, lambda own: held.setdefault(key, own), dots=dots)
 

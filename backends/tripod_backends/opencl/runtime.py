@@ -37,10 +37,13 @@ class Runtime:
         if key not in self._programs:
             if self.device.platform.name == "Oclgrind":  # It cannot run all that its own optimiser and inliner emit.
                 options += ["-cl-opt-disable", "-DINLINE=static"]
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", cl.CompilerWarning)  # Some drivers write a log for every good build.
-                self._programs[key] = built(self.context, kernel_source(file), options)
+            self._programs[key] = self.build(kernel_source(file), options)
         return cl.Kernel(self._programs[key], name)
+
+    def build(self, source: str, options: list[str]) -> cl.Program:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", cl.CompilerWarning)  # Some drivers write a log for every good build.
+            return built(self.context, source, options)
 
     def allocate(self, size_bytes: int) -> cl.Buffer:
         """The caller has reserved the bytes in the budget."""

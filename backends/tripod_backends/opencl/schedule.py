@@ -24,6 +24,9 @@ IN_FLIGHT = 2
 # On a CPU, each core's part of a tensor should stay near it until the next layer has read it.
 _TENSOR_BYTES_FOR_A_CORE = 2 << 20
 _LANES = 2
+# With fewer launches, little time is lost between them, and kernels that are built apart serve other models too.
+_FEWEST_PERSISTENT_LAUNCHES = 16
+_BUFFER_ALIGNMENT_BYTES = 128
 
 
 def family_for(traits: Traits) -> Family:
@@ -40,13 +43,17 @@ def family_for(traits: Traits) -> Family:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Policy:
-    """`tuned` maps a layer's `key` to the name of its fastest variant. `frugal` puts memory before speed."""
+    """`tuned` maps a layer's `key` to the name of its fastest variant. `frugal` puts memory before speed.
+
+    With `persistent`, a CPU runs a network as one launch where it can.
+    """
 
     traits: Traits
     family: Family
     winograd: bool = True
     fuses: bool = True
     frugal: bool = False
+    persistent: bool = False
     refused: frozenset[Tile] = frozenset()
     tuned: Mapping[str, str] = field(default_factory=dict)
 
@@ -108,6 +115,7 @@ class Schedule:
     `entries` are where data may be uploaded, each with the index of the launch that reads it first. With `queued`, a
     batch is uploaded while the one before it runs. With several `lanes`, a batch runs in pieces of the plan's size, and
     each lane has a queue and slots of its own, so a CPU's threads have one to work on while the other ends a launch.
+    A `persistent` schedule is one launch, in which each lane is a team of threads that takes one item at a time.
     """
 
     plans: Sequence[Plan]
@@ -115,6 +123,7 @@ class Schedule:
     output: Storage
     queued: bool
     lanes: int = 1
+    persistent: bool = False
 
     @property
     def launches(self) -> list[Launch]:
@@ -136,7 +145,10 @@ class Schedule:
     def queue_bytes(self, items: int) -> list[int]:
         """The buffer where a batch waits its turn, and then one for the scores of each batch in flight."""
         waiting = max(storage.size_bytes for storage, _ in self.entries)
-        return [items * waiting, *[items * self.output.size_bytes] * IN_FLIGHT] if self.queued else []
+        in_flight = IN_FLIGHT if self.queued else 1
+        return (
+            [items * waiting, *[items * self.output.size_bytes] * in_flight] if self.queued or self.persistent else []
+        )
 
     def size_bytes(self, items: int) -> int:
         lanes = min(self.lanes, items)
@@ -172,14 +184,30 @@ def schedule(program: Program, policy: Policy, image: ImageInput | None = None, 
         return Plan(most_items=most_items, launches=launches, choices=choices, memory=plan_memory(touched))
 
     plans, lanes = [plan(batch) for batch in policy.batches(max_items)], 1
-    if on_cpu and max_items > 1:
+    persistent = on_cpu and policy.persistent and not policy.frugal and _suits_one_launch(plans[0], policy.traits)
+    if persistent:
+        plans, lanes = [replace(plans[0], most_items=1)], policy.traits.compute_units
+    elif on_cpu and max_items > 1:
         cached = _TENSOR_BYTES_FOR_A_CORE * policy.traits.compute_units // plans[0].memory.slot_bytes[0]
         lanes = min(_LANES, policy.traits.compute_units)
         plans = [replace(plans[0], most_items=max(1, min(cached, ceil_div(max_items, lanes))))]
     return Schedule(
         plans=plans,
         lanes=lanes,
+        persistent=persistent,
         entries=entries,
         output=program.output.storage,
         queued=not policy.traits.is_cpu and not policy.frugal,
     )
+
+
+def padded_bytes(size_bytes: int) -> int:
+    """The room that a tensor takes in a buffer which it shares with others."""
+    return ceil_div(size_bytes, _BUFFER_ALIGNMENT_BYTES) * _BUFFER_ALIGNMENT_BYTES
+
+
+def _suits_one_launch(plan: Plan, traits: Traits) -> bool:
+    """All the weights have to fit one buffer, and all the teams' scratch memory another."""
+    weights = sum(padded_bytes(each.size_bytes) for each in plan.memory.constants)
+    scratch = traits.compute_units * sum(map(padded_bytes, plan.memory.slot_bytes))
+    return len(plan.launches) >= _FEWEST_PERSISTENT_LAUNCHES and max(weights, scratch) <= traits.buffer_bytes

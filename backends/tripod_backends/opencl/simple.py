@@ -25,6 +25,7 @@ from tripod_backends.opencl.launch import (
 
 # Below this, most of a work-group would have no value of its row.
 _SHORTEST_SHARED_ROW = 32
+_SHORTEST_WHOLE_ROW = 16
 
 
 def normalise_launch(image: ImageInput, pixels: Storage, y: View, traits: Traits) -> Launch:
@@ -187,6 +188,9 @@ def map_launch(step: Map, traits: Traits) -> Launch:
     contiguous = strides[3][0] == 1 and all(own[0] in (0, 1) for own in strides)
     width = traits.width_for(sizes[0]) if contiguous else 1
     sizes[0] //= width
+    # A CPU would spend longer dividing a work-item's number into indices than moving its one vector.
+    whole_rows = traits.is_cpu and sizes[0] >= _SHORTEST_WHOLE_ROW and math.prod(sizes[1:]) >= 4 * traits.compute_units
+    row, sizes[0] = (sizes[0], 1) if whole_rows else (0, sizes[0])
     vectors = [(view, own) for view, own in zip(views, strides, strict=True) if own[0]]
     on_boundaries = all(aligned(width, [view], *own[1:]) for view, own in vectors)
 
@@ -209,9 +213,10 @@ def map_launch(step: Map, traits: Traits) -> Launch:
             "OP": f"OP_{step.op.upper()}",
             "OPERANDS": len(operands),
             "RANK": len(sizes),
+            "WHOLE_ROWS": whole_rows,
             "WIDTH": width,
         },
-        arguments=[*(view.storage for view in views), int8(sizes, math.prod(sizes), 0), *layouts],
+        arguments=[*(view.storage for view in views), int8(sizes, math.prod(sizes), row), *layouts],
         work_items=each_item(math.prod(sizes)),
-        group_size=traits.light_group,
+        group_size=traits.heavy_group if whole_rows else traits.light_group,
     )

@@ -13,6 +13,7 @@ from tripod_backends.graph.ir import Array
 from tripod_backends.graph.lowering import Program
 from tripod_backends.model import Model
 from tripod_backends.opencl.compiler import compile_program, sample_for
+from tripod_backends.opencl.executable import Executable
 from tripod_backends.opencl.runtime import Runtime
 from tripod_backends.opencl.schedule import Policy
 from tripod_backends.tolerance import differs, tolerance
@@ -55,6 +56,7 @@ class Trials:
         model, program = self.model, self.program
         compiled = compile_program(self.runtime, model.name, program, policy, max_items=self.batch, image=model.input)
         executable, plan = compiled.executable, compiled.schedule.plans[-1]
+        assert isinstance(executable, Executable)  # Only separate launches can be timed apart.
         try:
             items = executable.max_items
             # Memory can make the batch differ between trials, so every item is the same.

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tripod_backends.graph.steps import Conv, MatMul, Step
+from tripod_backends.graph.steps import Conv, MatMul, Step, Window
 from tripod_backends.opencl.launch import Family, Traits, aligned, ceil_div
 from tripod_backends.opencl.tiles import SMALLEST, GroupTile, Work, ranked
 
@@ -12,18 +12,19 @@ _PANEL_BYTES = 900 << 10
 
 @dataclass(frozen=True, slots=True)
 class VectorTile:
-    """One work-item's share in `product_vector.cl`."""
+    """One work-item's share in `product_vector.cl`. A `paired` one multiplies as `pairs.py` describes."""
 
     rows: int
     vectors: int
     width: int
+    paired: bool = False
 
     @property
     def columns(self) -> int:
         return self.vectors * self.width
 
     def __str__(self) -> str:
-        return f"vector {self.rows}x{self.vectors}x{self.width}"
+        return f"{'paired' if self.paired else 'vector'} {self.rows}x{self.vectors}x{self.width}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +57,8 @@ class Variant:
     @property
     def spends_memory(self) -> bool:
         """It is faster at the price of larger weights or a buffer between its launches."""
-        return bool(self.winograd) or self.parts > 1 or isinstance(self.tile, SparseTile)
+        is_paired = isinstance(self.tile, VectorTile) and self.tile.paired
+        return bool(self.winograd) or self.parts > 1 or is_paired or isinstance(self.tile, SparseTile)
 
     def __str__(self) -> str:
         extras = f", winograd {self.winograd}" * bool(self.winograd) + f", {self.parts} parts" * (self.parts > 1)
@@ -115,6 +117,9 @@ def variants_for(step: Step, traits: Traits, family: Family, batch: int = 1) -> 
             found += [Variant(tile, winograd, parts) for tile, parts in ranked(work, traits)]
             continue
         tiles: list[Tile] = [*_vector_tiles(rows, columns, depth, traits)]
+        if not winograd and isinstance(step, Conv) and _can_pair(step, traits):
+            at = 0 if _pairing_pays(rows, columns, depth) else len(tiles) - 1
+            tiles[at:at] = _paired_tiles(rows, columns, traits)
         if not winograd and isinstance(step, Conv):
             at = 0 if _skipping_pays(step, traits) else len(tiles) - 1
             tiles[at:at] = _sparse_tiles(step, traits)
@@ -148,9 +153,35 @@ def _winograd_order(step: Step, traits: Traits, family: Family) -> list[int]:
     if min(step.weights.shape[:2]) < 48 or min(window.output) < (12 if family == "tiled" else 7):
         return [0, 2, 4]
     if min(window.output) >= 12:
-        return [4, 2, 0]
+        # On a CPU, a small map waits for its weights, which the larger tile makes four times as large.
+        return [2, 4, 0] if family == "vector" and traits.vector_width == 16 and window.pixels <= 256 else [4, 2, 0]
     skips = family == "vector" and _sparse_tiles(step, traits) and _skipping_pays(step, traits)
     return [0, 2, 4] if skips else [2, 0, 4]
+
+
+def _can_pair(step: Conv, traits: Traits) -> bool:
+    (columns, depth), window, width = step.weights.shape[:2], step.window, traits.vector_width
+    is_pointwise = window == Window(input=window.input, output=window.input)
+    fits = 8 * (depth + 16) * max(columns, window.pixels) <= traits.buffer_bytes
+    has_shape = step.groups == 1 and depth % width == 0 and min(depth, columns) >= 3 * width and window.pixels >= 16
+    return bool(traits.spare_adders and width >= 8 and is_pointwise and is_plain(step) and has_shape and fits)
+
+
+def _pairing_pays(rows: int, columns: int, depth: int) -> bool:
+    """In a smaller product, balancing the input or reading the weights takes longer than the pairs save."""
+    return rows >= 100 and columns >= 384 and depth >= 192
+
+
+def _paired_tiles(rows: int, columns: int, traits: Traits) -> list[VectorTile]:
+    """Two rows of weights, two inputs and two sums of the two need registers too."""
+    shapes = [(7, 3), (6, 3), (5, 3), (4, 4), (7, 2)] if traits.vector_width == 16 else [(4, 2), (3, 2)]
+    tiles = [VectorTile(min(r, rows), v, traits.vector_width, paired=True) for r, v in shapes]
+
+    def cost(tile: VectorTile) -> float:
+        count = ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
+        return count * (tile.rows * tile.vectors + 0.5 * (tile.rows + tile.vectors))
+
+    return sorted(dict.fromkeys(tile for tile in tiles if tile.columns <= columns), key=cost)
 
 
 def _sparse_tiles(step: Conv, traits: Traits) -> list[SparseTile]:

@@ -56,6 +56,7 @@ def _launch(product: Product, tile: VectorTile, traits: Traits) -> Launch:
         defines={
             **product.defines,
             **weight_defines,
+            "PAIRS": product.pairs,
             "ROWS": tile.rows,
             "VECTORS": tile.vectors,
             "WIDTH": tile.width,

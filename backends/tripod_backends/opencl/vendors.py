@@ -12,6 +12,8 @@ from tripod_backends.opencl.launch import Dot, Traits
 
 # The kernels index with 32-bit integers, and the smallest element is a byte.
 _ADDRESSABLE_BYTES = 2**31 - 1
+POCL = "Portable Computing Language"
+"""The name of PoCL's platform."""
 _INTEL = 0x8086
 _INTEL_UNITS_IN_A_CORE = 16
 _SUB_GROUP_SIZES_INTEL = 0x4108
@@ -65,6 +67,8 @@ def traits_of(device: cl.Device) -> Traits:
         is_cpu=is_cpu,
         vector_width=native if is_cpu and native in (4, 8, 16) else 4,
         compute_units=_compute_units(device),
+        # Only AVX-512 has been measured; AVX2 has half as many registers for the pairs.
+        spare_adders=is_cpu and native == 16 and device.vendor == "AuthenticAMD",
         work_items=min(device.max_work_group_size, device.max_work_item_sizes[0]),
         local_bytes=device.local_mem_size,
         buffer_bytes=min(device.max_mem_alloc_size, _ADDRESSABLE_BYTES),

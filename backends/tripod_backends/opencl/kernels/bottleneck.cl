@@ -105,12 +105,11 @@ INLINE void project(local const float *filtered, global const float *w, global c
 }
 #endif
 
-kernel void bottleneck(global const float *restrict x, global const float *restrict w,
-                       global const float *restrict residual, global float *restrict y, int items)
+BODY void bottleneck_item(uint id, global const float *restrict x, global const float *restrict w,
+                          global const float *restrict residual, global float *restrict y, int items,
+                          local vec *ring_vecs, local vec *filtered_vecs)
 {
-    local vec ring_vecs[KERNEL_H * LINE / WIDTH], filtered_vecs[PROJECTS ? OUT_W * INNER / WIDTH : 1];
     local float *ring = (local float *)ring_vecs, *filtered = (local float *)filtered_vecs;
-    const uint id = get_global_id(0);
     const int first = id % STRIPS * STRIP, slice = id / STRIPS % SLICES, item = id / (STRIPS * SLICES);
     if (item >= items)
         return;
@@ -141,4 +140,11 @@ kernel void bottleneck(global const float *restrict x, global const float *restr
         filter(ring, row * STRIDE_H, w + FILTER_START, y + at);
 #endif
     }
+}
+
+kernel void bottleneck(global const float *restrict x, global const float *restrict w,
+                       global const float *restrict residual, global float *restrict y, int items)
+{
+    local vec ring_vecs[KERNEL_H * LINE / WIDTH], filtered_vecs[PROJECTS ? OUT_W * INNER / WIDTH : 1];
+    bottleneck_item(get_global_id(0), x, w, residual, y, items, OWN(ring_vecs), OWN(filtered_vecs));
 }

@@ -17,6 +17,15 @@
 #define INLINE static inline __attribute__((always_inline))
 #endif
 
+/* For the body of a large kernel. PoCL compiles a kernel three times over, but a function that it calls only once.
+ * Pass a local array as OWN(array): the compiler would otherwise put its address into the body, for all threads. */
+#define OWN(array) (array + get_local_id(0))
+#ifdef POCL_DEVICE_ADDRESS_BITS
+#define BODY static __attribute__((noinline))
+#else
+#define BODY INLINE
+#endif
+
 /* Not the built-in min and max, which some CPU drivers leave as calls. */
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))

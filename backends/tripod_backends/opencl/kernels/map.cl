@@ -6,6 +6,7 @@
  * Lanes 0 to RANK-1 of `sizes` and of each layout are the axes, innermost first, with that axis counted in vecs.
  * Lane 6 of `sizes` is the work-items of one batch item; lanes 6 and 7 of a layout are its item stride and offset.
  * An operand's _SPLAT is set when it does not vary along the innermost axis.
+ * With WHOLE_ROWS, a work-item walks the innermost axis itself, which then has the size 1, and its length in lane 7.
  */
 
 enum {
@@ -60,13 +61,18 @@ kernel void map(global const X_TYPE *x, global const B_TYPE *b, global const C_T
     }
     index[RANK - 1] = rest;
 
-    vec value = FETCH(X, x + locate(index, item, x_layout));
-    if (OP == OP_WHERE) {
-        const vec yes = FETCH(B, b + locate(index, item, b_layout)), no = FETCH(C, c + locate(index, item, c_layout));
-        value = value != 0.0f ? yes : no;
-    } else if (OPERANDS > 1)
-        value = combine(value, FETCH(B, b + locate(index, item, b_layout)));
-    if (OP != OP_WHERE && OPERANDS > 2)
-        value += FETCH(C, c + locate(index, item, c_layout));
-    WRITE(Y, activate(value), y + locate(index, item, y_layout));
+    x += locate(index, item, x_layout);
+    b += locate(index, item, b_layout);
+    c += locate(index, item, c_layout);
+    y += locate(index, item, y_layout);
+    for (int i = 0; i < (WHOLE_ROWS ? sizes.s7 : 1); i++) {
+        vec value = FETCH(X, x + i * x_layout.s0);
+        if (OP == OP_WHERE)
+            value = value != 0.0f ? FETCH(B, b + i * b_layout.s0) : FETCH(C, c + i * c_layout.s0);
+        else if (OPERANDS > 1)
+            value = combine(value, FETCH(B, b + i * b_layout.s0));
+        if (OP != OP_WHERE && OPERANDS > 2)
+            value += FETCH(C, c + i * c_layout.s0);
+        WRITE(Y, activate(value), y + i * y_layout.s0);
+    }
 }

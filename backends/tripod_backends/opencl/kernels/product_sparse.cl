@@ -41,10 +41,10 @@ INLINE global float *append(global float *end, JOIN(float, ROWS) values, int sta
     return end + (needed & ENTRY);
 }
 
-kernel void list_nonzero(global const float *restrict x, global const float *restrict zeros, global float *restrict y,
-                         int items)
+BODY void list_nonzero_item(uint id, global const float *restrict x, global const float *restrict zeros,
+                            global float *restrict y, int items)
 {
-    const uint id = get_global_id(0), tile = id % TILES, item = id / TILES;
+    const uint tile = id % TILES, item = id / TILES;
     if (item >= items)
         return;
     x += X_OFFSET + item * X_ITEM;
@@ -81,6 +81,12 @@ kernel void list_nonzero(global const float *restrict x, global const float *res
             }
         }
     }
+}
+
+kernel void list_nonzero(global const float *restrict x, global const float *restrict zeros, global float *restrict y,
+                         int items)
+{
+    list_nonzero_item(get_global_id(0), x, zeros, y, items);
 }
 
 #else
@@ -141,12 +147,10 @@ INLINE void multiply(int vectors, int rows, int chunk, global const float *list,
     }
 }
 
-kernel void product_sparse(global const float *restrict x, global const float *restrict w,
-                           global const float *restrict bias, global const float *restrict residual,
-                           global float *restrict y, int items)
+BODY void product_sparse_item(uint id, global const float *restrict x, global const float *restrict w,
+                              global const float *restrict bias, global const float *restrict residual,
+                              global float *restrict y, int items, local vec (*kept)[ROWS * VECTORS])
 {
-    local vec kept[CHUNKS > 1 ? BAND : 1][ROWS * VECTORS];
-    const uint id = get_global_id(0);
 #if WEIGHTS_OUTSIDE
     const uint first = id % BANDS * BAND, item = id / BANDS % items, block = id / BANDS / items;
 #else
@@ -172,6 +176,14 @@ kernel void product_sparse(global const float *restrict x, global const float *r
                 multiply(LAST_VECTORS, rows, chunk, x + tile * LIST, w, ahead, bias, own, own_residual, y + corner);
         }
     }
+}
+
+kernel void product_sparse(global const float *restrict x, global const float *restrict w,
+                           global const float *restrict bias, global const float *restrict residual,
+                           global float *restrict y, int items)
+{
+    local vec kept[CHUNKS > 1 ? BAND : 1][ROWS * VECTORS];
+    product_sparse_item(get_global_id(0), x, w, bias, residual, y, items, OWN(kept));
 }
 
 #endif

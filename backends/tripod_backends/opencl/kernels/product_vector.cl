@@ -9,6 +9,10 @@
  * only what its neighbour does not. Taps that fall in the padding read from `zeros`.
  *
  * With SCALED, each column's sum is multiplied by a factor of its own. The factors follow the biases.
+ *
+ * With PAIRS, the product is pointwise, and channel k below PAIRS is multiplied together with channel PAIRS + k, as
+ * pairs.py explains. x then comes from balance.cl. A panel has two rows first, for its columns' sizes and the sums of
+ * their own pairs, and then the weights of channels k, PAIRS + k and 2 PAIRS + k side by side.
  */
 
 #define PIXELS (OUT_H * OUT_W)
@@ -17,11 +21,10 @@
 #define BLOCKS CEIL_DIV(COLUMNS, BLOCK)
 #define POINTWISE (OUT_W == IN_W && KERNEL_H * KERNEL_W * STRIDE_H * STRIDE_W == 1 && !PADDED)
 
-kernel void product_vector(global const float *restrict x, global const W_TYPE *restrict w,
-                           global const float *restrict bias, global const R_TYPE *restrict residual,
-                           global const float *restrict zeros, global Y_TYPE *restrict y, int items)
+BODY void product_vector_item(uint id, global const float *restrict x, global const W_TYPE *restrict w,
+                              global const float *restrict bias, global const R_TYPE *restrict residual,
+                              global const float *restrict zeros, global Y_TYPE *restrict y, int items)
 {
-    const uint id = get_global_id(0);
     if (id >= items * (GROUPS * BLOCKS * TILES))
         return;
 
@@ -42,6 +45,45 @@ kernel void product_vector(global const float *restrict x, global const W_TYPE *
     global const W_TYPE *ahead = w + W_BLOCK + tile * (W_BLOCK / TILES);
 
     vec sum[ROWS][VECTORS];
+#if PAIRS
+    global const float *sizes = w;
+    x += pixel * X_PIXEL;
+    UNROLL for (int r = 0; r < ROWS; r++) {
+        UNROLL for (int v = 0; v < VECTORS; v++)
+            sum[r][v] = -x[r * X_PIXEL + DEPTH] - LOAD(w + BLOCK + v * WIDTH);
+    }
+    w += 2 * BLOCK;
+    _Pragma("nounroll") for (size_t k = 0; k < PAIRS; k++, w += 3 * BLOCK) {
+        FETCH_SOON(ahead);
+        ahead += CEIL_DIV(3 * BLOCK, TILES);
+        vec first[VECTORS], second[VECTORS];
+        UNROLL for (int v = 0; v < VECTORS; v++) {
+            first[v] = LOAD(w + v * WIDTH);
+            second[v] = LOAD(w + BLOCK + v * WIDTH);
+        }
+        UNROLL for (int r = 0; r < ROWS; r++) {
+            UNROLL for (int v = 0; v < VECTORS; v++)
+                sum[r][v] += (x[r * X_PIXEL + k] + second[v]) * (x[r * X_PIXEL + PAIRS + k] + first[v]);
+        }
+        UNROLL for (int r = 0; r < ROWS; r++) {
+            UNROLL for (int v = 0; v < VECTORS; v++)
+                sum[r][v] += x[r * X_PIXEL + 2 * PAIRS + k] * LOAD(w + 2 * BLOCK + v * WIDTH);
+        }
+    }
+    _Pragma("nounroll") for (size_t k = 3 * PAIRS; k < DEPTH; k++, w += BLOCK) {
+        FETCH_SOON(ahead);
+        ahead += CEIL_DIV(BLOCK, TILES);
+        UNROLL for (int r = 0; r < ROWS; r++) {
+            UNROLL for (int v = 0; v < VECTORS; v++)
+                sum[r][v] += x[r * X_PIXEL + k] * LOAD(w + v * WIDTH);
+        }
+    }
+    UNROLL for (int v = 0; v < VECTORS; v++) {
+        const vec start = BIASED ? LOAD(bias + group * COLUMNS + column + v * WIDTH) : ZERO;
+        UNROLL for (int r = 0; r < ROWS; r++)
+            sum[r][v] = sum[r][v] * x[r * X_PIXEL + DEPTH + 1] * LOAD(sizes + v * WIDTH) + start;
+    }
+#else
     UNROLL for (int v = 0; v < VECTORS; v++) {
         const vec start = BIASED && !SCALED ? LOAD(bias + group * COLUMNS + column + v * WIDTH) : ZERO;
         UNROLL for (int r = 0; r < ROWS; r++)
@@ -77,6 +119,7 @@ kernel void product_vector(global const float *restrict x, global const W_TYPE *
             }
         }
     }
+#endif
 
 #if SCALED
     UNROLL for (int v = 0; v < VECTORS; v++) {
@@ -121,4 +164,11 @@ kernel void product_vector(global const float *restrict x, global const W_TYPE *
             }
         }
     }
+}
+
+kernel void product_vector(global const float *restrict x, global const W_TYPE *restrict w,
+                           global const float *restrict bias, global const R_TYPE *restrict residual,
+                           global const float *restrict zeros, global Y_TYPE *restrict y, int items)
+{
+    product_vector_item(get_global_id(0), x, w, bias, residual, zeros, y, items);
 }

@@ -50,9 +50,8 @@ INLINE void gather(vec *m, int step)
 
 #ifndef ACTIVATION
 
-kernel void winograd_input(global const float *restrict x, global float *restrict y, int items)
+BODY void winograd_input_item(uint id, global const float *restrict x, global float *restrict y, int items)
 {
-    const uint id = get_global_id(0);
     const int channel = id % VECS * WIDTH, tile = id / VECS % TILES, item = id / (VECS * TILES);
     if (item >= items)
         return;
@@ -81,12 +80,16 @@ kernel void winograd_input(global const float *restrict x, global float *restric
     }
 }
 
+kernel void winograd_input(global const float *restrict x, global float *restrict y, int items)
+{
+    winograd_input_item(get_global_id(0), x, y, items);
+}
+
 #else
 
-kernel void winograd_output(global const float *restrict x, global const float *restrict bias,
-                            global const float *restrict residual, global float *restrict y, int items)
+BODY void winograd_output_item(uint id, global const float *restrict x, global const float *restrict bias,
+                               global const float *restrict residual, global float *restrict y, int items)
 {
-    const uint id = get_global_id(0);
     const int channel = id % VECS * WIDTH, tile = id / VECS % TILES, item = id / (VECS * TILES);
     if (item >= items)
         return;
@@ -112,6 +115,12 @@ kernel void winograd_output(global const float *restrict x, global const float *
             STORE(activate(value), y + Y_OFFSET + item * Y_ITEM + at);
         }
     }
+}
+
+kernel void winograd_output(global const float *restrict x, global const float *restrict bias,
+                            global const float *restrict residual, global float *restrict y, int items)
+{
+    winograd_output_item(get_global_id(0), x, bias, residual, y, items);
 }
 
 #endif
