@@ -125,7 +125,10 @@ def _too_many(key: str, max_images: int) -> RequestError:
         detail = f"a request may hold {max_images} {what} and this one holds more; split it, or raise --max-images"
     else:
         where = f" under {key!r}" if key else ""
-        detail = f"the body holds too many values{where}; send only images and this route's parameters"
+        detail = (
+            f"the body holds too many values{where}; "
+            f"send only this route's parameters, and up to {max_images} images (--max-images)"
+        )
     return RequestError("too_large", detail)
 
 
