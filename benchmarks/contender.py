@@ -45,8 +45,9 @@ def load(url, content_type, cases, clients, seconds):
 
 
 class Contender:
-    def __init__(self, server, model, cases, folder, *flags, **setting):
-        """`cases` are pairs of a JPEG and its right class."""
+    def __init__(self, server, model, cases, folder, *flags, cold=False, **setting):
+        """`cases` are pairs of a JPEG and its right class. A `cold` Tripod starts with empty caches."""
+        self._cold = cold
         self.server, self.rounds = server, []
         self.setting = " ".join(f"{key}={value}" for key, value in setting.items())
         with socket.create_server(("127.0.0.1", 0)) as free:
@@ -62,19 +63,20 @@ class Contender:
             "mosec": f"benchmarks.peers --address 127.0.0.1 --port {port} --timeout 60000 --log-level error",
         }.get(server, "benchmarks.peers")
         peer = json.dumps({"server": server, "model": str(model), "port": port, **setting})
+        caches = {name: str(folder / name) for name in ("TRIPOD_CACHE_DIR", "POCL_CACHE_DIR") if cold}
         with (folder / f"{port}.log").open("w") as log:
             self._process = psutil.Popen(
                 [sys.executable, "-m", *command.split()],
-                env={**os.environ, "PEER": peer, **_PATIENT},
+                env={**os.environ, "PEER": peer, **_PATIENT, **caches},
                 stdout=log,
                 stderr=log,
             )
         self._log = Path(log.name)
 
-    def warm(self, tunes=False):
-        """A server that `tunes` starts with no remembered winner, and is kept busy until it has tried every engine."""
+    def warm(self):
+        """A cold server is kept busy until it has tried every engine."""
         until(self._answers, 300)
-        if tunes:
+        if self._cold:
             self._load_until_tuned()
         self.load(8, 3)
         self._each("suspend")

@@ -83,7 +83,7 @@ def clear_cases(model, photos, count):
 
 def entrants(scene, models, source):
     cores, model = host.compute_threads(), models[scene]
-    yield ("tripod", DEFAULT_MODEL if scene == "fp32" else model), {}
+    yield ("tripod", DEFAULT_MODEL if scene == "fp32" else model), {"cold": scene == "fp32"}
     if scene == "fp32":
         yield ("tripod", models["int8"]), {"precision": "int8"}
         yield ("tripod", DEFAULT_MODEL, "--engine=onnxruntime"), {"engine": "onnxruntime"}
@@ -145,7 +145,7 @@ def measure(scene, models, source, cases, folder, arguments):
             if server in arguments.servers:
                 contenders.append(Contender(server, served, cases, folder, *flags, **setting))
                 stack.callback(contenders[-1].stop)
-                contenders[-1].warm(tunes=(server, scene, setting) == ("tripod", "fp32", {}))
+                contenders[-1].warm()
         own, others = ([each for each in contenders if (each.server == "tripod") == ours] for ours in (True, False))
         ways = engine_alone(models[scene], peers.preprocess(cases[0][0]))
         rates = play(others, ways, HEATS, arguments.seconds)
