@@ -1,5 +1,6 @@
 """Shared by all tests. `tests/backends` must run without FastAPI or pydantic, so neither is imported here."""
 
+import gc
 import importlib.util
 import os
 import shutil
@@ -68,3 +69,10 @@ def _no_tuning_is_shared(shared_cache):
     if (shared_cache / "tuning").exists():
         shutil.rmtree(shared_cache / "tuning")
         pytest.fail("a test that tunes needs a TRIPOD_CACHE_DIR of its own")
+
+
+@pytest.fixture(autouse=True)
+def _old_objects_are_frozen():
+    """Each load collects garbage, which takes most of a second if it walks torch's and TensorFlow's objects."""
+    gc.collect()
+    gc.freeze()
