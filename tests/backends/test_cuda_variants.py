@@ -31,7 +31,7 @@ def start(adapter, tmp_path, monkeypatch):
     """Gives a new worker that holds the test network, and the network as it was first loaded."""
     monkeypatch.setenv("TRIPOD_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(process, "move_driver_caches", lambda: None)
-    monkeypatch.setattr(rounds, "_seconds_of_other_programs", lambda: 0)
+    monkeypatch.setattr(rounds, "_seconds_of_other_programs", lambda server: 0)
     monkeypatch.setattr(rounds, "_TURN_SECONDS", 1e-9)
     model = graphs.network_model(tmp_path)
     order = Order(model=model, activation="none", label_offset=0, longest_seconds=60, fp32_if_lacking=False)

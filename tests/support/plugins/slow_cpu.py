@@ -14,7 +14,7 @@ class Adapter(CpuAdapter):
     @classmethod
     def open(cls, selector, limits):
         if lasting("quiet"):  # Whatever the other tests are doing.
-            rounds._seconds_of_other_programs = lambda: 0
+            rounds._seconds_of_other_programs = lambda server: 0
         return super().open(selector, limits)
 
     def load(self, model):

@@ -1,8 +1,10 @@
 """Times two ways of running a model against each other, in short turns between the batches of requests."""
 
+import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 
 import psutil
@@ -31,19 +33,22 @@ def engine_timer(adapter: Adapter, resident: Resident, seconds_per_image: float)
 def compare(batcher: Batcher, incumbent: Timer, challenger: Timer, *, threads: int, stop: threading.Event) -> Verdict:
     """The two go first in turn, so that a host that is speeding up or slowing down favours neither."""
     rounds: list[Round] = []
+    server = _server_processes()
     while not (verdict := judge(rounds)):
         order = [incumbent, challenger][:: -1 if len(rounds) % 2 else 1]
-        found = {timer: _turn(batcher, timer, threads, stop) for timer in order}
+        found = {timer: _turn(batcher, timer, threads, server, stop) for timer in order}
         rounds.append(Round(found[incumbent][0], found[challenger][0], any(busy for _, busy in found.values())))
     return verdict
 
 
-def _turn(batcher: Batcher, timer: Timer, threads: int, stop: threading.Event) -> tuple[float, bool]:
+def _turn(
+    batcher: Batcher, timer: Timer, threads: int, server: Sequence[psutil.Process], stop: threading.Event
+) -> tuple[float, bool]:
     """The timer's result, with the device to itself, and whether other programs got in its way."""
     with batcher.exclusive() as requests_wait:
-        started, before = time.monotonic(), _seconds_of_other_programs()
+        started, before = time.monotonic(), _seconds_of_other_programs(server)
         seconds_per_image = timer()
-        seconds, taken_seconds = time.monotonic() - started, _seconds_of_other_programs() - before
+        seconds, taken_seconds = time.monotonic() - started, _seconds_of_other_programs(server) - before
         pause_seconds = _REQUESTS_SHARE * seconds * requests_wait()
     if stop.wait(pause_seconds):
         raise Interrupted
@@ -53,9 +58,21 @@ def _turn(batcher: Batcher, timer: Timer, threads: int, stop: threading.Event) -
     )
 
 
-def _seconds_of_other_programs() -> float:
+def _server_processes() -> list[psutil.Process]:
+    """The server's other processes. Their work disturbs no timing, since an engine has to run beside them anyway."""
+    parent = psutil.Process(os.getppid())
+    found = [parent]
+    for each in parent.children(recursive=True):
+        with suppress(psutil.Error):
+            found += [each] * (each.pid != os.getpid() and "tripod.processes.child" in each.cmdline())
+    return found
+
+
+def _seconds_of_other_programs(server: Sequence[psutil.Process]) -> float:
     """How long this process's processors have worked for anything else, other virtual machines included."""
-    allowed = host.affinity()
+    allowed, own = host.affinity(), time.process_time()
+    for each in server:
+        with suppress(psutil.Error):
+            own += sum(each.cpu_times()[:2])
     times = [each for number, each in enumerate(psutil.cpu_times(percpu=True)) if not allowed or number in allowed]
-    busy = sum(getattr(each, kind, 0.0) for each in times for kind in ("user", "nice", "system", "steal"))
-    return float(busy) - time.process_time()
+    return float(sum(getattr(each, kind, 0) for each in times for kind in ("user", "nice", "system", "steal"))) - own
