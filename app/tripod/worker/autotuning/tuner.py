@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tripod.worker.autotuning import plan, results
-from tripod.worker.autotuning.trial import Trial
 from tripod.worker.batcher import Batcher, Resident
 from tripod.worker.checks import load_checked
 from tripod.worker.messages import Loaded, Order, Tuning
@@ -84,7 +83,7 @@ class Autotuner:
     def settle(self, key: str) -> Loaded:
         """Hold all of a model's trials now, for commands that measure what a server would end up running."""
         with self._trying:
-            while key in self._schedules and not self._stop.is_set() and self._trial(key).run():
+            while key in self._schedules and not self._stop.is_set() and self._try_next(key):
                 pass
             return self._batcher.residents[key].loaded
 
@@ -104,7 +103,7 @@ class Autotuner:
 
     def _advance(self, key: str) -> None:
         schedule = self._schedules[key]
-        if self._trial(key).run(again=bool(schedule.retry_at)):
+        if self._try_next(key, again=bool(schedule.retry_at)):
             schedule.retry_at = 0
         elif self._batcher.residents[key].loaded.tuning.postponed:
             schedule.retry_at = time.monotonic() + schedule.retry_seconds
@@ -112,5 +111,7 @@ class Autotuner:
         else:
             del self._schedules[key]
 
-    def _trial(self, key: str) -> Trial:
-        return Trial(self._adapter, self._batcher, key, self._schedules[key].path, self._stop)
+    def _try_next(self, key: str, *, again: bool = False) -> bool:
+        from tripod.worker.autotuning.trial import Trial  # The start does not wait for what only a trial needs.
+
+        return Trial(self._adapter, self._batcher, key, self._schedules[key].path, self._stop).run(again=again)
