@@ -54,23 +54,33 @@ typedef JOIN(float, WIDTH) vec;
 /* Not JOIN, which would first expand `vload`: PoCL makes that a macro. */
 #define NAMED_(verb, n) v##verb##n
 #define NAMED(verb, n) NAMED_(verb, n)
-#define LOAD(from) NAMED(load, WIDTH)(0, from)
-#define STORE(value, to) NAMED(store, WIDTH)(value, 0, to)
+/* Newer releases of PoCL leave vloadn and vstoren as calls, round which every sum in a register is spilt. */
+#if defined(POCL_DEVICE_ADDRESS_BITS) && __clang_major__ >= 16
+#define LOAD_SOME(n, from) ({ JOIN(float, n) loaded_; __builtin_memcpy(&loaded_, from, 4 * n); loaded_; })
+#define STORE_SOME(n, value, to) ({ JOIN(float, n) stored_ = (value); __builtin_memcpy(to, &stored_, 4 * n); })
+#else
+#define LOAD_SOME(n, from) NAMED(load, n)(0, from)
+#define STORE_SOME(n, value, to) NAMED(store, n)(value, 0, to)
+#endif
+#define LOAD(from) LOAD_SOME(WIDTH, from)
+#define STORE(value, to) STORE_SOME(WIDTH, value, to)
 
 /* NVIDIA's compiler makes one instruction of a vector's load only if it knows the alignment. */
 #if ALIGNED
 #define GET(type, n, from) (*(global const type##n *)(from))
 #define PUT(type, n, value, to) (*(global type##n *)(to) = (value))
+#define GET_float(n, from) GET(float, n, from)
+#define PUT_float(n, value, to, scale, zero) PUT(float, n, value, to)
 #define GET_half(n, from) vloada_half##n(0, from)
 #define PUT_half(n, value, to, scale, zero) vstorea_half##n(value, 0, to)
 #else
 #define GET(type, n, from) vload##n(0, from)
 #define PUT(type, n, value, to) vstore##n(value, 0, to)
+#define GET_float(n, from) LOAD_SOME(n, from)
+#define PUT_float(n, value, to, scale, zero) STORE_SOME(n, value, to)
 #define GET_half(n, from) vload_half##n(0, from)
 #define PUT_half(n, value, to, scale, zero) vstore_half##n(value, 0, to)
 #endif
-#define GET_float(n, from) GET(float, n, from)
-#define PUT_float(n, value, to, scale, zero) PUT(float, n, value, to)
 #define GET_char(n, from) convert_float##n(GET(char, n, from))
 #define PUT_char(n, value, to, scale, zero) PUT(char, n, bytes_of##n(value, 1.0f / scale, zero), to)
 

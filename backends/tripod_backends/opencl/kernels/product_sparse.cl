@@ -36,7 +36,7 @@
 /* Writes the entry whatever it holds, and keeps it if `needed` is all ones: a branch here would be a coin toss. */
 INLINE global float *append(global float *end, JOIN(float, ROWS) values, int start, int needed)
 {
-    JOIN(vstore, ROWS)(values, 0, end);
+    STORE_SOME(ROWS, values, end);
     *(global int *)(end + ROWS) = start;
     return end + (needed & ENTRY);
 }
@@ -64,7 +64,7 @@ BODY void list_nonzero_item(uint id, global const float *restrict x, global cons
             float4 read[ROWS];
             int4 needed = 0;
             EACH_ROW(r) {
-                read[r] = vload4(0, from[r] + k);
+                read[r] = LOAD_SOME(4, from[r] + k);
                 needed |= read[r] != 0.0f;
             }
             const uint step = tap * DEPTH + k, start = step % CHUNK * BLOCK;
