@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import time
 
 import httpx
 import numpy as np
@@ -72,7 +73,8 @@ def test_an_image_classifies_as_a_stranger_and_stops_cleanly(image, isolated, fl
 def test_the_cpu_image_times_its_own_kernels_unless_pocl_is_left_out(image, isolated, most_bytes, news):
     assert size_bytes(image) < most_bytes
     with started(*STRANGER, "--network=host", "--env=TRIPOD_PORT=8123", image) as container:
-        until(lambda: news in engine.log_of(container), 300)
+        # Reading the log takes a core, which would disturb the timing if it were done without a pause.
+        until(lambda: time.sleep(3) or news in engine.log_of(container), 300)
         print(engine.log_of(container))
         assert over_http(URL)["predictions"][0]["index"] == CAT
 
