@@ -20,7 +20,16 @@ from tripod_backends.opencl.schedule import Policy, schedule
 pytestmark = pytest.mark.needs("pyopencl")
 SHARES = {"NVIDIA": 0.75, "AMD": 0.68, "Intel": 0.58}
 IMAGE = ImageInput(name="x", height=28, width=28, channels=128)
-_OF_CPUS = {"bottleneck", "depthwise", "list_nonzero", "probe", "product_sparse", "product_vector"}
+_OF_CPUS = {
+    "balance",
+    "network",
+    "bottleneck",
+    "depthwise",
+    "list_nonzero",
+    "probe",
+    "product_sparse",
+    "product_vector",
+}
 _SHORT_ROWS = {"softmax", "layer_norm"}
 
 
