@@ -115,7 +115,7 @@ class Loader:
     def _timed(self, variant: Variant, images: int) -> tuple[int, float]:
         """The batch that fitted, and its seconds for each image: the least of a few rounds, as other models may run."""
         with closing(self._checked(self._fitter.load(variant, images, one_size=True))) as session:
-            work = partial(run_batches, session, self._model.input.sample(session.max_batch), _BATCHES_A_ROUND)
+            work = partial(run_batches, session, [self._model.input.sample(session.max_batch)] * _BATCHES_A_ROUND)
             rounds: list[float] = []
             while len(rounds) < _ROUNDS and sum(rounds) < _ENOUGH_SECONDS:
                 rounds.append(self._context.seconds(work))

@@ -1,14 +1,13 @@
 """Times JPEGs through a model twice: decoded by the host's decoders, and decoded on the device."""
 
 import time
-from collections import deque
-from collections.abc import Callable
+from typing import Any
 
 from tripod.worker.autotuning.rounds import Timer, engine_timer
 from tripod.worker.batcher import Resident
 from tripod.worker.jpegs import decoded_on_cpu, described, sample_jpeg
-from tripod_backends import Adapter, InferenceFailed, Scores
-from tripod_backends.toolkit import host
+from tripod_backends import Adapter, InferenceFailed
+from tripod_backends.toolkit import host, run_batches
 
 # The width and height of ordinary photos, in those of the model's input.
 _SIZES = [(2.2, 1.7), (1.7, 2.2), (2.2, 1.5), (2.9, 2.1)]
@@ -28,16 +27,13 @@ def decoding_timers(adapter: Adapter, resident: Resident) -> tuple[Timer, Timer]
         decoded_on_cpu(files, framing)
         return max((time.thread_time() - started) / len(files) / host.cpu_count(), model())
 
+    def decoded() -> Any:
+        places, pixels = decoder.decode([jpeg for data in batch if (jpeg := described(data, framing))])
+        if len(places) < len(batch):
+            raise InferenceFailed("the device could not decode a whole batch; raise --memory-limit")
+        return pixels
+
     def work() -> None:
-        started: deque[Callable[[], Scores]] = deque()
-        for _ in range(_BATCHES):
-            if len(started) == session.in_flight:
-                started.popleft()()
-            places, pixels = decoder.decode([jpeg for data in batch if (jpeg := described(data, framing))])
-            if len(places) < len(batch):
-                raise InferenceFailed("the device could not decode a whole batch; raise --memory-limit")
-            started.append(session.start(pixels))
-        for collect in started:
-            collect()
+        run_batches(session, (decoded() for _ in range(_BATCHES)))
 
     return on_host, lambda: resident.lane.submit(adapter.elapsed_seconds, work).result() / (_BATCHES * len(batch))
