@@ -83,7 +83,7 @@ def export(name, folder):
         shutil.copytree(saved / "made", folder, dirs_exist_ok=True)
     model = prepared.model
     described = {"input": dataclasses.asdict(model.input), "outputs": model.outputs, "fixed_batch": model.fixed_batch}
-    (folder / DESCRIPTION).write_text(json.dumps({**described, "no_onnx": prepared.facts.no_onnx}))
+    (folder / DESCRIPTION).write_text(json.dumps({**described, "no_onnx": prepared.metadata.no_onnx}))
 
 
 def reference(model, pixels):

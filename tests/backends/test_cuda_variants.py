@@ -9,7 +9,7 @@ from tests.support import graphs
 from tests.support.plugins import fake_cuda
 from tripod.worker import process
 from tripod.worker.autotuning import rounds
-from tripod.worker.messages import Order
+from tripod.worker.messages import LoadRequest
 from tripod_backends import Limits, TorchSource, UnsupportedModel
 from tripod_backends.cuda import sizing
 from tripod_backends.cuda.adapter import CudaAdapter
@@ -34,12 +34,14 @@ def start(adapter, tmp_path, monkeypatch):
     monkeypatch.setattr(rounds, "_seconds_of_other_programs", lambda server: 0)
     monkeypatch.setattr(rounds, "_TURN_SECONDS", 1e-9)
     model = graphs.network_model(tmp_path)
-    order = Order(model=model, activation="none", label_offset=0, longest_seconds=60, fp32_if_lacking=False)
+    load_request = LoadRequest(
+        model=model, activation="none", label_offset=0, longest_seconds=60, fp32_if_lacking=False
+    )
 
     def started(**changes):
         worker = process.Worker()
         worker.open(adapter.device, Limits())
-        return worker, worker.load("m", replace(order, autotune="manual", **changes))
+        return worker, worker.load("m", replace(load_request, autotune="manual", **changes))
 
     return started
 

@@ -49,7 +49,7 @@ def case(request, tmp_path_factory):
     pixels = model.input.sample(9, seed=3)
     expected = np.stack(
         [session.run(None, {model.input.name: each[None]})[0].ravel() for each in model.input.tensor(pixels)]
-    )[:, : prepared.facts.outputs]
+    )[:, : prepared.metadata.outputs]
     gaps = [np.abs(expected[i] - expected[j]).max() for i in range(9) for j in range(i)]
     assert min(gaps) > 1e-2 * np.abs(expected).max(), "the images must matter, or matching proves nothing"
     yield model, pixels, judge(model, pixels, expected)

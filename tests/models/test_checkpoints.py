@@ -13,7 +13,7 @@ import pytest
 
 from tests.support import architectures
 from tripod import UserError
-from tripod.models.facts import Wishes
+from tripod.models.metadata import ImportOptions
 from tripod.models.prepare import assemble, prepare
 from tripod.models.sources import locate
 from tripod_backends import UnsupportedModel
@@ -322,8 +322,8 @@ def test_an_import_serves_the_saved_recipe_and_names_folders_in_their_saved_orde
     torch.save(saved | {"class_to_idx": {name: index for index, name in enumerate(FOLDERS)}}, tmp_path / "a.pth")
     (tmp_path / "names.json").write_text(json.dumps({number: f"flower {number}" for number in range(1, 13)}))
     source, settings = locate(str(tmp_path / "a.pth")), {"labels": str(tmp_path / "names.json")}
-    facts = import_torch(source, Wishes(architecture=RESNET), [], tmp_path)
-    found = assemble("a", source, facts, tmp_path / "model.onnx", [settings])
+    metadata = import_torch(source, ImportOptions(architecture=RESNET), [], tmp_path)
+    found = assemble("a", source, metadata, tmp_path / "model.onnx", [settings])
     assert found.labels == [f"flower {folder}" for folder in FOLDERS]
     assert "temperature=2.0" in found.notes[0]
     limits, picture = DecodeLimits(), photo("chelsea.png")

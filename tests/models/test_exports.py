@@ -11,10 +11,10 @@ from onnx import TensorProto, helper
 from tests.support.graphs import graph, node, quadrants
 from tests.support.processes import ROOT
 from tripod import UserError
-from tripod.models.facts import Wishes
 from tripod.models.importers.hints import hinted, metadata_hints
 from tripod.models.importers.keras_config import use_float32
 from tripod.models.importers.onnx_graph import import_graph
+from tripod.models.metadata import ImportOptions
 from tripod.models.recipe import PRESETS, settle
 
 PIXELS = np.uint8([[[[200, 100, 50], [0, 0, 0]], [[255, 255, 255], [7, 130, 251]]]])
@@ -25,11 +25,11 @@ IMAGENET_STEPS, CAFFE_STEPS = (0.018658, 114), (1.0774, 115)
 needs_tensorflow = pytest.mark.needs("tensorflow", "tf_keras", "tf2onnx", "ai_edge_litert")
 
 
-def uint8_facts(folder, scale, zero, hints=()):
+def uint8_metadata(folder, scale, zero, hints=()):
     nodes = [node("DequantizeLinear", "x scale zero", "real"), node("Flatten", "real", "y")]
     constants = {"scale": np.float32(scale), "zero": np.uint8(zero)}
     proto = graph(nodes, {"x": (["n", 2, 2, 3], TensorProto.UINT8)}, {"y": ["n", 12]}, constants, 13)
-    return import_graph(proto, Wishes(), [*hints], folder)
+    return import_graph(proto, ImportOptions(), [*hints], folder)
 
 
 @pytest.mark.parametrize(
@@ -44,11 +44,11 @@ def uint8_facts(folder, scale, zero, hints=()):
     ],
 )
 def test_a_uint8_input_gets_the_bytes_that_stand_for_the_real_values(tmp_path, steps, settings, real, is_guess):
-    recipe = settle(facts := uint8_facts(tmp_path, *steps), [settings])
-    given = recipe.image_input(facts).tensor(PIXELS)
+    recipe = settle(metadata := uint8_metadata(tmp_path, *steps), [settings])
+    given = recipe.image_input(metadata).tensor(PIXELS)
     assert given.dtype == np.uint8
     assert (given.astype(int) - steps[1]) * steps[0] == pytest.approx(real, abs=steps[0] * 0.51)
-    assert ("mean" in recipe.guessed(), recipe.notes(facts)) == (is_guess, [])
+    assert ("mean" in recipe.guessed(), recipe.notes(metadata)) == (is_guess, [])
 
 
 @pytest.mark.parametrize(
@@ -63,18 +63,18 @@ def test_a_uint8_input_gets_the_bytes_that_stand_for_the_real_values(tmp_path, s
     ],
 )
 def test_plain_pixels_still_reach_a_uint8_input_unchanged(tmp_path, steps, settings, is_noted):
-    recipe = settle(facts := uint8_facts(tmp_path, *steps), [settings])
-    assert np.array_equal(recipe.image_input(facts).tensor(PIXELS)[0, 1, 0], PIXELS[0, 1, 0])
-    assert set(recipe.image_input(facts).scale) == {1}
-    assert ["set range, mean and std as in training" in each for each in recipe.notes(facts)] == [True] * is_noted
+    recipe = settle(metadata := uint8_metadata(tmp_path, *steps), [settings])
+    assert np.array_equal(recipe.image_input(metadata).tensor(PIXELS)[0, 1, 0], PIXELS[0, 1, 0])
+    assert set(recipe.image_input(metadata).scale) == {1}
+    assert ["set range, mean and std as in training" in each for each in recipe.notes(metadata)] == [True] * is_noted
 
 
 def test_a_scaling_that_a_uint8_input_was_not_calibrated_for_is_named(tmp_path):
-    facts = uint8_facts(tmp_path, *IMAGENET_STEPS)
-    assert "stands for values from -2.13 to 2.63" in settle(facts, [{"range": (0, 1)}]).notes(facts)[0]
+    metadata = uint8_metadata(tmp_path, *IMAGENET_STEPS)
+    assert "stands for values from -2.13 to 2.63" in settle(metadata, [{"range": (0, 1)}]).notes(metadata)[0]
     with pytest.raises(UserError, match=r"stands for values from -2\.13 to 2\.63; set them to those of its training"):
-        settle(facts, [{"recipe": "caffe"}])
-    assert "between -1 and 1" in uint8_facts(tmp_path, 1 / 255, 0, [("graph", {"range": (-1, 1)})]).notes[0]
+        settle(metadata, [{"recipe": "caffe"}])
+    assert "between -1 and 1" in uint8_metadata(tmp_path, 1 / 255, 0, [("graph", {"range": (-1, 1)})]).notes[0]
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def test_ultralytics_normalised_its_images_until_march_2023(version, mean):
 def test_onnx_metadata_that_is_not_used_is_named(tmp_path):
     proto = quadrants()
     helper.set_model_props(proto, {"image_mean": "[0.5]", "names": "{0: 'ant', 5: 'bee'}", "meaning": "none"})
-    labels, scaling = import_graph(proto, Wishes(), [], tmp_path).notes
+    labels, scaling = import_graph(proto, ImportOptions(), [], tmp_path).notes
     assert "the names in its metadata cannot be read" in labels and "has image_mean = '[0.5]', which" in scaling
 
 

@@ -51,7 +51,7 @@ def assert_agrees(folder, preprocess, forward):
     levels = np.abs(image.tensor(pixels) - expected.numpy()) / np.reshape(image.scale, (-1, 1, 1))
     assert levels.mean() < 0.5
     with torch.no_grad():
-        classes = prepared.facts.outputs
+        classes = prepared.metadata.outputs
         found = module_pipeline(as_module(prepared.model, classes), torch.device("cpu")).run(pixels[:1])[:, :classes]
         assert relative_difference(found, forward(expected[:1]).numpy()) < 0.03
 

@@ -84,7 +84,7 @@ def test_any_shape_of_model_takes_any_number_of_images(server, name, images):
 
 def test_a_batch_is_freed_only_where_that_is_proved(tmp_path):
     freed = prepared(graphs.save(tmp_path, "a", quadrants(batch=1)))
-    assert (freed.model.fixed_batch, "batch" in freed.facts.repairs[0]) == (None, True)
+    assert (freed.model.fixed_batch, "batch" in freed.metadata.repairs[0]) == (None, True)
     assert prepared(graphs.save(tmp_path, "b", with_batch_in_a_constant())).model.fixed_batch == 4
 
 
@@ -145,7 +145,7 @@ def test_external_data_is_read_only_inside_the_folder(tmp_path):
     (folder := tmp_path / "inner").mkdir()
     path = folder / "a.onnx"
     onnx.save(graphs.network(), path, save_as_external_data=True, location="weights")
-    assert prepared(path).facts.weight_bytes > 10_000
+    assert prepared(path).metadata.weight_bytes > 10_000
     (folder / "weights").rename(tmp_path / "weights")
     with pytest.raises(UserError, match="weights"):
         prepared(path)

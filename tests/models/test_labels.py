@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 
 from tests.support import graphs
 from tripod import UserError
-from tripod.models.facts import Wishes
 from tripod.models.importers.onnx_graph import import_graph
 from tripod.models.label_order import arrange
 from tripod.models.labels import parse_labels, read_names
+from tripod.models.metadata import ImportOptions
 from tripod.models.prepare import assemble, prepare
 from tripod.models.sources import Source
 
@@ -140,10 +140,12 @@ def test_an_order_is_taken_from_the_keys_or_noted_as_doubtful(tmp_path, text, ow
     assert (found, [mention in note for note in notes]) == (labels, [True] * bool(mention))
 
 
-def imported(tmp_path, classes, metadata, **given):
-    onnx.helper.set_model_props(proto := graphs.network(classes=classes), metadata)
-    facts = import_graph(proto, Wishes(), [], tmp_path)
-    return assemble("a", Source(format="onnx", path=tmp_path / "a.onnx"), facts, None, [{"recipe": "caffe", **given}])
+def imported(tmp_path, classes, properties, **given):
+    onnx.helper.set_model_props(proto := graphs.network(classes=classes), properties)
+    metadata = import_graph(proto, ImportOptions(), [], tmp_path)
+    return assemble(
+        "a", Source(format="onnx", path=tmp_path / "a.onnx"), metadata, None, [{"recipe": "caffe", **given}]
+    )
 
 
 @pytest.mark.parametrize("text", ["cat", "cat,dog", "cat,dog,fox", "cat\ndog", "cat, dog", "1,2,3"])

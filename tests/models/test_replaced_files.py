@@ -7,11 +7,11 @@ import pytest
 
 from tripod import UserError
 from tripod.models import cache, external
-from tripod.models.facts import Facts, Wishes
+from tripod.models.metadata import ImportOptions, ModelMetadata
 from tripod.models.sources import Source
 
-FACTS = {"input_name": "x", "layout": "nchw", "dtype": "float32", "channels": 3, "height": 8, "width": 8}
-FACTS |= {"outputs": 2, "weight_bytes": 0, "activation_bytes_per_image": 0, "origins": {}}
+METADATA = {"input_name": "x", "layout": "nchw", "dtype": "float32", "channels": 3, "height": 8, "width": 8}
+METADATA |= {"outputs": 2, "weight_bytes": 0, "activation_bytes_per_image": 0, "origins": {}}
 
 
 @pytest.fixture
@@ -32,9 +32,9 @@ def imported(path, before=(), after=()):
         next(after, lambda: None)()
         if not text:
             raise UserError("it is empty")
-        return Facts(output_name=text, **FACTS)
+        return ModelMetadata(output_name=text, **METADATA)
 
-    return asyncio.run(cache.imported(Source(format="onnx", path=path), Wishes(), build, None))[0].output_name
+    return asyncio.run(cache.imported(Source(format="onnx", path=path), ImportOptions(), build, None))[0].output_name
 
 
 def test_a_file_replaced_during_its_import_is_not_cached_under_the_old_hash(path):

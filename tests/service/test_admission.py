@@ -1,4 +1,4 @@
-"""Who is let in, by one front or by several that share a board."""
+"""Who is let in, by one front or by several that share their counters."""
 
 import asyncio
 import os
@@ -8,13 +8,13 @@ import pytest
 from tripod.errors import RequestError
 from tripod.images.pool import _Allowance
 from tripod.inference.admission import Admission, Ticket
-from tripod.processes import board
+from tripod.processes import counters
 
 
 @pytest.fixture
 def boards():
-    descriptor = board.create(2)
-    yield [board.Board(descriptor, row) for row in range(2)]
+    descriptor = counters.create(2)
+    yield [counters.SharedCounters(descriptor, row) for row in range(2)]
     os.close(descriptor)
 
 

@@ -12,7 +12,7 @@ from tests.support.pictures import flat
 from tests.support.processes import busy, plugins, serving, tripod, until
 from tripod.worker import process
 from tripod.worker.autotuning import rounds, trial, tuner, verdict
-from tripod.worker.messages import Order
+from tripod.worker.messages import LoadRequest
 from tripod_backends import Limits, UnsupportedModel, host
 
 pytestmark = pytest.mark.needs("opencl")
@@ -72,12 +72,12 @@ def start(tmp_path, environment, monkeypatch):
     monkeypatch.setattr(rounds, "_seconds_of_other_programs", rounds._seconds_of_other_programs)
     monkeypatch.setattr(rounds, "_TURN_SECONDS", 0.05)
     model = graphs.network_model(tmp_path, weight_bytes=2 << 20, max_batch=2)
-    order = Order(model=model, activation="none", label_offset=0, longest_seconds=1, fp32_if_lacking=False)
+    load_request = LoadRequest(model=model, activation="none", label_offset=0, longest_seconds=1, fp32_if_lacking=False)
 
     def started(limit_bytes=None, autotune="manual", **changes):
         worker = process.Worker()
         worker.open(Adapter.devices()[0], Limits(memory_bytes=limit_bytes))
-        worker.load("m", replace(order, model=replace(model, **changes), autotune=autotune))
+        worker.load("m", replace(load_request, model=replace(model, **changes), autotune=autotune))
         return worker
 
     return started

@@ -6,12 +6,12 @@ import pytest
 
 from tripod.worker.autotuning import plan, results
 from tripod.worker.autotuning.verdict import Round, Verdict, batch_plan, is_disturbed, judge
-from tripod.worker.messages import Order, Results, Tuning
+from tripod.worker.messages import LoadRequest, Results, Tuning
 from tripod_backends import Device, ImageInput, Model
 from tripod_backends.variants import Variant, candidates
 
 MODEL = Model(name="m", input=ImageInput(name="x", height=8, width=8), outputs=3)
-ORDER = Order(model=MODEL, activation="none", label_offset=0, longest_seconds=5, fp32_if_lacking=False)
+LOAD_REQUEST = LoadRequest(model=MODEL, activation="none", label_offset=0, longest_seconds=5, fp32_if_lacking=False)
 QUICK, SLOW, OTHER = Variant("a", "quick"), Variant("b", "slow", slow_build=True), Variant("c", "other")
 WON = Results(winner="slow", winner_builds_slowly=True, losers={"quick": "it lost"})
 
@@ -69,8 +69,8 @@ def test_a_turn_keeps_requests_waiting_only_briefly(seconds, max_batch, batches)
     ],
 )
 def test_a_load_starts_on_the_winner_unless_it_is_awaited_or_has_just_crashed(changes, stored, start):
-    order = replace(ORDER, **changes)
-    assert plan.starting_variant(order, plan.resumed(order, stored)) == start
+    load_request = replace(LOAD_REQUEST, **changes)
+    assert plan.starting_variant(load_request, plan.resumed(load_request, stored)) == start
 
 
 def test_the_winner_is_tried_first_and_nothing_twice():
@@ -87,16 +87,16 @@ def test_the_winner_is_tried_first_and_nothing_twice():
 
 
 def test_a_winner_that_crashes_gives_the_others_their_chance_again():
-    order = replace(ORDER, after_loss=True, tuning=Tuning(results=WON, trying="slow"))
-    found = plan.resumed(order, WON).results
+    load_request = replace(LOAD_REQUEST, after_loss=True, tuning=Tuning(results=WON, trying="slow"))
+    found = plan.resumed(load_request, WON).results
     assert (found.winner, found.losers, [*found.barred]) == (None, {}, ["slow"])
-    assert plan.resumed(replace(order, after_loss=False), WON) == Tuning(results=WON)
+    assert plan.resumed(replace(load_request, after_loss=False), WON) == Tuning(results=WON)
 
 
 def test_an_engine_is_left_out_after_three_workers_were_lost_on_it():
     tuning, left_out = Tuning(results=WON), []
     for _ in range(3):
-        tuning = plan.resumed(replace(ORDER, after_loss=True, tuning=replace(tuning, moved_to="slow")), WON)
+        tuning = plan.resumed(replace(LOAD_REQUEST, after_loss=True, tuning=replace(tuning, moved_to="slow")), WON)
         left_out.append([*tuning.left_out])
     assert (left_out, tuning.results) == ([[], [], ["slow"]], WON)
 

@@ -34,9 +34,9 @@ LOADED = Loaded(
 
 def assignment(name, **changes):
     model = Model(name=name, input=ImageInput(name="x", height=8, width=8), outputs=2, onnx_path=name)
-    facts = SimpleNamespace(outputs=2, feature_count=0)
+    metadata = SimpleNamespace(outputs=2, feature_count=0)
     prepared = SimpleNamespace(
-        model=model, activation="softmax", label_offset=0, framing=None, facts=facts, embedding=None
+        model=model, activation="softmax", label_offset=0, framing=None, metadata=metadata, embedding=None
     )
     entry = SimpleNamespace(name=name, title=name, precision="fp32", decode="cpu", is_served=True)
     deployment = Deployment(key=name, entry=entry, prepared=prepared)
@@ -72,7 +72,7 @@ class World:
         elif isinstance(asked, events.Unload):
             self.held.pop(asked.key, None)
             self.send(events.UnloadDone())
-        elif (size := asked.order.model.max_batch) + sum(self.held.values()) > self.room:
+        elif (size := asked.load_request.model.max_batch) + sum(self.held.values()) > self.room:
             self.send(events.LoadRefused(reason="no room", short_bytes=0))
         else:
             assert asked.key not in self.held, "a model is loaded twice"
@@ -132,7 +132,7 @@ def test_what_a_spoilt_load_learnt_goes_to_the_next_worker_and_is_no_crash():
         memo = LoadState(failed_captures=((f"variant {number}", "it failed"),))
         world.answer(events.Lost("a capture failed", memo))
         world.answer()
-    assert world.asked.order.model.memo == memo
+    assert world.asked.load_request.model.memo == memo
     assert world.settle().phases() == {"a": "ready"}
 
 

@@ -32,10 +32,10 @@ def images(count):
     return [base64.b64encode(flat(1 + number % 200)).decode() for number in range(count)]
 
 
-def infer(server, count, **wishes):
+def infer(server, count, **options):
     given = {"name": "x", "datatype": "BYTES", "shape": [count], "data": images(count)}
     return server.post(
-        "/v2/models/wide/infer", json={"inputs": [given], "outputs": [{"name": "y", "parameters": wishes}]}
+        "/v2/models/wide/infer", json={"inputs": [given], "outputs": [{"name": "y", "parameters": options}]}
     )
 
 

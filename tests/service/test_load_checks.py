@@ -8,7 +8,7 @@ import pytest
 from tests.support import graphs
 from tests.support.graphs import graph, node
 from tripod.worker.checks import load_checked
-from tripod.worker.messages import Order
+from tripod.worker.messages import LoadRequest
 from tripod_backends import ImageInput, Limits, Model, UnsupportedModel, host
 from tripod_backends.cpu.adapter import CpuAdapter
 from tripod_backends.tolerance import relative_difference
@@ -17,8 +17,10 @@ IMAGE = ImageInput(name="x", height=8, width=8)
 
 
 def load(model, **parts):
-    order = Order(model=model, activation="none", label_offset=0, longest_seconds=60, fp32_if_lacking=False, **parts)
-    session, loaded = load_checked(CpuAdapter.open("cpu", Limits()), order)
+    load_request = LoadRequest(
+        model=model, activation="none", label_offset=0, longest_seconds=60, fp32_if_lacking=False, **parts
+    )
+    session, loaded = load_checked(CpuAdapter.open("cpu", Limits()), load_request)
     session.close()
     return loaded
 

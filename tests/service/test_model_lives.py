@@ -41,9 +41,9 @@ class Files(SimpleNamespace):
 def listed(name, *numbers, faults=None, **options):
     usual = {"selection": "card", "pinned": False, "batch": 1, "weight": 100, "precision": "fp32", "decode": "cpu"}
     usual |= {"name": name, "title": name, "numbered": True, "is_served": True}
-    order = [str(number) for number in sorted(numbers or [1], reverse=True)]
-    versions = {n: Files(version=n, fault=(faults or {}).get(int(n)), **usual | options) for n in order}
-    return Listed(name=name, versions=versions, eager=order[:1], candidates=order, in_folder=True)
+    load_request = [str(number) for number in sorted(numbers or [1], reverse=True)]
+    versions = {n: Files(version=n, fault=(faults or {}).get(int(n)), **usual | options) for n in load_request}
+    return Listed(name=name, versions=versions, eager=load_request[:1], candidates=load_request, in_folder=True)
 
 
 class Server:
@@ -147,8 +147,8 @@ class Server:
     def deploy(self, entry):
         image, sizes = ImageInput(name="x", height=8, width=8), {"activation_bytes_per_image": IMAGE_BYTES}
         model = Model(name=entry.name, input=image, outputs=2, onnx_path="x", weight_bytes=entry.weight, **sizes)
-        facts = SimpleNamespace(outputs=2, feature_count=0)
-        prepared = SimpleNamespace(model=model, activation="none", label_offset=0, facts=facts, embedding=None)
+        metadata = SimpleNamespace(outputs=2, feature_count=0)
+        prepared = SimpleNamespace(model=model, activation="none", label_offset=0, metadata=metadata, embedding=None)
         return Deployment(key=f"{entry.name}#{next(self.numbers)}", entry=entry, prepared=prepared)
 
     def on_worker(self, name, command):
@@ -162,7 +162,7 @@ class Server:
             held.pop(command.key, None)
             return device_events.UnloadDone()
         assert command.key not in held, "a model is loaded twice"
-        model, assignment = command.order.model, self.devices[name].assignments.get(command.key)
+        model, assignment = command.load_request.model, self.devices[name].assignments.get(command.key)
         if assignment and assignment.deployment.entry.fault in ("load", name):
             return device_events.LoadRefused(reason="its scores are not finite")
         free_bytes = self.room - sum(held.values()) - model.weight_bytes

@@ -7,7 +7,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from tripod.worker.messages import Line
+from tripod.worker.messages import BatchKey
 from tripod.worker.queue import BatchSize, Job, Queue
 
 MODELS = {"single": (4, 1), "overlapping": (8, 2)}
@@ -23,8 +23,8 @@ def new_queue():
 
 
 def send(queue, images, key="overlapping", front="a", form="pixels", largest_batch=None):
-    line = Line(next(NUMBERS), key, form, 5, largest_batch)
-    jobs = [Job(front, next(NUMBERS), line, b"") for _ in range(images)]
+    batch_key = BatchKey(next(NUMBERS), key, form, 5, largest_batch)
+    jobs = [Job(front, next(NUMBERS), batch_key, b"") for _ in range(images)]
     assert all(map(queue.put, jobs))
     return jobs
 
@@ -56,17 +56,19 @@ class Queueing(RuleBasedStateMachine):
             assert self.running or not self.waiting, "the device idles while images wait"
             return
         size, in_flight = MODELS[batch.key]
-        (kind,) = {(job.line.key, job.line.form, job.line.largest_batch) for job in batch.jobs}
-        alike = [job for job in self.waiting if (job.line.key, job.line.form, job.line.largest_batch) == kind]
+        (kind,) = {(job.batch_key.key, job.batch_key.form, job.batch_key.largest_batch) for job in batch.jobs}
+        alike = [
+            job for job in self.waiting if (job.batch_key.key, job.batch_key.form, job.batch_key.largest_batch) == kind
+        ]
         assert kind[:2] == (batch.key, batch.form) and len(self.running) < in_flight
         assert len(set(batch.jobs) & set(alike)) == len(batch.jobs) == min(len(alike), kind[2] or size)
-        assert not (self.running and any(each.jobs[0].line.largest_batch for each in (batch, *self.running)))
+        assert not (self.running and any(each.jobs[0].batch_key.largest_batch for each in (batch, *self.running)))
         for key in MODELS:
-            waits = key != batch.key and any(job.line.key == key for job in self.waiting)
+            waits = key != batch.key and any(job.batch_key.key == key for job in self.waiting)
             self.passed_over[key] = self.passed_over[key] + 1 if waits else 0
         self.waiting = [job for job in self.waiting if job not in batch.jobs]
-        shares = Counter(job.line for job in batch.jobs)
-        assert all(shares[job.line] >= max(shares.values()) - 1 for job in self.waiting if job in alike)
+        shares = Counter(job.batch_key for job in batch.jobs)
+        assert all(shares[job.batch_key] >= max(shares.values()) - 1 for job in self.waiting if job in alike)
         self.running.append(batch)
 
     @precondition(lambda self: self.running)
@@ -80,10 +82,12 @@ class Queueing(RuleBasedStateMachine):
         chosen = data.draw(st.sampled_from(self.waiting))
 
         def abandoned(request):
-            return whole_front or request == chosen.line.request
+            return whole_front or request == chosen.batch_key.request
 
         self.queue.drop(chosen.front, abandoned)
-        self.waiting = [job for job in self.waiting if job.front != chosen.front or not abandoned(job.line.request)]
+        self.waiting = [
+            job for job in self.waiting if job.front != chosen.front or not abandoned(job.batch_key.request)
+        ]
 
     @invariant()
     def nothing_is_lost_and_no_model_starves(self):
@@ -97,11 +101,11 @@ TestQueueing.settings = settings(max_examples=80, derandomize=True, deadline=Non
 
 def test_requests_of_all_fronts_take_turns_and_none_starves():
     queue = new_queue()
-    lines = {send(queue, 128, front=front)[0].line for front in "ab"}
-    assert Counter(job.line for job in run_one(queue).jobs) == dict.fromkeys(lines, 4)
+    by_key = {send(queue, 128, front=front)[0].batch_key for front in "ab"}
+    assert Counter(job.batch_key for job in run_one(queue).jobs) == dict.fromkeys(by_key, 4)
     for _ in range(20):
         (single,) = send(queue, 1)
-        assert {job.line for job in run_one(queue).jobs} == {*lines, single.line}
+        assert {job.batch_key for job in run_one(queue).jobs} == {*by_key, single.batch_key}
 
 
 def test_a_tensor_among_many_files_runs_next_and_does_not_break_up_their_batches():

@@ -17,8 +17,8 @@ import tf_keras
 
 from tests.support.keras_files import PIXELS, SIDE, converted, lite_scores, write_described
 from tripod import UserError
-from tripod.models.facts import MODEL_FILE, Wishes
 from tripod.models.importers.entry import Importer
+from tripod.models.metadata import MODEL_FILE, ImportOptions
 from tripod.models.prepare import assemble
 from tripod.models.sources import Source, locate
 from tripod_backends.engines.litert import LiteSession
@@ -63,18 +63,18 @@ def answer(path, expected, **settings):
     source = locate(str(path))
     with tempfile.TemporaryDirectory() as folder:
         try:
-            facts = Importer().run(source, Wishes(), Path(folder))
-            prepared = assemble("model", source, facts, Path(folder, MODEL_FILE), [settings])
+            metadata = Importer().run(source, ImportOptions(), Path(folder))
+            prepared = assemble("model", source, metadata, Path(folder, MODEL_FILE), [settings])
         except UserError as error:
             return {"refusal": str(error)}
-        session = (LiteSession if facts.tflite else OrtSession)(prepared.model, threads=1, max_batch=1)
-        found = {"scores": session.run(PIXELS[None])[0, : facts.outputs].tolist(), "labels": prepared.labels}
-        if not facts.tflite and facts.dtype == "uint8":  # As a model that is taught from this one is read.
-            again = Importer().run(Source(format="onnx", path=prepared.model.onnx_path), Wishes(), Path(folder))
+        session = (LiteSession if metadata.tflite else OrtSession)(prepared.model, threads=1, max_batch=1)
+        found = {"scores": session.run(PIXELS[None])[0, : metadata.outputs].tolist(), "labels": prepared.labels}
+        if not metadata.tflite and metadata.dtype == "uint8":  # As a model that is taught from this one is read.
+            again = Importer().run(Source(format="onnx", path=prepared.model.onnx_path), ImportOptions(), Path(folder))
             written = [prepared.recipe.preprocessing()]
             found["fed_alike_as_onnx"] = assemble("", source, again, None, written).model.input == prepared.model.input
     found |= {"expected": np.float64(expected).tolist(), "guessed": prepared.recipe.guessed()}
-    return found | {"notes": prepared.notes, "repairs": facts.repairs}
+    return found | {"notes": prepared.notes, "repairs": metadata.repairs}
 
 
 def keras_answers(folder):

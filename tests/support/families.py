@@ -11,8 +11,8 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING,
 )
 
-from tripod.models.facts import Wishes
 from tripod.models.importers.entry import Importer
+from tripod.models.metadata import ImportOptions
 from tripod.models.prepare import assemble
 from tripod.models.sources import locate
 
@@ -50,7 +50,9 @@ REFUSED = {
 def imported(folder):
     source = locate(str(folder))
     (folder / "made").mkdir()
-    return assemble("model", source, Importer().run(source, Wishes(), folder / "made"), folder / "made/model.onnx", [])
+    return assemble(
+        "model", source, Importer().run(source, ImportOptions(), folder / "made"), folder / "made/model.onnx", []
+    )
 
 
 def save_transformers(family, folder):

@@ -76,14 +76,14 @@ class Forced(Policy):
         return next(iter([*wanted, *(each for each in offered if each.winograd == self.side), *offered]))
 
 
-def run(runtime, proto, items, family="vector", channels_last=False, half=False, traits=None, **wishes):
+def run(runtime, proto, items, family="vector", channels_last=False, half=False, traits=None, **options):
     """`items` is a stack of the graph's inputs. Returns the outputs, flattened, and the launches that made them.
 
-    `traits` changes the device's, and `wishes` are `Forced`'s. Only the largest plan is built.
+    `traits` changes the device's, and `options` are `Forced`'s. Only the largest plan is built.
     """
     spell_out(proto := copy.deepcopy(proto))
     program = lower(specialise(proto, items.shape[1:]), (0, 2, 3, 1) if channels_last else None)
-    policy = Forced(traits=replace(runtime.traits, **traits or {}), family=family, **wishes)
+    policy = Forced(traits=replace(runtime.traits, **traits or {}), family=family, **options)
     planned = schedule(halved(program) if half else program, policy, None, len(items))
     executable = Executable(runtime, "test", planned, len(items))
     try:

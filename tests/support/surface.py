@@ -40,7 +40,7 @@ def _http():
 
 def metric_families():
     front = Service(Settings()).front
-    return ServerCollector(front, asyncio.run(front.supervisor.census())).collect()
+    return ServerCollector(front, asyncio.run(front.supervisor.server_snapshot())).collect()
 
 
 def _metrics():

@@ -15,7 +15,7 @@ from tripod.api.openapi import documented
 from tripod.errors import Code
 from tripod.inference.front import Front
 from tripod.inference.metrics import DECODER_RESTARTS
-from tripod.supervisor.fronts import Census, Series
+from tripod.supervisor.fronts import Series, ServerSnapshot
 
 router = APIRouter(tags=["Health, devices and models"])
 
@@ -28,28 +28,34 @@ _NO_ERRORS: dict[Series, float] = {
 class ServerCollector(Collector):
     """A Prometheus collector for one snapshot of the whole server's metrics."""
 
-    def __init__(self, front: Front, census: Census) -> None:
-        self._front, self._census = front, census
+    def __init__(self, front: Front, server_snapshot: ServerSnapshot) -> None:
+        self._front, self._server_snapshot = front, server_snapshot
 
     def collect(self) -> Iterator[Metric]:
-        front, census, tally = self._front, self._census, self._census.tally
-        yield from front.metrics.families(replace(tally, counts={**_NO_ERRORS, **tally.counts}))
+        front, server_snapshot, metrics_snapshot = (
+            self._front,
+            self._server_snapshot,
+            self._server_snapshot.metrics_snapshot,
+        )
+        yield from front.metrics.families(replace(metrics_snapshot, counts={**_NO_ERRORS, **metrics_snapshot.counts}))
         yield GaugeMetricFamily("tripod_ready", "1 while /health/ready answers 200", front.is_ready)
         yield GaugeMetricFamily("tripod_admitted_requests", "Requests being worked on", front.admission.requests)
         yield GaugeMetricFamily("tripod_admitted_bytes", "Bytes that they hold", front.admission.size_bytes)
-        yield CounterMetricFamily(DECODER_RESTARTS[0], "Decoders replaced", tally.counts.get(DECODER_RESTARTS, 0))
-        yield CounterMetricFamily("tripod_front_restarts", "Fronts replaced", census.fronts_replaced)
+        yield CounterMetricFamily(
+            DECODER_RESTARTS[0], "Decoders replaced", metrics_snapshot.counts.get(DECODER_RESTARTS, 0)
+        )
+        yield CounterMetricFamily("tripod_front_restarts", "Fronts replaced", server_snapshot.fronts_replaced)
         depth = GaugeMetricFamily("tripod_queue_depth", "Decoded images waiting for a device", labels=["model"])
         standby = GaugeMetricFamily("tripod_on_fallback", "1 while only a fallback can answer", labels=["model"])
         for name, model in front.routes.models.items():
-            depth.add_metric([name], tally.waiting.get(name, 0))
+            depth.add_metric([name], metrics_snapshot.waiting.get(name, 0))
             standby.add_metric([name], model.default.state == "ready" and not model.default.on_primary)
         up = GaugeMetricFamily("tripod_device_up", "1 while a wanted device is ready", labels=["device"])
         restarts = CounterMetricFamily("tripod_worker_restarts", "Workers replaced", labels=["device"])
         used = GaugeMetricFamily("tripod_device_memory_used_bytes", "Memory in use", labels=["device"])
         limit = GaugeMetricFamily("tripod_device_memory_limit_bytes", "The memory budget", labels=["device"])
         sensors = GaugeMetricFamily("tripod_device_sensor", "What the driver reports", labels=["device", "sensor"])
-        for each in census.devices:
+        for each in server_snapshot.devices:
             name = each.device.id
             if each.phase != "unused":
                 up.add_metric([name], each.phase == "ready")
@@ -74,8 +80,8 @@ class ServerCollector(Collector):
                 loaded.add_metric([name, number], each.state == "ready")
                 failed.add_metric([name, number], each.failure is not None)
                 default.add_metric([name, number], number == model.default.version)
-                loads.add_metric([name, number], self._census.moves.get(("load", name, number), 0))
-                evictions.add_metric([name, number], self._census.moves.get(("eviction", name, number), 0))
+                loads.add_metric([name, number], self._server_snapshot.moves.get(("load", name, number), 0))
+                evictions.add_metric([name, number], self._server_snapshot.moves.get(("eviction", name, number), 0))
         yield from (loaded, failed, default, loads, evictions)
         yield GaugeMetricFamily("tripod_skipped_entries", "What the folders hold that is no model", len(routes.skipped))
 
@@ -84,5 +90,5 @@ class ServerCollector(Collector):
 async def metrics(request: Request) -> Response:
     """Prometheus text."""
     front = front_of(request)
-    text = generate_latest(ServerCollector(front, await front.supervisor.census()))
+    text = generate_latest(ServerCollector(front, await front.supervisor.server_snapshot()))
     return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")

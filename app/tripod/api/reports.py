@@ -13,32 +13,35 @@ from tripod.inference.metrics import images_on
 from tripod.inference.output_options import OutputOptions
 from tripod.inference.request import Result
 from tripod.models.prepare import Prepared
-from tripod.supervisor.fronts import Census, DeviceSummary
+from tripod.supervisor.fronts import DeviceSummary, ServerSnapshot
 from tripod.supervisor.routes import ModelRoute, Routes, ServedModel
 from tripod_backends import Device
 
 
 async def health(front: Front) -> schemas.Health:
-    census, routes = await front.supervisor.census(), front.routes
+    server_snapshot, routes = await front.supervisor.server_snapshot(), front.routes
     failed: list[schemas.FailedModel] = [
         {"name": each.name, "version": each.version, "reason": each.failure}
         for model in routes.models.values()
         for each in model.versions.values()
         if each.failure
     ]
-    sound = all(each.phase in ("ready", "unused") for each in census.devices) and all(
+    sound = all(each.phase in ("ready", "unused") for each in server_snapshot.devices) and all(
         each.phase != "failed" for model in routes.placed() for each in model.placements
     )
     return {
         "status": "down" if not front.is_ready else "ok" if sound and not failed else "degraded",
         "starting": not (routes.started or routes.draining),
-        "devices": devices(census, routes),
+        "devices": devices(server_snapshot, routes),
         "failed_models": failed,
     }
 
 
-def devices(census: Census, routes: Routes) -> list[schemas.Device]:
-    return [*(_wanted(each, census, routes) for each in census.devices), *map(idle_device, census.others)]
+def devices(server_snapshot: ServerSnapshot, routes: Routes) -> list[schemas.Device]:
+    return [
+        *(_wanted(each, server_snapshot, routes) for each in server_snapshot.devices),
+        *map(idle_device, server_snapshot.others),
+    ]
 
 
 def idle_device(device: Device) -> schemas.Device:
@@ -64,7 +67,7 @@ def idle_device(device: Device) -> schemas.Device:
     }
 
 
-def _wanted(summary: DeviceSummary, census: Census, routes: Routes) -> schemas.Device:
+def _wanted(summary: DeviceSummary, server_snapshot: ServerSnapshot, routes: Routes) -> schemas.Device:
     device_id = summary.device.id
     here = [(model.name, p) for model in routes.placed() for p in model.placements if p.device.id == device_id]
     report: schemas.Device = {
@@ -74,7 +77,7 @@ def _wanted(summary: DeviceSummary, census: Census, routes: Routes) -> schemas.D
         "pid": summary.pid,
         "restarts": summary.restarts,
         "models": [*dict.fromkeys(name for name, each in here if each.phase == "ready")],
-        "images": images_on(device_id, census.tally),
+        "images": images_on(device_id, server_snapshot.metrics_snapshot),
     }
     if summary.status:
         memory = summary.status.memory
@@ -90,18 +93,18 @@ def _wanted(summary: DeviceSummary, census: Census, routes: Routes) -> schemas.D
 
 def details(prepared: Prepared) -> schemas.ModelDetails:
     image, span = prepared.model.input, prepared.embedding
-    tensor = None if prepared.is_backbone else prepared.facts.features
+    tensor = None if prepared.is_backbone else prepared.metadata.features
     return {
         "input": {"name": image.name, "shape": [-1, *image.shape(1)[1:]], "layout": image.layout, "dtype": image.dtype},
         "classes": prepared.classes,
         "labelled": "labels" in prepared.recipe.values,
         "takes_words": prepared.words is not None,
         "min_score": prepared.min_score,
-        "embedding": {"tensor": tensor or prepared.facts.output_name, "size": span[1] - span[0]} if span else None,
+        "embedding": {"tensor": tensor or prepared.metadata.output_name, "size": span[1] - span[0]} if span else None,
         "recipe": {
             key: {"value": each["value"], "origin": each["origin"]} for key, each in prepared.recipe.described().items()
         },
-        "repairs": list(prepared.facts.repairs),
+        "repairs": list(prepared.metadata.repairs),
         "notes": list(prepared.notes),
     }
 

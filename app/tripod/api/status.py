@@ -50,7 +50,9 @@ async def health(request: Request) -> Response:
 async def devices(request: Request) -> Response:
     """Every device, used or not."""
     front = front_of(request)
-    return json_response(schemas.Devices(devices=reports.devices(await front.supervisor.census(), front.routes)))
+    return json_response(
+        schemas.Devices(devices=reports.devices(await front.supervisor.server_snapshot(), front.routes))
+    )
 
 
 @router.get("/v1/models", **documented(schemas.Models))

@@ -56,12 +56,14 @@ async def search(
     front: Front, model: ServedModel, examples: Sequence[Example], progress: Callable[[int, int], None]
 ) -> list[Candidate]:
     """Try the usual recipes and the one in use on a sample of the examples, and return them with the best first."""
-    prepared, facts = model.prepared, model.prepared.facts
+    prepared, metadata = model.prepared, model.prepared.metadata
     current = prepared.recipe.values
     trials = [
         {**framing, "channel_order": order, **scaling}
-        for framing, order in itertools.product(_FRAMINGS, ("rgb", "bgr")[: 1 + (facts.channels == 3)])
-        for scaling in _scalings(order, facts.channels, takes_pixels=facts.dtype == "uint8" and SPAN not in current)
+        for framing, order in itertools.product(_FRAMINGS, ("rgb", "bgr")[: 1 + (metadata.channels == 3)])
+        for scaling in _scalings(
+            order, metadata.channels, takes_pixels=metadata.dtype == "uint8" and SPAN not in current
+        )
     ]
     in_use = {key: tuple(current[key]) if isinstance(current[key], list) else current[key] for key in trials[0]}
     trials = [in_use, *(trial for trial in trials if trial != in_use)]
@@ -89,7 +91,7 @@ async def search(
 
 async def _scores(front: Front, model: ServedModel, examples: Sequence[Example], recipe: Recipe) -> np.ndarray:
     prepared = model.prepared
-    framing, image = recipe.framing(prepared.facts), recipe.image_input(prepared.facts)
+    framing, image = recipe.framing(prepared.metadata), recipe.image_input(prepared.metadata)
     turns = asyncio.Semaphore(2 * max(placement.max_batch for placement in model.placements))
 
     async def one(example: Example) -> np.ndarray:
@@ -108,6 +110,6 @@ async def _scores(front: Front, model: ServedModel, examples: Sequence[Example],
         return np.zeros(prepared.classes, np.float32)  # A wrong scale can overflow.
 
     output = np.stack(await asyncio.gather(*map(one, examples)))
-    if prepared.facts.final_activation:
+    if prepared.metadata.final_activation:
         return output
     return activated(output, "sigmoid" if prepared.activation == "sigmoid" else "softmax")

@@ -18,7 +18,7 @@ from tripod.images.geometry import Framing
 from tripod.images.limits import DecodeLimits, NeedsMemory
 from tripod.images.regions import Region, first_turn, split
 from tripod.processes.arena import Slot
-from tripod.processes.board import Board, Column
+from tripod.processes.counters import Column, SharedCounters
 from tripod.processes.frames import Bug, Bulk
 from tripod.processes.parent import Child, ChildLost
 
@@ -53,37 +53,42 @@ class _Waiter:
 class _Allowance:
     """Memory for large images, shared by all fronts and granted in the order of asking."""
 
-    def __init__(self, size_bytes: int, board: Board) -> None:
-        self._size_bytes, self._board = size_bytes, board
+    def __init__(self, size_bytes: int, counters: SharedCounters) -> None:
+        self._size_bytes, self._counters = size_bytes, counters
         self._turn = asyncio.Lock()
 
     async def take(self, size_bytes: int) -> None:
         asked_at = time.monotonic_ns()
         async with self._turn:
-            self._board.own[Column.DECODE_WAITING_SINCE] = asked_at
+            self._counters.own[Column.DECODE_WAITING_SINCE] = asked_at
             try:
                 while not self._try(size_bytes, asked_at):
                     await asyncio.sleep(_ASK_AGAIN_SECONDS)
             finally:
-                self._board.own[Column.DECODE_WAITING_SINCE] = 0
+                self._counters.own[Column.DECODE_WAITING_SINCE] = 0
 
     def _try(self, size_bytes: int, asked_at: int) -> bool:
-        if any(0 < since < asked_at for since in self._board.columns[Column.DECODE_WAITING_SINCE]):
+        if any(0 < since < asked_at for since in self._counters.columns[Column.DECODE_WAITING_SINCE]):
             return False
-        self._board.own[Column.DECODE_BYTES] += size_bytes
-        if not (fits := self._board.total(Column.DECODE_BYTES) <= self._size_bytes):
+        self._counters.own[Column.DECODE_BYTES] += size_bytes
+        if not (fits := self._counters.total(Column.DECODE_BYTES) <= self._size_bytes):
             self.give_back(size_bytes)
         return fits
 
     def give_back(self, size_bytes: int) -> None:
-        self._board.own[Column.DECODE_BYTES] -= size_bytes
+        self._counters.own[Column.DECODE_BYTES] -= size_bytes
 
 
 class DecoderPool:
     """Owns one front's decoders. They inherit `files`, among them the arena that slots are in."""
 
     def __init__(
-        self, size: int, limits: DecodeLimits, seconds: float, board: Board | None = None, files: Sequence[int] = ()
+        self,
+        size: int,
+        limits: DecodeLimits,
+        seconds: float,
+        counters: SharedCounters | None = None,
+        files: Sequence[int] = (),
     ) -> None:
         self._files = files
         self._lent: dict[Child, object] = {}
@@ -92,7 +97,7 @@ class DecoderPool:
         self.restarts = 0
         self._limits = limits
         self._seconds = seconds
-        self._allowance = _Allowance(limits.memory_bytes, board or Board())
+        self._allowance = _Allowance(limits.memory_bytes, counters or SharedCounters())
         # Slow, large images leave a decoder to everyone else.
         self._large = asyncio.Semaphore(max(1, size - 1))
         self._idle: list[Child] = []

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tripod.errors import RequestError
-from tripod.processes.board import Board, Column
+from tripod.processes.counters import Column, SharedCounters
 
 _REQUESTS, _BYTES, _OUTSIZE_BYTES = Column.REQUESTS, Column.BYTES, Column.OUTSIZE_BYTES
 
@@ -16,42 +16,42 @@ class Admission:
     nor the small requests starve.
     """
 
-    def __init__(self, max_requests: int, max_bytes: int, board: Board) -> None:
+    def __init__(self, max_requests: int, max_bytes: int, counters: SharedCounters) -> None:
         self._max_requests, self._max_bytes = max_requests, max_bytes
-        self._board = board
+        self._counters = counters
         self._outsize: Ticket | None = None
 
     @property
     def requests(self) -> int:
-        return self._board.total(_REQUESTS)
+        return self._counters.total(_REQUESTS)
 
     @property
     def size_bytes(self) -> int:
-        return self._board.total(_BYTES) + self._board.total(_OUTSIZE_BYTES)
+        return self._counters.total(_BYTES) + self._counters.total(_OUTSIZE_BYTES)
 
     def check(self) -> None:
         if (requests := self.requests) >= self._max_requests:
             raise _full(f"{requests} requests", "--max-queue")
 
     def enter(self) -> None:
-        self._board.own[_REQUESTS] += 1
+        self._counters.own[_REQUESTS] += 1
         if self.requests > self._max_requests:
-            self._board.own[_REQUESTS] -= 1
+            self._counters.own[_REQUESTS] -= 1
             raise _full(f"{self._max_requests} requests", "--max-queue")
 
     def take(self, ticket: "Ticket", size_bytes: int) -> None:
-        board, own = self._board, self._board.own
+        counters, own = self._counters, self._counters.own
         if ticket is self._outsize:
             own[_OUTSIZE_BYTES] += size_bytes
             return
         own[_BYTES] += size_bytes
-        if board.total(_BYTES) <= self._max_bytes:
+        if counters.total(_BYTES) <= self._max_bytes:
             return
         own[_BYTES] -= size_bytes
         whole_bytes = ticket.size_bytes + size_bytes
         if not self._outsize and 2 * whole_bytes > self._max_bytes:
             own[_OUTSIZE_BYTES] = whole_bytes
-            if board.total(_OUTSIZE_BYTES) == whole_bytes:
+            if counters.total(_OUTSIZE_BYTES) == whole_bytes:
                 own[_BYTES] -= ticket.size_bytes
                 self._outsize = ticket
                 return
@@ -64,14 +64,14 @@ class Admission:
 
         Such requests may take half of each limit, so that the loaded models go on answering.
         """
-        board, own = self._board, self._board.own
+        counters, own = self._counters, self._counters.own
         own[Column.LOAD_WAITERS] += 1
         own[Column.LOAD_WAITING_BYTES] += size_bytes
         try:
-            others = board.total(Column.LOAD_WAITERS) - 1
+            others = counters.total(Column.LOAD_WAITERS) - 1
             if others and 2 * others >= self._max_requests:
                 raise _full(f"{others} requests that wait for models to load", "--max-queue")
-            if others and 2 * (total_bytes := board.total(Column.LOAD_WAITING_BYTES)) > self._max_bytes:
+            if others and 2 * (total_bytes := counters.total(Column.LOAD_WAITING_BYTES)) > self._max_bytes:
                 held = f"{(total_bytes - size_bytes) >> 20} MiB of requests that wait for models to load"
                 raise _full(held, "--max-queue-bytes")
             yield
@@ -80,7 +80,7 @@ class Admission:
             own[Column.LOAD_WAITING_BYTES] -= size_bytes
 
     def give_back(self, ticket: "Ticket") -> None:
-        own = self._board.own
+        own = self._counters.own
         own[_REQUESTS] -= ticket.is_admitted
         if ticket is self._outsize:
             own[_OUTSIZE_BYTES], self._outsize = 0, None

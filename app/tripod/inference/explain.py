@@ -70,7 +70,7 @@ async def explain(
         return Explanation(pixels=pixels, heat=_heat(rows @ rows[0]), prediction=None, answers=answers)
     rows = rows[:, : len(head.labels)]
     index = max(among or range(len(head.labels)), key=lambda each: rows[0, each])
-    evidence = _evidence(rows.astype(np.float64), index, prepared.activation, prepared.facts.final_activation)
+    evidence = _evidence(rows.astype(np.float64), index, prepared.activation, prepared.metadata.final_activation)
     score = float(activated(rows[:1], prepared.activation)[0, index])
     if prepared.label_offset:  # The background class has a share of a softmax, and raw outcomes leave it out.
         (whole,) = await front.classify(Request(model=model, images=images[:1], output="scores", pin=pin))

@@ -24,9 +24,9 @@ from tripod.inference.request import Answer, ImageFile, Pixels, Request, Result,
 from tripod.inference.router import Router
 from tripod.loop import together
 from tripod.processes.arena import Arena, Slot
-from tripod.processes.board import Board
+from tripod.processes.counters import SharedCounters
 from tripod.processes.frames import Data
-from tripod.supervisor.fronts import SupervisorHandle, Tally
+from tripod.supervisor.fronts import MetricsSnapshot, SupervisorHandle
 from tripod.supervisor.routes import Routes, ServedModel
 from tripod.worker.messages import Form
 
@@ -37,7 +37,7 @@ class FrontContext:
 
     index: int = 0
     fronts: int = 1
-    board: Board = field(default_factory=Board)
+    counters: SharedCounters = field(default_factory=SharedCounters)
     arena_file: int | None = None
 
 
@@ -47,9 +47,9 @@ class Front:
     def __init__(self, settings: Settings, supervisor: SupervisorHandle, context: FrontContext) -> None:
         self.settings, self.supervisor = settings, supervisor
         self.metrics = Metrics()
-        self.admission = Admission(settings.max_queue, settings.max_queue_bytes, context.board)
+        self.admission = Admission(settings.max_queue, settings.max_queue_bytes, context.counters)
         files = [] if context.arena_file is None else [context.arena_file]
-        self.decoders = pool_for(settings, context.index, context.fronts, context.board, files)
+        self.decoders = pool_for(settings, context.index, context.fronts, context.counters, files)
         self.heads = Heads(supervisor)
         self.other_sizes = OtherSizes(settings.decode_memory)
         self.routes = Routes()
@@ -88,8 +88,8 @@ class Front:
     async def used_at(self) -> dict[str, float]:
         return self._leases.used_at()
 
-    async def tally(self) -> Tally:
-        return self.metrics.tally(self.decoders.restarts, self._router.waiting())
+    async def metrics_snapshot(self) -> MetricsSnapshot:
+        return self.metrics.metrics_snapshot(self.decoders.restarts, self._router.waiting())
 
     @property
     def is_ready(self) -> bool:

@@ -102,8 +102,8 @@ class WorkerLink(asyncio.Protocol):
         work: Work = [], self._abandoned
         for number in self._unsent:
             if job := self.jobs.get(number):
-                line = job.request_number, job.request.model.key, job.form, job.request.output, job.largest_batch
-                work[0].append((number, line, job.data.offset if isinstance(job.data, Slot) else Bulk(job.data)))
+                batch_key = job.request_number, job.request.model.key, job.form, job.request.output, job.largest_batch
+                work[0].append((number, batch_key, job.data.offset if isinstance(job.data, Slot) else Bulk(job.data)))
         self._unsent, self._abandoned = [], []
         if work[0] or work[1]:
             self._transport.writelines(pack(work))

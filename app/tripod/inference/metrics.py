@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import Metric
 
 from tripod.inference.request import Answer
-from tripod.supervisor.fronts import Series, Tally
+from tripod.supervisor.fronts import MetricsSnapshot, Series
 
 DECODER_RESTARTS: Series = ("tripod_decoder_restarts", "tripod_decoder_restarts_total", ())
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
@@ -95,14 +95,14 @@ class Metrics:
         self._statistics[model, version, f"batches of {size}"] += 1
         self._statistics[model, version, f"batches of {size} seconds"] += seconds
 
-    def tally(self, decoder_restarts: int, waiting: Mapping[str, int]) -> Tally:
+    def metrics_snapshot(self, decoder_restarts: int, waiting: Mapping[str, int]) -> MetricsSnapshot:
         counts: dict[Series, float] = {DECODER_RESTARTS: decoder_restarts}
         created: dict[Series, float] = {}
         for family in self._registry.collect():
             for sample in family.samples:
                 series = family.name, sample.name, tuple(sample.labels.items())
                 (created if sample.name.endswith("_created") else counts)[series] = sample.value
-        return Tally(
+        return MetricsSnapshot(
             counts=counts,
             created=created,
             waiting=waiting,
@@ -110,16 +110,16 @@ class Metrics:
             latest=dict(self._latest),
         )
 
-    def families(self, tally: Tally) -> Iterator[Metric]:
+    def families(self, metrics_snapshot: MetricsSnapshot) -> Iterator[Metric]:
         """Yield this front's metric families, with their values replaced by those of the given snapshot."""
         for family in self._registry.collect():
             family.samples = []
-            for (name, sample, labels), value in (*tally.counts.items(), *tally.created.items()):
+            for (name, sample, labels), value in (*metrics_snapshot.counts.items(), *metrics_snapshot.created.items()):
                 if name == family.name:
                     family.add_sample(sample, dict(labels), value)
             yield family
 
 
-def images_on(device_id: str, tally: Tally) -> int:
-    counts = tally.counts.items()
+def images_on(device_id: str, metrics_snapshot: MetricsSnapshot) -> int:
+    counts = metrics_snapshot.counts.items()
     return int(sum(n for (name, _, labels), n in counts if name == "tripod_images" and ("device", device_id) in labels))

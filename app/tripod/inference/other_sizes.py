@@ -37,7 +37,7 @@ class OtherSizes:
         """Run a request's tensors, each of which has `shape`. Raises `RequestError` if any is refused or fails."""
         model, prepared = request.model, request.model.prepared
         is_fallback, variable, answers = self._check(request, shape), _variable_model(model), []
-        values = prepared.facts.all_outputs - prepared.facts.feature_count
+        values = prepared.metadata.all_outputs - prepared.metadata.feature_count
         for image in request.images:
             assert isinstance(image, Tensor)
             asked_at = time.monotonic()
@@ -48,7 +48,7 @@ class OtherSizes:
             self._call.add_done_callback(lambda _: self._turn.release())
             if isinstance(outcome := await asyncio.shield(self._call), RequestError):
                 raise RequestError(outcome.code, f"{outcome.detail}; {_remedy(model)}")
-            if len(outcome) != 4 * (prepared.facts.all_outputs if variable.format == "onnx" else values):
+            if len(outcome) != 4 * (prepared.metadata.all_outputs if variable.format == "onnx" else values):
                 detail = f"at {list(shape)} the outputs of {model.name} have other sizes, which Tripod cannot send"
                 raise RequestError("bad_request", f"{detail}; {_remedy(model)}")
             raw = outcome[4 * prepared.label_offset : 4 * values]
@@ -66,7 +66,7 @@ class OtherSizes:
             detail = f"a tensor of {list(shape)} can run only on the cpu, which this model or request does not allow"
             raise RequestError("bad_request", f"{detail}; allow it, or {_remedy(model)}")
         growth = math.prod(shape) / math.prod(prepared.model.input.shape(1))
-        if (needed_bytes := int(growth * prepared.facts.activation_bytes_per_image)) > self._memory_bytes:
+        if (needed_bytes := int(growth * prepared.metadata.activation_bytes_per_image)) > self._memory_bytes:
             raise RequestError(
                 "too_large",
                 f"a tensor of {list(shape)} would take about {needed_bytes >> 20} MiB to run and the limit is "
@@ -103,18 +103,18 @@ def _remedy(model: ServedModel) -> str:
 
 
 def _variable_model(model: ServedModel) -> VariableModel:
-    prepared, facts = model.prepared, model.prepared.facts
+    prepared, metadata = model.prepared, model.prepared.metadata
     if prepared.source.format == "onnx":
         assert prepared.model.onnx_path is not None
         return VariableModel(
-            format="onnx", path=prepared.model.onnx_path, dtype=facts.dtype, fixed_batch=facts.fixed_batch
+            format="onnx", path=prepared.model.onnx_path, dtype=metadata.dtype, fixed_batch=metadata.fixed_batch
         )
     return VariableModel(
         format=prepared.source.format,
         path=prepared.source.path,
-        dtype=facts.dtype,
-        fixed_batch=facts.torch_fixed_batch,
+        dtype=metadata.dtype,
+        fixed_batch=metadata.torch_fixed_batch,
         stamp=model.entry.stamp,
-        output=facts.output_name if position_in(facts.output_name) else None,
+        output=metadata.output_name if position_in(metadata.output_name) else None,
         keep_outputs=tuple(prepared.recipe.values.get("keep_outputs") or ()),
     )

@@ -32,12 +32,12 @@ async def _examine(settings: Settings) -> dict[str, Any]:
         backends[device.backend] = {"backend": device.backend, "device": device.id, **verdict}
     for backend, reason in inventory.absent.items():
         backends[backend] = {"backend": backend, "device": backend, "runs": False, "reason": reason}
-    facts = prepared.facts
+    metadata = prepared.metadata
     return {
         "name": entry.name,
         **reports.details(prepared),
         "format": prepared.source.format,
         "first_labels": list(prepared.labels[:3]),
-        "memory": {"weight_bytes": facts.weight_bytes, "bytes_per_image": facts.activation_bytes_per_image},
+        "memory": {"weight_bytes": metadata.weight_bytes, "bytes_per_image": metadata.activation_bytes_per_image},
         "backends": list(backends.values()),
     }

@@ -46,7 +46,7 @@ async def _quantise(settings: Settings, folder: Path, output: Path, portable: bo
     prepared = await replace(entry, overrides=(*entry.overrides, {"embedding": False})).prepare()
     if prepared.words:
         raise UserError(f"{entry.name} takes its classes from words; make a classifier with tripod teach first")
-    if prepared.facts.quantised or prepared.facts.no_onnx or prepared.facts.dtype == "float16":
+    if prepared.metadata.quantised or prepared.metadata.no_onnx or prepared.metadata.dtype == "float16":
         raise UserError(f"{prepared.model.name} has no float32 ONNX form to quantise; start from the float32 model")
     own_settings = prepared.source.settings_path
     if output.resolve() == prepared.source.path.resolve() or output.with_suffix(".toml") == own_settings:

@@ -31,8 +31,8 @@ async def _teach(settings: Settings, folder: Path | None, words: list[str], outp
     examples, entry = folder and lessons.examples_in(folder), only_entry(settings)
     entry = replace(entry, overrides=(*entry.overrides, {WITH_TOKENS: bool(examples)}))
     backbone, beside = await entry.prepare(), output.with_suffix(".toml")
-    if backbone.facts.no_onnx:
-        raise UserError(f"{entry.name} has no ONNX form ({backbone.facts.no_onnx}); choose another backbone")
+    if backbone.metadata.no_onnx:
+        raise UserError(f"{entry.name} has no ONNX form ({backbone.metadata.no_onnx}); choose another backbone")
     own = [path.resolve() for path in (backbone.source.path, backbone.source.settings_path) if path]
     if output.resolve() in own or beside.resolve() in own:
         raise UserError(f"-o {output.name} would overwrite the backbone or its settings; choose another name")

@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from tripod.errors import CacheFull, UserError
 from tripod.models.external import external_files
-from tripod.models.facts import Facts, Wishes
+from tripod.models.metadata import ImportOptions, ModelMetadata
 from tripod.models.pruning import ABOUT, MANIFEST, Lease, is_full, keep_within, prune
 from tripod.models.sources import Source
 from tripod_backends.toolkit import cache_folder
@@ -49,11 +49,11 @@ def digest(path: Path) -> str:
     return found.hexdigest()
 
 
-def _fingerprint(source: Source, wishes: Wishes) -> _Fingerprint:
+def _fingerprint(source: Source, options: ImportOptions) -> _Fingerprint:
     try:
         paths = source.files() + (external_files(source.path) if source.format == "onnx" else [])
         changed_at = tuple(each for path in paths for each in _change_times(path))
-        described = repr((_FORMAT, source.format, wishes, [*map(digest, paths)]))
+        described = repr((_FORMAT, source.format, options, [*map(digest, paths)]))
     except OSError as error:
         raise UserError(f"cannot read {error.filename}: {error.strerror}; check its permissions") from error
     return _Fingerprint(hashlib.sha256(described.encode()).hexdigest()[:32], changed_at)
@@ -66,13 +66,13 @@ def _change_times(path: Path) -> list[int]:
 
 
 async def imported(
-    source: Source, wishes: Wishes, build: Callable[[Path], Awaitable[Facts]], limit_bytes: int | None
-) -> tuple[Facts, Path, Lease]:
-    """The entry's facts and folder. `build` fills an empty folder, and is called only if there is no sound entry."""
+    source: Source, options: ImportOptions, build: Callable[[Path], Awaitable[ModelMetadata]], limit_bytes: int | None
+) -> tuple[ModelMetadata, Path, Lease]:
+    """The entry's metadata and folder. `build` fills an empty folder, and is called only if there is no sound entry."""
     for _ in range(_MOST_ATTEMPTS):
-        hashed = await asyncio.to_thread(_fingerprint, source, wishes)
+        hashed = await asyncio.to_thread(_fingerprint, source, options)
         entry = cache_folder().absolute() / "models" / hashed.key
-        checked_build = functools.partial(_build_unchanged, source, wishes, hashed, build)
+        checked_build = functools.partial(_build_unchanged, source, options, hashed, build)
         try:
             return await _entry(source, entry, checked_build, limit_bytes)
         except _SourceChanged:
@@ -84,33 +84,37 @@ async def imported(
 
 
 async def _build_unchanged(
-    source: Source, wishes: Wishes, hashed: _Fingerprint, build: Callable[[Path], Awaitable[Facts]], folder: Path
-) -> Facts:
+    source: Source,
+    options: ImportOptions,
+    hashed: _Fingerprint,
+    build: Callable[[Path], Awaitable[ModelMetadata]],
+    folder: Path,
+) -> ModelMetadata:
     """Runs `build`. Neither its result nor its refusal counts unless the files are still those that were hashed."""
     try:
-        facts = await build(folder)
+        metadata = await build(folder)
     except UserError as error:
-        if await asyncio.to_thread(_fingerprint, source, wishes) != hashed:
+        if await asyncio.to_thread(_fingerprint, source, options) != hashed:
             raise _SourceChanged from error
         raise
-    if await asyncio.to_thread(_fingerprint, source, wishes) != hashed:
+    if await asyncio.to_thread(_fingerprint, source, options) != hashed:
         raise _SourceChanged
-    return facts
+    return metadata
 
 
 async def _entry(
-    source: Source, entry: Path, build: Callable[[Path], Awaitable[Facts]], limit_bytes: int | None
-) -> tuple[Facts, Path, Lease]:
+    source: Source, entry: Path, build: Callable[[Path], Awaitable[ModelMetadata]], limit_bytes: int | None
+) -> tuple[ModelMetadata, Path, Lease]:
     lease = Lease(entry)
     # A sound entry is read without the lock, so a cache baked into a read-only image works.
-    if facts := await asyncio.to_thread(_read, entry, lease):
-        return facts, entry, lease
+    if metadata := await asyncio.to_thread(_read, entry, lease):
+        return metadata, entry, lease
     while True:
         try:
-            facts = await _built(source, entry, lease, build)
+            metadata = await _built(source, entry, lease, build)
             if limit_bytes is not None:
                 await asyncio.to_thread(keep_within, limit_bytes)
-            return facts, entry, lease
+            return metadata, entry, lease
         except OSError as error:
             if not is_full(error):
                 raise UserError(
@@ -125,7 +129,9 @@ async def _entry(
             log.warning("The cache's disk was full, so all that is not in use was dropped; lower --cache-limit")
 
 
-async def _built(source: Source, entry: Path, lease: Lease, build: Callable[[Path], Awaitable[Facts]]) -> Facts:
+async def _built(
+    source: Source, entry: Path, lease: Lease, build: Callable[[Path], Awaitable[ModelMetadata]]
+) -> ModelMetadata:
     entry.parent.mkdir(parents=True, exist_ok=True)
     lock = await _locked(entry.with_suffix(".lock"))
     try:
@@ -145,16 +151,18 @@ async def _locked(path: Path) -> FileLock:
             return lock
 
 
-async def _rebuild(source: Source, entry: Path, lease: Lease, build: Callable[[Path], Awaitable[Facts]]) -> Facts:
+async def _rebuild(
+    source: Source, entry: Path, lease: Lease, build: Callable[[Path], Awaitable[ModelMetadata]]
+) -> ModelMetadata:
     if entry.exists():
         log.warning("The cache entry %s is damaged, and will be rebuilt", entry)
     partial = entry.with_suffix(".partial")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()
     try:
-        facts = await build(partial)
+        metadata = await build(partial)
         (partial / ABOUT).write_text(json.dumps({"source": str(source.path)}))
-        await asyncio.to_thread(_seal, partial, facts)
+        await asyncio.to_thread(_seal, partial, metadata)
         shutil.rmtree(entry, ignore_errors=True)
         partial.rename(entry)
         lease.renew()
@@ -162,22 +170,22 @@ async def _rebuild(source: Source, entry: Path, lease: Lease, build: Callable[[P
         raise OSError(errno.ENOSPC, str(error)) from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-    return facts
+    return metadata
 
 
-def _seal(folder: Path, facts: Facts) -> None:
-    values = json.dumps(dataclasses.asdict(facts))
-    (folder / "facts.json").write_text(values)
+def _seal(folder: Path, metadata: ModelMetadata) -> None:
+    values = json.dumps(dataclasses.asdict(metadata))
+    (folder / "metadata.json").write_text(values)
     (folder / MANIFEST).write_text(json.dumps({path.name: digest(path) for path in folder.iterdir()}))
 
 
-def _read(entry: Path, lease: Lease) -> Facts | None:
+def _read(entry: Path, lease: Lease) -> ModelMetadata | None:
     if not lease.renew():
         return None
     try:
         manifest = json.loads((entry / MANIFEST).read_text())
-        if "facts.json" in manifest and all(digest(entry / name) == known for name, known in manifest.items()):
-            return Facts(**json.loads((entry / "facts.json").read_text()))
+        if "metadata.json" in manifest and all(digest(entry / name) == known for name, known in manifest.items()):
+            return ModelMetadata(**json.loads((entry / "metadata.json").read_text()))
     except (OSError, ValueError, TypeError, AttributeError):
         pass
     lease.release()

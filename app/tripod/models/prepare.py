@@ -12,10 +12,10 @@ from typing import Any, cast
 from tripod.errors import UserError
 from tripod.images.geometry import Framing
 from tripod.models import cache
-from tripod.models.facts import MODEL_FILE, TFLITE_FILE, Facts, Wishes
 from tripod.models.formats import refuse_pickled_network
 from tripod.models.label_order import arrange
 from tripod.models.labels import OffsetMissing, blamed_on, in_order, read_names
+from tripod.models.metadata import MODEL_FILE, TFLITE_FILE, ImportOptions, ModelMetadata
 from tripod.models.pruning import Lease
 from tripod.models.recipe import Recipe, settle
 from tripod.models.settings import read_settings
@@ -38,7 +38,7 @@ class Prepared:
     """`activation` is what Tripod still has to apply. `notes` are what the operator should know at start-up."""
 
     source: Source
-    facts: Facts
+    metadata: ModelMetadata
     recipe: Recipe
     model: Model
     framing: Framing
@@ -60,7 +60,7 @@ class Prepared:
     @property
     def is_backbone(self) -> bool:
         """Its own output is an embedding, and no scores."""
-        return self.embedding == (0, self.facts.outputs)
+        return self.embedding == (0, self.metadata.outputs)
 
     @property
     def min_score(self) -> float | None:
@@ -82,97 +82,99 @@ async def prepare(
     own = [read_settings(path).given() for path in (source.shared_settings_path, source.settings_path)]
     settings = [declared, *own, *overrides]
     merged = {key: value for given in settings for key, value in given.items()}
-    wishes = Wishes(**{each.name: merged.get(each.name) for each in dataclasses.fields(Wishes)})
-    if source.format == "onnx" and not wishes.output and merged.get("labels"):
-        wishes = dataclasses.replace(wishes, label_count=len(read_names(merged["labels"], 0, notes=[])))
+    options = ImportOptions(**{each.name: merged.get(each.name) for each in dataclasses.fields(ImportOptions)})
+    if source.format == "onnx" and not options.output and merged.get("labels"):
+        options = dataclasses.replace(options, label_count=len(read_names(merged["labels"], 0, notes=[])))
     if source.format != "state_dict":
-        wishes = dataclasses.replace(wishes, architecture=None)  # One flag serves a folder of mixed models.
+        options = dataclasses.replace(options, architecture=None)  # One flag serves a folder of mixed models.
     else:
         await asyncio.to_thread(refuse_pickled_network, source.path)
-    if source.format == "state_dict" and not wishes.architecture:
+    if source.format == "state_dict" and not options.architecture:
         raise UserError(
             f"{source.path} holds weights but no network; add --architecture torchvision:resnet50 or timm:NAME "
             "(whichever it was trained as), or export the model to ONNX"
         )
 
-    async def build(folder: Path) -> Facts:
+    async def build(folder: Path) -> ModelMetadata:
         async with importers or nullcontext():
             log.info("Importing %s; the result is cached", name)
             try:
-                facts: Facts = await call_once("tripod.models.importers.entry:Importer", "run", source, wishes, folder)
+                metadata: ModelMetadata = await call_once(
+                    "tripod.models.importers.entry:Importer", "run", source, options, folder
+                )
             except (ChildLost, Bug) as error:
                 raise UserError(f"importing {source.path} failed: {error}. Export the model again, as ONNX") from error
-        return facts
+        return metadata
 
-    facts, entry, lease = await cache.imported(source, wishes, build, cache_limit_bytes)
+    metadata, entry, lease = await cache.imported(source, options, build, cache_limit_bytes)
     try:
-        labels, notes = signature.labels(facts, source.format) if signature else ({}, [])
-        if own_labels := labels.pop(facts.output_name, None):
-            facts = dataclasses.replace(facts, hints=[*facts.hints, (CONFIG, {"labels": own_labels})])
-        prepared = assemble(name, source, facts, entry / MODEL_FILE, settings)
+        labels, notes = signature.labels(metadata, source.format) if signature else ({}, [])
+        if own_labels := labels.pop(metadata.output_name, None):
+            metadata = dataclasses.replace(metadata, hints=[*metadata.hints, (CONFIG, {"labels": own_labels})])
+        prepared = assemble(name, source, metadata, entry / MODEL_FILE, settings)
     except UserError as error:
         raise type(error)(f"{name}: {error}") from error
     return dataclasses.replace(prepared, lease=lease, other_labels=labels, notes=[*prepared.notes, *notes])
 
 
 def assemble(
-    name: str, source: Source, facts: Facts, onnx_path: Path | None, settings: Sequence[Mapping[str, Any]]
+    name: str, source: Source, metadata: ModelMetadata, onnx_path: Path | None, settings: Sequence[Mapping[str, Any]]
 ) -> Prepared:
-    if facts.unmatched and not any(key in given for given in settings for key in ("recipe", "resize")):
-        raise UserError(f"{facts.unmatched}; to serve it with a recipe that comes close, set `resize` or `recipe`")
-    recipe = settle(facts, settings)
+    if metadata.unmatched and not any(key in given for given in settings for key in ("recipe", "resize")):
+        raise UserError(f"{metadata.unmatched}; to serve it with a recipe that comes close, set `resize` or `recipe`")
+    recipe = settle(metadata, settings)
     torch = None
-    if source.format not in GRAPHS and not facts.other_outputs and not position_in(facts.output_name):
+    if source.format not in GRAPHS and not metadata.other_outputs and not position_in(metadata.output_name):
         torch = TorchSource(
             format=cast(Any, source.format),
             path=source.path,
             architecture=recipe.values.get("architecture"),
-            features=facts.feature_layer,
+            features=metadata.feature_layer,
         )
     words = None
-    if facts.word_logits:
-        (scale, bias), prompt = facts.word_logits, recipe.values.get("prompt", DEFAULT_PROMPT)
+    if metadata.word_logits:
+        (scale, bias), prompt = metadata.word_logits, recipe.values.get("prompt", DEFAULT_PROMPT)
         words = Words(folder=source.path, identity=str(onnx_path), prompt=prompt, scale=scale, bias=bias)
     elif "prompt" in recipe.values:
         raise UserError("prompt is for CLIP and SigLIP, and this model reads no words; remove the setting")
     model = Model(
         name=name,
-        input=recipe.image_input(facts),
-        outputs=facts.all_outputs,
-        onnx_path=None if facts.no_onnx else onnx_path,
+        input=recipe.image_input(metadata),
+        outputs=metadata.all_outputs,
+        onnx_path=None if metadata.no_onnx else onnx_path,
         torch=torch,
-        tflite_path=onnx_path.with_name(TFLITE_FILE) if onnx_path and facts.tflite else None,
-        fixed_batch=facts.fixed_batch,
-        torch_fixed_batch=facts.torch_fixed_batch,
-        weight_bytes=facts.weight_bytes,
-        activation_bytes_per_image=facts.activation_bytes_per_image,
-        quantised=facts.quantised,
+        tflite_path=onnx_path.with_name(TFLITE_FILE) if onnx_path and metadata.tflite else None,
+        fixed_batch=metadata.fixed_batch,
+        torch_fixed_batch=metadata.torch_fixed_batch,
+        weight_bytes=metadata.weight_bytes,
+        activation_bytes_per_image=metadata.activation_bytes_per_image,
+        quantised=metadata.quantised,
     )
-    notes = _notes(recipe, facts)
+    notes = _notes(recipe, metadata)
     if source.label_file and recipe.origins.get("labels") == source.label_file.name:
         read_text(source.label_file, notes)  # The importer has read it too, but could not note its encoding.
-    labels = _words(recipe, notes) if words else _labels(recipe, facts, notes)
+    labels = _words(recipe, notes) if words else _labels(recipe, metadata, notes)
     return Prepared(
         source=source,
-        facts=facts,
+        metadata=metadata,
         recipe=recipe,
         model=model,
-        framing=recipe.framing(facts),
-        activation="none" if facts.final_activation else recipe.values["activation"],
+        framing=recipe.framing(metadata),
+        activation="none" if metadata.final_activation else recipe.values["activation"],
         label_offset=recipe.values["label_offset"],
         labels=labels,
         notes=notes,
-        embedding=_embedding(recipe, facts),
+        embedding=_embedding(recipe, metadata),
         words=words,
     )
 
 
-def _embedding(recipe: Recipe, facts: Facts) -> tuple[int, int] | None:
-    wish, is_unlabelled = recipe.values.get("embedding"), "labels" not in recipe.values and facts.outputs > 1
-    is_plain = recipe.values["activation"] == "none" or (facts.headless and recipe.origins["activation"] == "guess")
-    if facts.word_logits or (wish is None and is_unlabelled and is_plain and not facts.final_activation):
-        return 0, facts.all_outputs if recipe.values.get(WITH_TOKENS) and facts.pools_tokens else facts.outputs
-    return (facts.all_outputs - facts.feature_count, facts.all_outputs) if facts.feature_count else None
+def _embedding(recipe: Recipe, metadata: ModelMetadata) -> tuple[int, int] | None:
+    wish, is_unlabelled = recipe.values.get("embedding"), "labels" not in recipe.values and metadata.outputs > 1
+    is_plain = recipe.values["activation"] == "none" or (metadata.headless and recipe.origins["activation"] == "guess")
+    if metadata.word_logits or (wish is None and is_unlabelled and is_plain and not metadata.final_activation):
+        return 0, metadata.all_outputs if recipe.values.get(WITH_TOKENS) and metadata.pools_tokens else metadata.outputs
+    return (metadata.all_outputs - metadata.feature_count, metadata.all_outputs) if metadata.feature_count else None
 
 
 def _words(recipe: Recipe, notes: list[str]) -> list[str]:
@@ -185,13 +187,13 @@ def _words(recipe: Recipe, notes: list[str]) -> list[str]:
     return labels
 
 
-def _labels(recipe: Recipe, facts: Facts, notes: list[str]) -> list[str]:
-    offset, outputs = recipe.values["label_offset"], facts.outputs
+def _labels(recipe: Recipe, metadata: ModelMetadata, notes: list[str]) -> list[str]:
+    offset, outputs = recipe.values["label_offset"], metadata.outputs
     classes = outputs - offset
     if "labels" not in recipe.values:
         return [str(index) for index in range(classes)]
     setting, is_own = recipe.values["labels"], recipe.origins["labels"] != "settings"
-    hinted = [values.get("labels") for _, values in facts.hints if not is_own]
+    hinted = [values.get("labels") for _, values in metadata.hints if not is_own]
     own_lists = [own[offset:] for own in hinted if isinstance(own, list) and len(own) == outputs]
     with blamed_on(setting):
         labels = arrange(read_names(setting, classes, notes), own_lists, notes)
@@ -216,26 +218,30 @@ def _labels(recipe: Recipe, facts: Facts, notes: list[str]) -> list[str]:
     raise kind(f"there are {len(labels)} labels but the model has {classes} outputs{after}; {remedy}")
 
 
-def _notes(recipe: Recipe, facts: Facts) -> list[str]:
-    notes = [*facts.notes, *recipe.notes(facts)]
+def _notes(recipe: Recipe, metadata: ModelMetadata) -> list[str]:
+    notes = [*metadata.notes, *recipe.notes(metadata)]
     if guessed := recipe.guessed():
         listing = ", ".join(f"{key} = {_shown(recipe.values[key])}" for key in guessed)
         notes.append(
             f"guessed {listing}. If the model was trained otherwise, say so in its settings file or with --recipe, "
             "or let `tripod eval --find-recipe` find out"
         )
-    if "labels" not in recipe.values and facts.outputs in (1000, 1001):
-        notes.append(f"it has {facts.outputs} outputs and no labels; if they are ImageNet's, add --labels imagenet")
-    own = next((values for origin, values in facts.hints if origin == "graph" and "range" in values), {})
+    if "labels" not in recipe.values and metadata.outputs in (1000, 1001):
+        notes.append(f"it has {metadata.outputs} outputs and no labels; if they are ImageNet's, add --labels imagenet")
+    own = next((values for origin, values in metadata.hints if origin == "graph" and "range" in values), {})
     if own and "mean" not in own and recipe.origins["mean"] == "settings" and not recipe.gives(own["range"]):
         notes.append(
             f"the graph seems to want plain pixels of {list(own['range'])}, but the settings scale them otherwise; "
             "if it normalises them itself, remove range, mean, std and recipe"
         )
-    if facts.tflite:
-        notes.append(f"it could not be converted to ONNX, so it runs on the cpu alone, through LiteRT: {facts.no_onnx}")
-    elif facts.no_onnx:
-        notes.append(f"it could not be exported to ONNX, so it runs through torch and not on OpenCL: {facts.no_onnx}")
+    if metadata.tflite:
+        notes.append(
+            f"it could not be converted to ONNX, so it runs on the cpu alone, through LiteRT: {metadata.no_onnx}"
+        )
+    elif metadata.no_onnx:
+        notes.append(
+            f"it could not be exported to ONNX, so it runs through torch and not on OpenCL: {metadata.no_onnx}"
+        )
     return notes
 
 

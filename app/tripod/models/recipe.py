@@ -7,7 +7,7 @@ from typing import Any
 from tripod.errors import UserError
 from tripod.images.geometry import Framing
 from tripod.models import input_span
-from tripod.models.facts import Facts
+from tripod.models.metadata import ModelMetadata
 from tripod_backends import ImageInput
 
 Layer = tuple[str, Mapping[str, Any]]
@@ -67,11 +67,11 @@ class Recipe:
         values = self.values
         return tuple(values["range"]) == tuple(span) and set(values["mean"]) == {0} and set(values["std"]) == {1}
 
-    def framing(self, facts: Facts) -> Framing:
+    def framing(self, metadata: ModelMetadata) -> Framing:
         return Framing(
-            height=facts.height,
-            width=facts.width,
-            channels=facts.channels,
+            height=metadata.height,
+            width=metadata.width,
+            channels=metadata.channels,
             resize=self.values["resize"],
             crop_fraction=self.values["crop_fraction"],
             interpolation=self.values["interpolation"],
@@ -81,15 +81,15 @@ class Recipe:
             reduced_decode=self.values.get("reduced_decode", True),
         )
 
-    def image_input(self, facts: Facts) -> ImageInput:
-        image, span = self.unquantised_input(facts), self.values.get(input_span.SPAN)
+    def image_input(self, metadata: ModelMetadata) -> ImageInput:
+        image, span = self.unquantised_input(metadata), self.values.get(input_span.SPAN)
         return input_span.quantised(image, span) if span else image
 
-    def notes(self, facts: Facts) -> list[str]:
+    def notes(self, metadata: ModelMetadata) -> list[str]:
         """A warning, if settings or the model's files disagree with what its uint8 input was calibrated for."""
         if not (span := self.values.get(input_span.SPAN)) or self.origins["range"] == "guess":
             return []
-        ends = input_span.ends_of(self.unquantised_input(facts))
+        ends = input_span.ends_of(self.unquantised_input(metadata))
         if input_span.are_bytes(span, ends):
             if input_span.usual_range(*span):
                 return []
@@ -101,32 +101,32 @@ class Recipe:
             return []
         return [f"{_mismatch(span, ends)}; check that they are those of its training"]
 
-    def unquantised_input(self, facts: Facts) -> ImageInput:
+    def unquantised_input(self, metadata: ModelMetadata) -> ImageInput:
         """The input as range, mean and std give it, before any scale and zero point of a uint8 input."""
         black, white = self.values["range"]
         means, deviations = (
-            list(self.values[key]) * (facts.channels // len(self.values[key])) for key in ("mean", "std")
+            list(self.values[key]) * (metadata.channels // len(self.values[key])) for key in ("mean", "std")
         )
         return ImageInput(
-            name=facts.input_name,
-            height=facts.height,
-            width=facts.width,
-            channels=facts.channels,
-            layout=facts.layout,
-            dtype=facts.dtype,
+            name=metadata.input_name,
+            height=metadata.height,
+            width=metadata.width,
+            channels=metadata.channels,
+            layout=metadata.layout,
+            dtype=metadata.dtype,
             bgr=self.values["channel_order"] == "bgr",
             scale=tuple((white - black) / 255 / deviation for deviation in deviations),
             bias=tuple((black - mean) / deviation for mean, deviation in zip(means, deviations, strict=True)),
         )
 
 
-def settle(facts: Facts, settings: Sequence[Mapping[str, Any]]) -> Recipe:
+def settle(metadata: ModelMetadata, settings: Sequence[Mapping[str, Any]]) -> Recipe:
     """`settings` are weakest first."""
-    activation = facts.final_activation or ("sigmoid" if facts.outputs == 1 else "softmax")
+    activation = metadata.final_activation or ("sigmoid" if metadata.outputs == 1 else "softmax")
     layers: list[Layer] = [
         ("guess", {**_GUESSES, "activation": activation}),
-        *facts.hints,
-        ("graph", {"activation": activation} if facts.final_activation else {}),
+        *metadata.hints,
+        ("graph", {"activation": activation} if metadata.final_activation else {}),
     ]
     for given in settings:
         layers += [("settings", PRESETS.get(given.get("recipe", ""), {})), ("settings", given)]
@@ -138,32 +138,32 @@ def settle(facts: Facts, settings: Sequence[Mapping[str, Any]]) -> Recipe:
             implied["crop_fraction"] = _GUESSES["crop_fraction"] if layer["resize"] == "crop" else 1.0
         for key, value in {**implied, **layer}.items():
             values[key], origins[key] = value, origin
-    values |= {"input": facts.input_name, "output": facts.output_name, "layout": facts.layout}
-    values["size"] = (facts.height, facts.width)
-    origins |= facts.origins
+    values |= {"input": metadata.input_name, "output": metadata.output_name, "layout": metadata.layout}
+    values["size"] = (metadata.height, metadata.width)
+    origins |= metadata.origins
     explicit = {key for given in settings for key in given}
     for key in ("mean", "std"):
-        if len(values[key]) not in (1, facts.channels):
+        if len(values[key]) not in (1, metadata.channels):
             if key in explicit:
-                raise UserError(f"{key} has {len(values[key])} values but the model takes {facts.channels} channels")
+                raise UserError(f"{key} has {len(values[key])} values but the model takes {metadata.channels} channels")
             values[key] = (round(sum(values[key]) / len(values[key]), 4),)
     recipe = Recipe(values, origins)
-    _check(recipe, facts)
+    _check(recipe, metadata)
     return recipe
 
 
-def _check(recipe: Recipe, facts: Facts) -> None:
+def _check(recipe: Recipe, metadata: ModelMetadata) -> None:
     activation = recipe.values["activation"]
-    if facts.final_activation and activation not in (facts.final_activation, "none"):
+    if metadata.final_activation and activation not in (metadata.final_activation, "none"):
         raise UserError(
-            f"activation is {activation} but the graph ends in {facts.final_activation}; remove the setting"
+            f"activation is {activation} but the graph ends in {metadata.final_activation}; remove the setting"
         )
-    if activation == "softmax" and facts.outputs == 1 and not facts.final_activation:
+    if activation == "softmax" and metadata.outputs == 1 and not metadata.final_activation:
         raise UserError('softmax over one output is always 1; set activation to "sigmoid" or "none"')
-    if recipe.values["label_offset"] >= facts.outputs:
-        raise UserError(f"label_offset drops all {facts.outputs} of the model's outputs; lower it")
-    span, ends = recipe.values.get(input_span.SPAN), input_span.ends_of(recipe.unquantised_input(facts))
-    if facts.dtype != "uint8" or input_span.are_bytes(span, ends):
+    if recipe.values["label_offset"] >= metadata.outputs:
+        raise UserError(f"label_offset drops all {metadata.outputs} of the model's outputs; lower it")
+    span, ends = recipe.values.get(input_span.SPAN), input_span.ends_of(recipe.unquantised_input(metadata))
+    if metadata.dtype != "uint8" or input_span.are_bytes(span, ends):
         return
     if not span:
         raise UserError(

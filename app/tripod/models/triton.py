@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tripod.errors import UserError
-from tripod.models.facts import Facts
+from tripod.models.metadata import ModelMetadata
 from tripod.models.sources import GRAPHS
 from tripod.text import read_text
 from tripod_backends.toolkit import brief
@@ -96,11 +96,11 @@ class Signature:
             values["size"] = tuple(side if side > 0 else _USUAL_SIDE for side in size)
         return values
 
-    def takes_any_size(self, facts: Facts, source_format: str) -> bool:
+    def takes_any_size(self, metadata: ModelMetadata, source_format: str) -> bool:
         """Whether the input is declared with -1 for its height or width, and the model's own file allows that."""
         dims = self.input.dims[-3:] if self.input else ()
-        is_declared = -1 in (dims[1:] if facts.layout == "nchw" else dims[:2])
-        is_fixed = facts.origins.get("size") == "graph" or bool(facts.own_shape or facts.word_logits)
+        is_declared = -1 in (dims[1:] if metadata.layout == "nchw" else dims[:2])
+        is_fixed = metadata.origins.get("size") == "graph" or bool(metadata.own_shape or metadata.word_logits)
         return is_declared and not is_fixed and source_format in ("onnx", "torchscript", "export")
 
     def declared_as(self, own_name: str, source_format: str) -> list[Declared]:
@@ -110,18 +110,21 @@ class Signature:
             return [each for each in self.outputs if each.name == own_name]
         return [each for each in self.outputs if each.position == position]
 
-    def labels(self, facts: Facts, source_format: str) -> tuple[dict[str, list[str]], list[str]]:
+    def labels(self, metadata: ModelMetadata, source_format: str) -> tuple[dict[str, list[str]], list[str]]:
         """By the model's own names for its outputs, with notes. As in Triton, line N is class N, and no more."""
-        sizes = {facts.output_name: facts.outputs} | {name: math.prod(dims) for name, dims, _ in facts.other_outputs}
-        found, notes = {}, self._type_notes(facts, source_format)
-        if self.takes_any_size(facts, source_format):
+        sizes = {metadata.output_name: metadata.outputs} | {
+            name: math.prod(dims) for name, dims, _ in metadata.other_outputs
+        }
+        found, notes = {}, self._type_notes(metadata, source_format)
+        if self.takes_any_size(metadata, source_format):
             notes.append(
-                f"{CONFIG} allows an input of any size. Tensors of {facts.height} x {facts.width} run on the model's "
-                "devices, and others one at a time on the cpu; set `size` to the one that its clients send most"
+                f"{CONFIG} allows an input of any size. Tensors of {metadata.height} x {metadata.width} run on "
+                "the model's devices, and others one at a time on the cpu; set `size` to the one that its clients "
+                "send most"
             )
         for name, size in sizes.items():
             outputs = self.declared_as(name, source_format)
-            if name == facts.output_name and source_format in ("tflite", "keras"):  # Conversion may rename it.
+            if name == metadata.output_name and source_format in ("tflite", "keras"):  # Conversion may rename it.
                 outputs = outputs or [*self.outputs[:1]]
             if file := next((each.labels for each in outputs if each.labels), None):
                 lines = [line.strip() for line in read_text(Path(file), notes).rstrip().split("\n")]
@@ -130,9 +133,9 @@ class Signature:
                     notes.append(f"{file} has {len(lines)} lines for {size} classes; check that they line up")
         return found, notes
 
-    def _type_notes(self, facts: Facts, source_format: str) -> list[str]:
-        own_dtypes = {facts.output_name: "float32"} | {name: dtype for name, _, dtype in facts.other_outputs}
-        tensors = [(self.input, facts.dtype)] if self.input else []
+    def _type_notes(self, metadata: ModelMetadata, source_format: str) -> list[str]:
+        own_dtypes = {metadata.output_name: "float32"} | {name: dtype for name, _, dtype in metadata.other_outputs}
+        tensors = [(self.input, metadata.dtype)] if self.input else []
         tensors += [(each, own) for name, own in own_dtypes.items() for each in self.declared_as(name, source_format)]
         return [
             f"{CONFIG} declares {tensor.name} as TYPE_{tensor.data_type}, but it is served as {served}; "

@@ -10,7 +10,7 @@ from tripod.config import Settings
 from tripod.processes import arena
 from tripod.processes.parent import Child, ChildLost
 from tripod.processes.peer import Peer
-from tripod.supervisor.fronts import SupervisorHandle, Tally
+from tripod.supervisor.fronts import MetricsSnapshot, SupervisorHandle
 from tripod.supervisor.routes import Routes
 
 _TARGET = "tripod.server.front_process:FrontProcess"
@@ -26,7 +26,7 @@ class FrontClient:
         # A front that has missed a worker or some routes would leave its requests unanswered, so it is replaced.
         self._child, self._peer = child, Peer(lambda error: child.kill(f"it could not follow the supervisor ({error})"))
         self.arena_file = arena.create()
-        self.last_tally = Tally()
+        self.last_metrics = MetricsSnapshot()
 
     @classmethod
     async def spawn(cls) -> Self:
@@ -37,7 +37,7 @@ class FrontClient:
         settings: Settings,
         supervisor: SupervisorHandle,
         listener: socket.socket,
-        board_file: int,
+        counters_file: int,
         index: int,
         fronts: int,
     ) -> None:
@@ -47,7 +47,7 @@ class FrontClient:
         """
         near, far = socket.socketpair()
         with far:
-            files = [listener.fileno(), board_file, *([] if self.arena_file is None else [self.arena_file])]
+            files = [listener.fileno(), counters_file, *([] if self.arena_file is None else [self.arena_file])]
             self._child.tell("run", self._child.hand_over(far, files), settings, index, fronts)
         await self._peer.connect(near, supervisor)
         self._child.lost.add_done_callback(lambda _: self._peer.close())
@@ -73,12 +73,12 @@ class FrontClient:
         with suppress(ChildLost):
             await self._peer.call("catch_up", retired)
 
-    async def tally(self) -> Tally:
+    async def metrics_snapshot(self) -> MetricsSnapshot:
         """Return the front's metrics, or its previous ones if it is slow to answer."""
         with suppress(TimeoutError):
             async with asyncio.timeout(_TALLY_SECONDS):
                 await self._count()
-        return self.last_tally
+        return self.last_metrics
 
     async def used_at(self) -> dict[str, float]:
         """Return when the front last used each model.
@@ -92,7 +92,7 @@ class FrontClient:
 
     async def _count(self) -> None:
         with suppress(ChildLost):
-            self.last_tally = await self._peer.call("tally")
+            self.last_metrics = await self._peer.call("metrics_snapshot")
 
     async def watch(self, frozen_seconds: float) -> str:
         """Wait until the front ends or freezes, and return the reason. A pause of the whole server is no freeze."""

@@ -9,10 +9,10 @@ from tripod.config import Settings
 from tripod.inference.front import Front, FrontContext
 from tripod.models.words import Words
 from tripod.processes import door
-from tripod.processes.board import Board
+from tripod.processes.counters import SharedCounters
 from tripod.processes.peer import Peer
 from tripod.server.endpoints import Endpoints
-from tripod.supervisor.fronts import Census
+from tripod.supervisor.fronts import ServerSnapshot
 from tripod.supervisor.routes import ServedModel
 
 
@@ -22,9 +22,9 @@ class SupervisorClient:
     def __init__(self, peer: Peer) -> None:
         self._peer = peer
 
-    async def census(self) -> Census:
-        census: Census = await self._peer.call("census")
-        return census
+    async def server_snapshot(self) -> ServerSnapshot:
+        server_snapshot: ServerSnapshot = await self._peer.call("server_snapshot")
+        return server_snapshot
 
     async def encode(self, words: Words, phrases: Sequence[str]) -> list[bytes]:
         vectors: list[bytes] = await self._peer.call("encode", words, phrases)
@@ -58,7 +58,7 @@ class _Served:
 
     def __init__(self, front: Front, listener: socket.socket) -> None:
         self._front, self._endpoints = front, Endpoints(front, listener)
-        self.publish, self.catch_up, self.tally = front.publish, front.catch_up, front.tally
+        self.publish, self.catch_up, self.metrics_snapshot = front.publish, front.catch_up, front.metrics_snapshot
         self.used_at = front.used_at
         self.accept, self.hurry = self._endpoints.accept, self._endpoints.hurry
 
@@ -80,9 +80,12 @@ class FrontProcess:
     def run(self, parcel: door.Parcel, settings: Settings, index: int, fronts: int) -> None:
         """Run a front until the main process closes the connection to it."""
         logs.configure(settings.log_format, settings.log_level)
-        channel, (listener, board_file, *arena) = door.receive(parcel)
+        channel, (listener, counters_file, *arena) = door.receive(parcel)
         context = FrontContext(
-            index=index, fronts=fronts, board=Board(board_file, index), arena_file=arena[0] if arena else None
+            index=index,
+            fronts=fronts,
+            counters=SharedCounters(counters_file, index),
+            arena_file=arena[0] if arena else None,
         )
 
         async def serve() -> None:

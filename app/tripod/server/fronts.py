@@ -11,7 +11,7 @@ from tripod.config import Settings
 from tripod.errors import UserError
 from tripod.inference.service import only_front
 from tripod.loop import together
-from tripod.processes import board
+from tripod.processes import counters
 from tripod.processes.frames import Bug
 from tripod.processes.parent import ChildLost
 from tripod.server.front_client import FrontClient
@@ -62,7 +62,7 @@ class FrontPool:
 
     def __init__(self, settings: Settings, supervisor: Supervisor, listener: socket.socket, size: int) -> None:
         self._settings, self._supervisor, self._listener, self._size = settings, supervisor, listener, size
-        self._board_file = board.create(size)
+        self._counters_file = counters.create(size)
         self._serving: set[FrontClient] = set()
         self._keepers: list[asyncio.Task[None]] = []
         self._stopping = asyncio.Event()
@@ -101,7 +101,7 @@ class FrontPool:
     async def _run_one(self, index: int, started: asyncio.Future[str | None]) -> None:
         front = await FrontClient.spawn()
         try:
-            await front.open(self._settings, self._supervisor, self._listener, self._board_file, index, self._size)
+            await front.open(self._settings, self._supervisor, self._listener, self._counters_file, index, self._size)
             if self._stopping.is_set():
                 return
             self._serving.add(front)
@@ -115,9 +115,9 @@ class FrontPool:
         finally:
             if front in self._serving:
                 self._serving.remove(front)
-                self._supervisor.fronts.leave(front, front.last_tally)
+                self._supervisor.fronts.leave(front, front.last_metrics)
             await front.close()
-            board.Board(self._board_file, index).clear()
+            counters.SharedCounters(self._counters_file, index).clear()
 
     def hurry(self) -> None:
         for front in self._serving:
@@ -131,7 +131,7 @@ class FrontPool:
         for keeper in self._keepers:
             keeper.cancel()
         await asyncio.gather(*self._keepers, return_exceptions=True)
-        os.close(self._board_file)
+        os.close(self._counters_file)
 
 
 Fronts = OwnFront | FrontPool

@@ -20,7 +20,7 @@ Series = tuple[str, str, tuple[tuple[str, str], ...]]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Tally:
+class MetricsSnapshot:
     """A snapshot of the metrics of one front, or the sum of several. `waiting` is images by model, now.
 
     `statistics` are sums by model, version and field, and `latest` the time of each model and version's last request.
@@ -32,8 +32,8 @@ class Tally:
     statistics: Mapping[tuple[str, str, str], float] = field(default_factory=dict)
     latest: Mapping[tuple[str, str], float] = field(default_factory=dict)
 
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(
+    def __add__(self, other: "MetricsSnapshot") -> "MetricsSnapshot":
+        return MetricsSnapshot(
             counts=_merged(self.counts, other.counts, operator.add),
             created=_merged(self.created, other.created, min),
             waiting=_merged(self.waiting, other.waiting, operator.add),
@@ -59,12 +59,12 @@ class DeviceSummary:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Census:
+class ServerSnapshot:
     """The server as a whole, which no front knows by itself. `others` are the devices that no model wants."""
 
     devices: Sequence[DeviceSummary]
     others: Sequence[Device]
-    tally: Tally
+    metrics_snapshot: MetricsSnapshot
     fronts_replaced: int
     moves: Mapping[tuple[str, str, str], int]
     """Loads and evictions, by that word, model and version."""
@@ -84,7 +84,7 @@ class FrontHandle(Protocol):
     async def catch_up(self, retired: str | None) -> None:
         """Wait until the front has the latest routes and no request for the `retired` key, or has died."""
 
-    async def tally(self) -> Tally: ...
+    async def metrics_snapshot(self) -> MetricsSnapshot: ...
 
     async def used_at(self) -> Mapping[str, float]:
         """When each key last had a request, on the monotonic clock, or `BUSY`."""
@@ -93,7 +93,7 @@ class FrontHandle(Protocol):
 class SupervisorHandle(Protocol):
     """The supervisor, as a front sees it. Each call raises only `RequestError`."""
 
-    async def census(self) -> Census: ...
+    async def server_snapshot(self) -> ServerSnapshot: ...
 
     async def encode(self, words: Words, phrases: Sequence[str]) -> list[bytes]:
         """The unit vector of each phrase, in float32."""

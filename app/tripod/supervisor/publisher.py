@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import replace
 
 from tripod.supervisor.devices.fleet import Fleet
-from tripod.supervisor.fronts import Census, DeviceSummary, FrontHandle, Tally
+from tripod.supervisor.fronts import DeviceSummary, FrontHandle, MetricsSnapshot, ServerSnapshot
 from tripod.supervisor.routes import Routes
 
 
@@ -15,7 +15,7 @@ class Publisher:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._fronts: list[FrontHandle] = []
-        self._of_dead_fronts = Tally()
+        self._of_dead_fronts = MetricsSnapshot()
         self._fronts_replaced = 0
         self.routes = Routes()
         self.moves: Counter[tuple[str, str, str]] = Counter()
@@ -27,7 +27,7 @@ class Publisher:
             self._connect(front, number)
         front.publish(self.routes)
 
-    def leave(self, front: FrontHandle, last: Tally) -> None:
+    def leave(self, front: FrontHandle, last: MetricsSnapshot) -> None:
         """Forget a front that has ended. Its `last` metrics are kept, so that no counter falls."""
         self._fronts.remove(front)
         self._of_dead_fronts += replace(last, waiting={})
@@ -52,11 +52,11 @@ class Publisher:
             latest |= {key: max(at, latest.get(key, at)) for key, at in times.items()}
         return latest
 
-    async def census(self) -> Census:
+    async def server_snapshot(self) -> ServerSnapshot:
         earlier = self._of_dead_fronts
-        tally = sum(await asyncio.gather(*(front.tally() for front in self._fronts)), earlier)
+        metrics_snapshot = sum(await asyncio.gather(*(front.metrics_snapshot() for front in self._fronts)), earlier)
         states = self._fleet.states
-        return Census(
+        return ServerSnapshot(
             devices=[
                 DeviceSummary(
                     device=s.device, phase=s.phase, reason=s.reason, pid=s.pid, restarts=s.restarts, status=s.status
@@ -64,7 +64,7 @@ class Publisher:
                 for s in states.values()
             ],
             others=[device for device in self._fleet.inventory.devices if device.id not in states],
-            tally=tally,
+            metrics_snapshot=metrics_snapshot,
             fronts_replaced=self._fronts_replaced,
             moves=dict(self.moves),
         )

@@ -112,7 +112,9 @@ class ServedModel:
     def embedders(self, pin: Pin) -> Pin:
         """That pin, without the devices on which it gives no embedding. Raises if none is left."""
         if self.prepared.embedding is None:
-            cause = "it has no ONNX form" if self.prepared.facts.no_onnx else "no features were found before its head"
+            cause = (
+                "it has no ONNX form" if self.prepared.metadata.no_onnx else "no features were found before its head"
+            )
             raise RequestError(
                 "bad_request",
                 f"{self.name} gives no embedding, because {cause} or `embedding` is false; "

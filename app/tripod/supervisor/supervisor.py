@@ -12,7 +12,7 @@ from tripod.models import pruning
 from tripod.models.words import Words
 from tripod.supervisor import catalogue
 from tripod.supervisor.devices.fleet import Fleet
-from tripod.supervisor.fronts import Census
+from tripod.supervisor.fronts import ServerSnapshot
 from tripod.supervisor.models.events import Change, Imported, Started, Wanted
 from tripod.supervisor.models.runner import ModelRunner
 from tripod.supervisor.models.state import State, Version
@@ -118,8 +118,8 @@ class Supervisor:
         await self._text.stop()
         await self.fleet.stop()
 
-    async def census(self) -> Census:
-        return await self.fronts.census()
+    async def server_snapshot(self) -> ServerSnapshot:
+        return await self.fronts.server_snapshot()
 
     async def encode(self, words: Words, phrases: Sequence[str]) -> list[bytes]:
         return await asyncio.shield(self._spawn(self._text.encode(words, phrases)))

@@ -24,7 +24,7 @@ class Writer:
         """Save the backbone with `head` as its only output, and return the name of the tensor that the head reads."""
         model = onnx.load(str(backbone.model.onnx_path))
         own, features = model.graph.output[0].name, None
-        if backbone.facts.feature_count:
+        if backbone.metadata.feature_count:
             own, features = model.graph.node[-1].input
         new, sizes = Extension(model), embedding_parts(backbone)
         names = [own, features] if backbone.embedding and backbone.embedding[0] == 0 else [features]
@@ -39,8 +39,8 @@ class Writer:
             logarithm = new.node("Log", new.node("Add", evidence, _number(new, _LEAST_EVIDENCE)))
             scores = new.node("Sigmoid", new.node("Mul", logarithm, _number(new, 2)), name="scores")
         new.end(scores)
-        repair.keep_only(model, backbone.facts.input_name, scores)
-        shape: list[int | str] = [backbone.facts.fixed_batch or "images", head.classes]
+        repair.keep_only(model, backbone.metadata.input_name, scores)
+        shape: list[int | str] = [backbone.metadata.fixed_batch or "images", head.classes]
         model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info(scores, onnx.TensorProto.FLOAT, shape))
         del model.metadata_props[:]  # It may name the old classes.
         try:

@@ -53,8 +53,8 @@ def embedding_parts(backbone: Prepared) -> list[int]:
     """Return the size of each part of an embedding: a class token and the mean of all tokens, or just one vector."""
     start, end = backbone.embedding or (0, 0)
     return (
-        [backbone.facts.outputs, end - backbone.facts.outputs]
-        if start < backbone.facts.outputs < end
+        [backbone.metadata.outputs, end - backbone.metadata.outputs]
+        if start < backbone.metadata.outputs < end
         else [end - start]
     )
 

@@ -20,7 +20,7 @@ class Laboratory(Worker):
 
     def seconds_per_image(self, key: str, images: int, seconds: float) -> float:
         resident = self._batcher.residents[key]
-        batch = resident.order.model.input.sample(images)
+        batch = resident.load_request.model.input.sample(images)
         times: list[float] = []
 
         def measure() -> None:
@@ -34,10 +34,12 @@ class Laboratory(Worker):
 
     def best(self, key: str, images: list[bytes]) -> list[Outcome]:
         resident = self._batcher.residents[key]
-        order = resident.order
-        batch = np.frombuffer(bytearray().join(images), np.uint8).reshape(order.model.input.pixel_shape(len(images)))
+        load_request = resident.load_request
+        batch = np.frombuffer(bytearray().join(images), np.uint8).reshape(
+            load_request.model.input.pixel_shape(len(images))
+        )
         output = resident.lane.submit(resident.session.run, batch).result()
-        return outcomes(output, order, [1] * len(images))
+        return outcomes(output, load_request, [1] * len(images))
 
     def prove(self) -> None:
         """Load and run a small network, and raise `DeviceLost` if its scores differ from numpy's."""

@@ -14,7 +14,7 @@ from tripod.supervisor import plan
 from tripod.supervisor.catalogue import only_entry
 from tripod.supervisor.inventory import Inventory, discover
 from tripod.worker.client import WorkerClient
-from tripod.worker.messages import Loaded, Order, Outcome
+from tripod.worker.messages import Loaded, LoadRequest, Outcome
 from tripod_backends import BackendError, Device, Limits, RestartRequired
 
 _SECONDS = 1800
@@ -81,18 +81,18 @@ async def load(
     child: WorkerClient, prepared: Prepared, precision: str, max_batch: int, key: str = _KEY, *, autotune: bool = False
 ) -> Trial:
     """Load a model in a worker. With `autotune`, it ends up on the engine that a server would move it to."""
-    order = Order(
+    load_request = LoadRequest(
         model=replace(prepared.model, precision=precision, max_batch=max_batch),
         activation=prepared.activation,
         label_offset=prepared.label_offset,
         longest_seconds=_SECONDS,
         fp32_if_lacking=False,
         autotune="manual" if autotune else "off",
-        scores=prepared.facts.outputs,
-        features=prepared.facts.feature_count,
+        scores=prepared.metadata.outputs,
+        features=prepared.metadata.feature_count,
     )
     before = await child.status()
-    found = await child.load(key, order, seconds=_SECONDS)
+    found = await child.load(key, load_request, seconds=_SECONDS)
     if autotune:
         found = await child.settle(key, seconds=_SECONDS)
     after = await child.status()

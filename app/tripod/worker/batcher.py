@@ -15,13 +15,13 @@ from tripod.worker import inputs
 from tripod.worker.checks import still_right
 from tripod.worker.link import FrontLink
 from tripod.worker.messages import (
+    BatchKey,
     BatchLimit,
     Broken,
     Finished,
-    Line,
     Loaded,
+    LoadRequest,
     Notice,
-    Order,
     Outcome,
     Proven,
     Returned,
@@ -40,7 +40,7 @@ _TRIAL_FACTOR = 2
 class Resident:
     """A loaded model. Its session is loaded, run and closed on `lane`, a thread of its own."""
 
-    order: Order
+    load_request: LoadRequest
     session: Session
     loaded: Loaded
     lane: ThreadPoolExecutor
@@ -121,8 +121,8 @@ class Batcher:
     def _take_in(self, front: FrontLink) -> None:
         try:
             for images, abandoned in front.received():
-                for number, line, payload in images:
-                    if not self._queue.put(job := Job(front, number, Line(*line), payload)):
+                for number, batch_key, payload in images:
+                    if not self._queue.put(job := Job(front, number, BatchKey(*batch_key), payload)):
                         _give_back([job], Returned((), "unloaded", ""))
                 if abandoned:
                     self._queue.drop(front, set(abandoned).__contains__)
@@ -174,7 +174,7 @@ class Batcher:
             if batch.form == "jpeg":
                 images = self._decode(resident, batch)
             else:
-                images = inputs.gathered(batch, resident.order, resident.session)
+                images = inputs.gathered(batch, resident.load_request, resident.session)
             if not jobs:
                 self._done(batch)
                 return
@@ -189,7 +189,7 @@ class Batcher:
 
     def _decode(self, resident: Resident, batch: Batch[FrontLink]) -> Any:
         """Files that fail leave the batch."""
-        kept, images = inputs.decoded(batch, resident.order, resident.session)
+        kept, images = inputs.decoded(batch, resident.load_request, resident.session)
         if len(kept) < len(batch.jobs):
             _give_back([job for job in batch.jobs if job not in kept], Returned((), "undecoded", ""))
             batch.jobs[:] = kept
@@ -199,7 +199,7 @@ class Batcher:
         self, resident: Resident, batch: Batch[FrontLink], collect: Callable[[], Scores], started: float
     ) -> None:
         try:
-            found = outcomes(collect(), resident.order, [job.line.output for job in batch.jobs])
+            found = outcomes(collect(), resident.load_request, [job.batch_key.output for job in batch.jobs])
         except BaseException as error:
             resident.lane.submit(self._fail, resident, batch, error)
             return
@@ -251,13 +251,13 @@ class Batcher:
         """Raises `DeviceLost` unless the model still gives the answer that it gave when it was loaded."""
         self._collector.submit(int).result()  # Batches in flight own the session's buffers.
         try:
-            right = still_right(resident.session, resident.order.model, resident.loaded)
+            right = still_right(resident.session, resident.load_request.model, resident.loaded)
         except DeviceLost:
             raise
         except BaseException as error:
             raise DeviceLost(f"a probe failed: {_described(error)}") from error
         if not right:
-            raise DeviceLost(f"a probe of {resident.order.model.name} gave wrong or non-finite scores")
+            raise DeviceLost(f"a probe of {resident.load_request.model.name} gave wrong or non-finite scores")
         self._succeeded()
 
     def _succeeded(self) -> None:

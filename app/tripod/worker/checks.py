@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tripod.worker.messages import Loaded, Order, Tuning
+from tripod.worker.messages import Loaded, LoadRequest, Tuning
 from tripod_backends import Adapter, Device, Model, OutOfMemory, RestartRequired, Scores, Session, UnsupportedModel
 from tripod_backends.toolkit import relative_difference, tolerance
 
@@ -17,29 +17,33 @@ _SAMPLES = 2
 _CPU_BATCHES = (2, 4)
 
 
-def load_checked(adapter: Adapter, order: Order) -> tuple[Session, Loaded]:
-    if order.model.tflite_path and adapter.device.backend != "cpu":
-        raise UnsupportedModel(f"{order.model.name} could not be converted to ONNX, and so runs only on cpu; use that")
-    session, loaded = _load_with_features(adapter, order)
-    if order.device_framing is None or order.decode == "auto":
+def load_checked(adapter: Adapter, load_request: LoadRequest) -> tuple[Session, Loaded]:
+    if load_request.model.tflite_path and adapter.device.backend != "cpu":
+        raise UnsupportedModel(
+            f"{load_request.model.name} could not be converted to ONNX, and so runs only on cpu; use that"
+        )
+    session, loaded = _load_with_features(adapter, load_request)
+    if load_request.device_framing is None or load_request.decode == "auto":
         return session, loaded
     from tripod.worker import jpegs  # Other workers need no Pillow.
 
     try:
-        return session, jpegs.checked(session, loaded, order.device_framing)
+        return session, jpegs.checked(session, loaded, load_request.device_framing)
     except BaseException:
         session.close()
         raise
 
 
-def load_challenger(adapter: Adapter, order: Order, incumbent: Session, loaded: Loaded) -> tuple[Session, Loaded]:
+def load_challenger(
+    adapter: Adapter, load_request: LoadRequest, incumbent: Session, loaded: Loaded
+) -> tuple[Session, Loaded]:
     """Load another variant of a loaded model, and prove that it can take the place of the `incumbent`."""
-    session = adapter.load(order.model)
+    session = adapter.load(load_request.model)
     try:
         if session.max_batch < loaded.max_batch:
             raise OutOfMemory(f"only batches of {session.max_batch} fit beside the engine that is in use")
         # The incumbent is answering meanwhile, so the time that these checks take means nothing.
-        found = _check(session, replace(order, longest_seconds=math.inf), adapter.device)
+        found = _check(session, replace(load_request, longest_seconds=math.inf), adapter.device)
         if (difference := loaded.difference(found.sample)) > loaded.tolerance:
             raise UnsupportedModel(f"its scores differ from those of {loaded.engine} by {difference:.2g} of their size")
     except BaseException:
@@ -54,13 +58,13 @@ def load_challenger(adapter: Adapter, order: Order, incumbent: Session, loaded: 
     )
 
 
-def _load_with_features(adapter: Adapter, order: Order) -> tuple[Session, Loaded]:
+def _load_with_features(adapter: Adapter, load_request: LoadRequest) -> tuple[Session, Loaded]:
     """The last resort gives only scores: a module that cannot be hooked, or for a plug-in the bare graph."""
-    model, source = order.model, order.model.torch
-    if not order.features or (adapter.extracts_features and (not source or source.features)):
-        return _load_at_precision(adapter, order)
+    model, source = load_request.model, load_request.model.torch
+    if not load_request.features or (adapter.extracts_features and (not source or source.features)):
+        return _load_at_precision(adapter, load_request)
     try:
-        return _load_at_precision(adapter, replace(order, model=replace(model, torch=None)))
+        return _load_at_precision(adapter, replace(load_request, model=replace(model, torch=None)))
     except UnsupportedModel as error:
         refusal = error
     try:
@@ -68,10 +72,12 @@ def _load_with_features(adapter: Adapter, order: Order) -> tuple[Session, Loaded
             model,
             onnx_path=None if adapter.extracts_features else _bare_graph(model),
             torch=source and replace(source, features=None),
-            outputs=model.outputs - order.features,
+            outputs=model.outputs - load_request.features,
         )
-        embedding = order.embedding if order.embedding and order.embedding[1] <= own.outputs else None
-        session, loaded = _load_at_precision(adapter, replace(order, model=own, embedding=embedding))
+        embedding = (
+            load_request.embedding if load_request.embedding and load_request.embedding[1] <= own.outputs else None
+        )
+        session, loaded = _load_at_precision(adapter, replace(load_request, model=own, embedding=embedding))
     except (UnsupportedModel, OSError):
         raise refusal from None
     embeds = loaded.embeds and embedding is not None
@@ -87,52 +93,61 @@ def _bare_graph(model: Model) -> Path:
     return without(model.onnx_path)
 
 
-def _load_at_precision(adapter: Adapter, order: Order) -> tuple[Session, Loaded]:
-    model = order.model
+def _load_at_precision(adapter: Adapter, load_request: LoadRequest) -> tuple[Session, Loaded]:
+    model = load_request.model
     if model.precision == "fp32":
-        session, loaded = _load(adapter, order)
+        session, loaded = _load(adapter, load_request)
         if (fastest := adapter.precisions()[0]) != "fp32" and not model.quantised and model.engine == "auto":
             loaded = replace(
                 loaded, notes=(*loaded.notes, f"--precision fast would run {fastest}, which is faster here")
             )
         return session, loaded
-    plain = replace(order, model=replace(model, precision="fp32"))
+    plain = replace(load_request, model=replace(model, precision="fp32"))
     try:
-        return _load_reduced(adapter, order, plain)
+        return _load_reduced(adapter, load_request, plain)
     except UnsupportedModel as error:
-        if model.precision != "fast" and not order.fp32_if_lacking:
+        if model.precision != "fast" and not load_request.fp32_if_lacking:
             raise
         session, loaded = _load(adapter, plain)
         return session, replace(loaded, notes=(*loaded.notes, f"runs fp32, because {str(error).partition('; ')[0]}"))
 
 
-def _load_reduced(adapter: Adapter, order: Order, plain: Order) -> tuple[Session, Loaded]:
+def _load_reduced(adapter: Adapter, load_request: LoadRequest, plain: LoadRequest) -> tuple[Session, Loaded]:
     """One session at a time, so that the comparison with fp32 needs no memory of its own."""
     device_id, offered = adapter.device.id, adapter.precisions()
-    precision = offered[0] if order.model.precision == "fast" else order.model.precision
+    precision = offered[0] if load_request.model.precision == "fast" else load_request.model.precision
     if precision not in offered or precision == "fp32":
         raise UnsupportedModel(f"{device_id} offers only {', '.join(offered)}; choose one with --precision, or fast")
-    if order.model.quantised:
-        raise UnsupportedModel(f"{order.model.name} is quantised already; leave --precision out")
+    if load_request.model.quantised:
+        raise UnsupportedModel(f"{load_request.model.name} is quantised already; leave --precision out")
     # What is known at this precision has been held against fp32 already.
-    expected = order.known if order.known and order.known.precision == precision else _reference(adapter, plain)
-    session, loaded = _load(adapter, replace(order, model=replace(order.model, precision=precision)))
-    start = order.embedding[0] if order.embedding and order.embedding[0] >= (order.scores or 1) else None
+    expected = (
+        load_request.known
+        if load_request.known and load_request.known.precision == precision
+        else _reference(adapter, plain)
+    )
+    session, loaded = _load(adapter, replace(load_request, model=replace(load_request.model, precision=precision)))
+    start = (
+        load_request.embedding[0]
+        if load_request.embedding and load_request.embedding[0] >= (load_request.scores or 1)
+        else None
+    )
     difference = expected.difference(loaded.sample)
     if difference <= loaded.tolerance and (expected.embeds or start is None):
         return session, loaded
     # Where the operator leaves the choice to Tripod, fp32 keeps the embedding.
-    is_named = order.model.precision == precision and not order.fp32_if_lacking
+    is_named = load_request.model.precision == precision and not load_request.fp32_if_lacking
     if is_named and start and expected.difference(loaded.sample[:, :start]) <= loaded.tolerance:
         note = f"gives no embedding, because {precision} spoils it; use --precision fp32 for embeddings"
         return session, replace(loaded, sample=loaded.sample[:, :start], embeds=False, notes=(*loaded.notes, note))
     session.close()
     raise UnsupportedModel(
-        f"{order.model.name} at {precision} differs from fp32 by {difference:.0%} on {device_id}; use --precision fp32"
+        f"{load_request.model.name} at {precision} differs from fp32 by {difference:.0%} on {device_id}; "
+        "use --precision fp32"
     )
 
 
-def _reference(adapter: Adapter, plain: Order) -> Loaded:
+def _reference(adapter: Adapter, plain: LoadRequest) -> Loaded:
     memo = plain.model.memo
     try:
         session, loaded = _load(
@@ -145,21 +160,21 @@ def _reference(adapter: Adapter, plain: Order) -> Loaded:
     return loaded
 
 
-def _load(adapter: Adapter, order: Order) -> tuple[Session, Loaded]:
-    session = adapter.load(order.model)
+def _load(adapter: Adapter, load_request: LoadRequest) -> tuple[Session, Loaded]:
+    session = adapter.load(load_request.model)
     try:
-        return session, _recognised(session, order) or _check(session, order, adapter.device)
+        return session, _recognised(session, load_request) or _check(session, load_request, adapter.device)
     except BaseException:
         session.close()
         raise
 
 
-def _recognised(session: Session, order: Order) -> Loaded | None:
+def _recognised(session: Session, load_request: LoadRequest) -> Loaded | None:
     """A model that comes back as it was, in batches no larger, need only give one known answer."""
-    known, model = order.known, order.model
+    known, model = load_request.known, load_request.model
     if not known or (known.engine, known.precision) != (session.engine, _precision(session, model)):
         return None
-    size = _within(order.longest_seconds, known.seconds_per_image, min(session.max_batch, model.max_batch))
+    size = _within(load_request.longest_seconds, known.seconds_per_image, min(session.max_batch, model.max_batch))
     if size > known.max_batch or not still_right(session, model, known):
         return None
     notes = _notes(session, model, size)
@@ -180,8 +195,8 @@ def _notes(session: Session, model: Model, size: int) -> tuple[str, ...]:
     return tuple(notes)
 
 
-def _check(session: Session, order: Order, device: Device) -> Loaded:
-    model = order.model
+def _check(session: Session, load_request: LoadRequest, device: Device) -> Loaded:
+    model = load_request.model
     allowed = tolerance(session.precision, model.input.dtype, quantised=model.quantised)
     images = model.input.sample(_SAMPLES)
     singles, single_seconds = zip(*(_timed(session, images[i : i + 1]) for i in range(_SAMPLES)), strict=True)
@@ -194,19 +209,22 @@ def _check(session: Session, order: Order, device: Device) -> Loaded:
 
     max_batch = min(session.max_batch, model.max_batch)
     seconds_per_image = min(single_seconds)
-    size = _within(order.longest_seconds, seconds_per_image, max_batch)
+    size = _within(load_request.longest_seconds, seconds_per_image, max_batch)
     if size > 1:
         for count in sorted({min(each, max_batch) for each in _CPU_BATCHES}) if device.kind == "cpu" else [size]:
             picks = np.arange(count) % _SAMPLES
             together, seconds = _timed(session, images[picks])
-            if max(relative_difference(together[:, :n], sample[picks, :n]) for n in (order.scores, None)) > allowed:
+            if (
+                max(relative_difference(together[:, :n], sample[picks, :n]) for n in (load_request.scores, None))
+                > allowed
+            ):
                 raise UnsupportedModel(
                     f"{where} lets the images of a batch change each other's scores; call eval() and export it "
                     "again, or serve it with --max-batch 1"
                 )
             seconds_per_image = seconds / count
-        size = _within(order.longest_seconds, seconds_per_image, max_batch)
-    if min(single_seconds) > 3 * order.longest_seconds:
+        size = _within(load_request.longest_seconds, seconds_per_image, max_batch)
+    if min(single_seconds) > 3 * load_request.longest_seconds:
         raise UnsupportedModel(f"{where} takes {min(single_seconds):.2g} s for one image; raise --batch-timeout")
     return Loaded(
         engine=session.engine,
@@ -218,7 +236,7 @@ def _check(session: Session, order: Order, device: Device) -> Loaded:
         sample=sample,
         tolerance=allowed,
         memo=session.memo or model.memo,
-        scores=order.scores,
+        scores=load_request.scores,
     )
 
 

@@ -8,7 +8,7 @@ import psutil
 
 from tripod.processes import system
 from tripod.processes.parent import Child
-from tripod.worker.messages import Loaded, Notice, Order, Status
+from tripod.worker.messages import Loaded, LoadRequest, Notice, Status
 from tripod_backends import Device, Limits
 
 TARGET = "tripod.worker.process:Worker"
@@ -25,8 +25,8 @@ class WorkerClient(Child):
         status: Status = await self.call("status", lane="device")
         return status
 
-    async def load(self, key: str, order: Order, *, seconds: float) -> Loaded:
-        loaded: Loaded = await self.call("load", key, order, lane="models", seconds=seconds)
+    async def load(self, key: str, load_request: LoadRequest, *, seconds: float) -> Loaded:
+        loaded: Loaded = await self.call("load", key, load_request, lane="models", seconds=seconds)
         return loaded
 
     async def settle(self, key: str, *, seconds: float) -> Loaded:

@@ -6,14 +6,14 @@ import numpy as np
 
 from tripod.processes.frames import Data
 from tripod.worker.link import FrontLink
-from tripod.worker.messages import Order
+from tripod.worker.messages import LoadRequest
 from tripod.worker.queue import Batch, Job
 from tripod_backends import Session
 
 
-def gathered(batch: Batch[FrontLink], order: Order, session: Session) -> np.ndarray:
+def gathered(batch: Batch[FrontLink], load_request: LoadRequest, session: Session) -> np.ndarray:
     """Reads the batch's images straight into the memory that the session computes or uploads from."""
-    image, count = order.model.input, len(batch.jobs)
+    image, count = load_request.model.input, len(batch.jobs)
     if batch.form == "tensor":
         images = session.input_buffer(image.shape(count), np.float32)
     else:
@@ -24,15 +24,15 @@ def gathered(batch: Batch[FrontLink], order: Order, session: Session) -> np.ndar
     return images
 
 
-def decoded(batch: Batch[FrontLink], order: Order, session: Session) -> tuple[list[Job[FrontLink]], Any]:
+def decoded(batch: Batch[FrontLink], load_request: LoadRequest, session: Session) -> tuple[list[Job[FrontLink]], Any]:
     """The jobs whose files the device could decode, and their pixels."""
     from tripod.worker.jpegs import described
 
-    assert session.jpeg_decoder and order.device_framing
+    assert session.jpeg_decoder and load_request.device_framing
     readable = [
         (job, jpeg)
         for job in batch.jobs
-        if isinstance(job.payload, Data) and (jpeg := described(bytes(job.payload), order.device_framing))
+        if isinstance(job.payload, Data) and (jpeg := described(bytes(job.payload), load_request.device_framing))
     ]
     places, images = session.jpeg_decoder.decode([jpeg for _, jpeg in readable])
     return [readable[place][0] for place in places], images

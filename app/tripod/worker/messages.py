@@ -59,7 +59,7 @@ class Tuning:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Order:
+class LoadRequest:
     """A model to load. `longest_seconds` is what one batch may take."""
 
     model: Model
@@ -155,7 +155,7 @@ class Retuned:
 Notice = Proven | BatchLimit | Retuned | Broken
 
 
-class Line(NamedTuple):
+class BatchKey(NamedTuple):
     """Images of one request that may share a batch. Those that were in a batch that failed have a `largest_batch`."""
 
     request: int
@@ -169,7 +169,7 @@ Payload = int | Data | Bulk
 """An image: its offset in the front's arena, or its bytes."""
 
 Work = tuple[list[tuple[int, tuple[int, str, Form, Output, int | None], Payload]], list[int]]
-"""From a front: images, each with its number and its `Line`, and then the requests that it no longer waits for.
+"""From a front: images, each with its number and its `BatchKey`, and then the requests that it no longer waits for.
 
 These are plain tuples because there is one for every image, and a class takes several times as long to pickle.
 """

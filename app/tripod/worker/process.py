@@ -9,7 +9,7 @@ from tripod.processes import door
 from tripod.worker.autotuning.tuner import Autotuner
 from tripod.worker.batcher import Batcher, Resident
 from tripod.worker.link import FrontLink
-from tripod.worker.messages import Loaded, Notice, Order, Status
+from tripod.worker.messages import Loaded, LoadRequest, Notice, Status
 from tripod.worker.queue import BatchSize
 from tripod_backends import Adapter, Device, Limits, Unavailable
 from tripod_backends.toolkit import adapter_class, move_driver_caches
@@ -48,13 +48,13 @@ class Worker:
     def status(self) -> Status:
         return Status(memory=self.adapter.memory(), sensors=self.adapter.sensors())
 
-    def load(self, key: str, order: Order) -> Loaded:
+    def load(self, key: str, load_request: LoadRequest) -> Loaded:
         lane = ThreadPoolExecutor(1, key)
         with self._tuner.paused():
             before_bytes = self._used_bytes()
-            session, loaded = lane.submit(self._tuner.load, key, order).result()
+            session, loaded = lane.submit(self._tuner.load, key, load_request).result()
             loaded = replace(loaded, size_bytes=self._used_bytes() - before_bytes)
-            self._batcher.add(key, Resident(order, session, loaded, lane, BatchSize(loaded.max_batch)))
+            self._batcher.add(key, Resident(load_request, session, loaded, lane, BatchSize(loaded.max_batch)))
         return loaded
 
     def settle(self, key: str) -> Loaded:

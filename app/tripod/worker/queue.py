@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
-from tripod.worker.messages import Form, Line, Payload
+from tripod.worker.messages import BatchKey, Form, Payload
 
 _FIRST_SQUEEZE_SECONDS = 5
 _LONGEST_SQUEEZE_SECONDS = 300
@@ -18,7 +18,7 @@ class Job(NamedTuple, Generic[Front]):
 
     front: Front
     number: int
-    line: Line
+    batch_key: BatchKey
     payload: Payload
 
 
@@ -60,7 +60,7 @@ class _Model(Generic[Front]):
 
     size: BatchSize
     in_flight: int
-    lines: OrderedDict[tuple[Front, Line], deque[Job[Front]]] = field(default_factory=OrderedDict)
+    by_key: OrderedDict[tuple[Front, BatchKey], deque[Job[Front]]] = field(default_factory=OrderedDict)
 
 
 class Queue(Generic[Front]):
@@ -71,7 +71,7 @@ class Queue(Generic[Front]):
         self.running: list[Batch[Front]] = []
 
     def __len__(self) -> int:
-        return sum(len(jobs) for model in self._models.values() for jobs in model.lines.values())
+        return sum(len(jobs) for model in self._models.values() for jobs in model.by_key.values())
 
     @property
     def is_full(self) -> bool:
@@ -87,26 +87,26 @@ class Queue(Generic[Front]):
     def remove_model(self, key: str) -> list[Job[Front]]:
         """What was waiting for it."""
         model = self._models.pop(key, None)
-        return [job for jobs in model.lines.values() for job in jobs] if model else []
+        return [job for jobs in model.by_key.values() for job in jobs] if model else []
 
     def put(self, job: Job[Front]) -> bool:
         """False if its model is not here."""
-        if (model := self._models.get(job.line.key)) is None:
+        if (model := self._models.get(job.batch_key.key)) is None:
             return False
-        model.lines.setdefault((job.front, job.line), deque()).append(job)
+        model.by_key.setdefault((job.front, job.batch_key), deque()).append(job)
         return True
 
     def drop(self, front: Front, abandoned: Callable[[int], bool]) -> None:
         """Forgets the waiting images of those requests of one front."""
         for model in self._models.values():
-            for name in [name for name in model.lines if name[0] == front and abandoned(name[1].request)]:
-                del model.lines[name]
+            for name in [name for name in model.by_key if name[0] == front and abandoned(name[1].request)]:
+                del model.by_key[name]
 
     def take(self) -> Batch[Front] | None:
         """A model that must wait keeps its turn, or one with more batches in flight would never leave it room."""
         for key, model in self._models.items():
-            if model.lines:
-                _, first = next(iter(model.lines))
+            if model.by_key:
+                _, first = next(iter(model.by_key))
                 suspect = first.largest_batch is not None
                 if len(self.running) >= model.in_flight or (self.running and (suspect or self.running[0].suspect)):
                     return None
@@ -119,18 +119,18 @@ class Queue(Generic[Front]):
         self.running.remove(batch)
 
 
-def _fill(model: _Model[Front], first: Line) -> list[Job[Front]]:
+def _fill(model: _Model[Front], first: BatchKey) -> list[Job[Front]]:
     most = min(model.size.now, first.largest_batch or model.size.now)
     turns = deque(
-        name for name in model.lines if name[1].form == first.form and name[1].largest_batch == first.largest_batch
+        name for name in model.by_key if name[1].form == first.form and name[1].largest_batch == first.largest_batch
     )
     jobs: list[Job[Front]] = []
     while turns and len(jobs) < most:
-        waiting = model.lines[name := turns.popleft()]
+        waiting = model.by_key[name := turns.popleft()]
         jobs.append(waiting.popleft())
         if waiting:
             turns.append(name)
-            model.lines.move_to_end(name)
+            model.by_key.move_to_end(name)
         else:
-            del model.lines[name]
+            del model.by_key[name]
     return jobs

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tripod.worker.messages import Order, Outcome, Output
+from tripod.worker.messages import LoadRequest, Outcome, Output
 from tripod_backends import Scores
 
 # Up to here, finding the highest that is left, again and again, is quicker than sorting.
@@ -41,9 +41,9 @@ def best(scores: Scores, count: int) -> tuple[list[int], list[float]]:
 
 
 @np.errstate(all="ignore")
-def outcomes(output: Scores, order: Order, outputs: Sequence[Output]) -> list[Outcome]:
+def outcomes(output: Scores, load_request: LoadRequest, outputs: Sequence[Output]) -> list[Outcome]:
     finite = np.logical_and.reduce(np.isfinite(output), axis=1).tolist()
-    scores = activated(output[:, : order.scores], order.activation)[:, order.label_offset :]
+    scores = activated(output[:, : load_request.scores], load_request.activation)[:, load_request.label_offset :]
     most = max((wanted for wanted in outputs if isinstance(wanted, int)), default=0)
     indices, values = top_k(scores, most) if most else ([], [])
     results: list[Outcome] = []
@@ -51,10 +51,10 @@ def outcomes(output: Scores, order: Order, outputs: Sequence[Output]) -> list[Ou
         if not finite[row]:
             results.append(None)
         elif wanted == "raw":
-            end = order.model.outputs - order.features
-            results.append(output[row, order.label_offset : end].astype("<f4").tobytes())
+            end = load_request.model.outputs - load_request.features
+            results.append(output[row, load_request.label_offset : end].astype("<f4").tobytes())
         elif wanted == "embedding":
-            vector = output[row, slice(*order.embedding or (0,))].astype(np.float64)
+            vector = output[row, slice(*load_request.embedding or (0,))].astype(np.float64)
             results.append((vector / (np.linalg.norm(vector) or 1)).astype("<f4").tobytes())
         elif wanted == "scores":
             results.append(scores[row].tolist())

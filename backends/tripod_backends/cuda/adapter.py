@@ -33,7 +33,7 @@ class CudaAdapter(Adapter):
         self._budget = Budget(device.id, limits.resolve(card.free_bytes))
         self._context = Context(card)
         self._ledger = Ledger(self._budget, self._context)
-        # Only a load captures graphs, so with this lock only running batches have to pass the capture gate.
+        # Only a load captures graphs, so with this lock only running batches have to pass the capture lock.
         self._changing = threading.Lock()
         # Another job allocating at this moment would be mistaken for the context, so the figure is bounded.
         context_bytes = min(max(0, card.free_bytes - self._context.free_bytes()), 1 << 30)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from tripod_backends.cuda.gate import GATE
+from tripod_backends.cuda.capture_lock import CAPTURE_LOCK
 from tripod_backends.engines.pytorch import Pipeline
 from tripod_backends.engines.torch_errors import translated
 from tripod_backends.errors import BackendError, DeviceLost, InferenceFailed, OutOfMemory
@@ -22,7 +22,7 @@ def capture(pipeline: Pipeline, tensor: torch.Tensor, sizes: Sequence[int], stre
     """Of the first images of `tensor`, after warm-up on `stream`. Only `DeviceLost` leaves the process unfit."""
     graphs: Graphs = {}
     # The outer stream context puts the thread's stream back, which a failed capture does not.
-    with GATE.alone(), torch.inference_mode(), torch.cuda.stream(stream):
+    with CAPTURE_LOCK.alone(), torch.inference_mode(), torch.cuda.stream(stream):
         _rehearse(pipeline, tensor[: min(sizes)])
         pool = torch.cuda.graph_pool_handle()
         # Destroying any graph frees cuBLAS's workspaces for its stream, which other models' graphs would still use.

@@ -7,8 +7,8 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from tripod_backends.cuda.capture_lock import CAPTURE_LOCK
 from tripod_backends.cuda.cards import Card
-from tripod_backends.cuda.gate import GATE
 from tripod_backends.errors import BackendError, DeviceLost, InferenceFailed, OutOfMemory, Unavailable
 
 
@@ -64,7 +64,7 @@ class Context:
 
         from tripod_backends.engines.torch_errors import translated
 
-        with GATE.using(), translated(f"in a test convolution on {self._card.name}", DeviceLost):
+        with CAPTURE_LOCK.using(), translated(f"in a test convolution on {self._card.name}", DeviceLost):
             ones = torch.ones(1, 4, 3, 3).to(self.device)
             result = torch.nn.functional.conv2d(ones, ones).item()
         if result != 36:
@@ -88,7 +88,7 @@ class Context:
         import torch
 
         done = torch.cuda.Event(blocking=True)
-        with self._decoder_lock, GATE.using(), torch.inference_mode():
+        with self._decoder_lock, CAPTURE_LOCK.using(), torch.inference_mode():
             try:
                 with torch.cuda.stream(self._decoding):
                     yield

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from tripod_backends.cuda.capture import Graphs, capture
+from tripod_backends.cuda.capture_lock import CAPTURE_LOCK
 from tripod_backends.cuda.context import Context
-from tripod_backends.cuda.gate import GATE
 from tripod_backends.engines.batches import check_batch
 from tripod_backends.engines.pytorch import Pipeline
 from tripod_backends.engines.torch_errors import translated
@@ -91,7 +91,7 @@ class StreamedSession(Session):
         return None
 
     def _drop_graphs(self) -> None:
-        with GATE.alone():  # It frees workspaces that an eager model may be about to use.
+        with CAPTURE_LOCK.alone():  # It frees workspaces that an eager model may be about to use.
             self._graphs.clear()
 
     def input_buffer(self, shape: tuple[int, ...], dtype: type[np.uint8 | np.float32]) -> Batch:
@@ -115,12 +115,12 @@ class StreamedSession(Session):
     def _start(self, batch: Batch | torch.Tensor) -> Callable[[], Scores]:
         with ExitStack() as taken:
             slot = taken.enter_context(self._slot(batch))
-            with GATE.using(), torch.inference_mode():
+            with CAPTURE_LOCK.using(), torch.inference_mode():
                 self._enqueue(batch if isinstance(batch, torch.Tensor) else self._upload(batch, slot), slot)
             held = taken.pop_all()
 
         def collect() -> Scores:
-            with held, GATE.using():
+            with held, CAPTURE_LOCK.using():
                 slot.done.synchronize()
                 # Naming `batch` here keeps its memory from the decoder until the model has read it.
                 return slot.scores.numpy()[: len(batch)].copy()

@@ -72,10 +72,10 @@ class Interface:
 
 def interface(model: ServedModel) -> Interface:
     prepared, signature = model.prepared, model.entry.signature or Signature()
-    facts, image, is_batched = prepared.facts, prepared.model.input, signature.max_batch_size != 0
+    metadata, image, is_batched = prepared.metadata, prepared.model.input, signature.max_batch_size != 0
     is_torch, taken = prepared.source.format not in GRAPHS, {each.name for each in signature.outputs}
     outputs: list[Output] = []
-    for name, dims, dtype in [(facts.output_name, [prepared.classes], "float32"), *facts.other_outputs]:
+    for name, dims, dtype in [(metadata.output_name, [prepared.classes], "float32"), *metadata.other_outputs]:
         is_scores, declarations = not outputs, signature.declared_as(name, prepared.source.format)
         position = position_in(name) or (0 if is_scores else None)
         aliases = [name, *[f"OUTPUT__{position}", f"output__{position}"] * (is_torch and position is not None)]
@@ -94,8 +94,8 @@ def interface(model: ServedModel) -> Interface:
             )
         )
     named = [signature.input.name] if signature.input else []
-    shape = _shape(signature.input, facts.own_shape or image.shape(1)[1:], is_batched=is_batched)
-    takes_any_size = signature.takes_any_size(facts, prepared.source.format)
+    shape = _shape(signature.input, metadata.own_shape or image.shape(1)[1:], is_batched=is_batched)
+    takes_any_size = signature.takes_any_size(metadata, prepared.source.format)
     return Interface(
         image=image,
         input_names=(*named, image.name, *("INPUT__0", "input__0") * is_torch),

@@ -11,12 +11,12 @@ async def statistics(front: Front, name: str | None, version: str | None) -> sch
     """Return the statistics of one version, of all a model's versions, or without `name` of every model."""
     models = [front.routes.model(name)] if name else [*front.routes.models.values()]
     routes = [models[0].version(version)] if name and version else [e for m in models for e in m.versions.values()]
-    tally = (await front.supervisor.census()).tally
+    metrics_snapshot = (await front.supervisor.server_snapshot()).metrics_snapshot
     sums: defaultdict[tuple[str, str], dict[str, float]] = defaultdict(dict)
-    for (model, number, field), value in tally.statistics.items():
+    for (model, number, field), value in metrics_snapshot.statistics.items():
         sums[model, number][field] = value
     pairs = [(each.name, each.version) for each in routes]
-    return {"model_stats": [_of_version(*pair, sums[pair], tally.latest.get(pair, 0)) for pair in pairs]}
+    return {"model_stats": [_of_version(*pair, sums[pair], metrics_snapshot.latest.get(pair, 0)) for pair in pairs]}
 
 
 def _of_version(name: str, version: str, sums: Mapping[str, float], latest: float) -> schemas.OipModelStatistics:

@@ -9,8 +9,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from tripod.models.facts import Wishes
 from tripod.models.input_span import SPAN, span_of, usual_range
+from tripod.models.metadata import ImportOptions
 from tripod_backends import UnsupportedModel
 from tripod_backends.toolkit.onnx_files import signature
 
@@ -81,13 +81,13 @@ def _attribute(node: onnx.NodeProto, *names: str) -> Any:
     return next((helper.get_attribute_value(each) for each in node.attribute if each.name in names), None)
 
 
-def adapt(model: onnx.ModelProto, wishes: Wishes) -> Edges:
+def adapt(model: onnx.ModelProto, options: ImportOptions) -> Edges:
     edges = Edges()
     _replace_image_scalers(_Editor(model))
     _cut_labelling_tail(_Editor(model), edges)
-    _widen_scores(_Editor(model), edges, wishes)
-    for value in [each for each in model.graph.input if wishes.input in (None, each.name)]:
-        _reshape_input(_Editor(model), value, edges, wishes)
+    _widen_scores(_Editor(model), edges, options)
+    for value in [each for each in model.graph.input if options.input in (None, each.name)]:
+        _reshape_input(_Editor(model), value, edges, options)
         if value.type.tensor_type.elem_type == TensorProto.INT8:
             _widen_input(_Editor(model), value, edges)
         elif value.type.tensor_type.elem_type == TensorProto.UINT8 and SPAN not in edges.hints:
@@ -153,13 +153,13 @@ def _take_over(editor: _Editor, output: onnx.ValueInfoProto, scores: str, edges:
     )
 
 
-def _widen_scores(editor: _Editor, edges: Edges, wishes: Wishes) -> None:
+def _widen_scores(editor: _Editor, edges: Edges, options: ImportOptions) -> None:
     """Integer outputs stay as they are beside float ones, unless they are asked for."""
     graph = editor.graph
     has_floats = any(map(signature.holds_floats, graph.output))
     for value in graph.output:
         is_bytes = value.type.tensor_type.elem_type in (TensorProto.UINT8, TensorProto.INT8)
-        if not is_bytes or (has_floats and value.name != wishes.output):
+        if not is_bytes or (has_floats and value.name != options.output):
             continue
         node = editor.source(value.name)
         at = _RESULT_SCALES.get(node.op_type) if node else None
@@ -210,18 +210,18 @@ def _widen_input(editor: _Editor, image: onnx.ValueInfoProto, edges: Edges) -> N
     edges.repairs.append(f"the int8 input {image.name} takes floats, which the graph quantises")
 
 
-def _reshape_input(editor: _Editor, image: onnx.ValueInfoProto, edges: Edges, wishes: Wishes) -> None:
+def _reshape_input(editor: _Editor, image: onnx.ValueInfoProto, edges: Edges, options: ImportOptions) -> None:
     dims, kind = signature.dims_of(image), image.type.tensor_type.elem_type
     if not dims or kind not in (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.UINT8, TensorProto.INT8):
         return
     shape: Sequence[int | None]
-    if len(dims) == 3 and (sides := _grey_sides(editor, image, wishes)):
+    if len(dims) == 3 and (sides := _grey_sides(editor, image, options)):
         shape, own = (1, *sides), [*sides]
     elif (
         len(dims) == 2
         and dims[1]
         and len(editor.graph.input) == 1
-        and (found := _unflat(editor, image, dims[1], wishes))
+        and (found := _unflat(editor, image, dims[1], options))
     ):
         shape, own = found, [dims[1]]
     else:
@@ -229,14 +229,14 @@ def _reshape_input(editor: _Editor, image: onnx.ValueInfoProto, edges: Edges, wi
     inner = editor.rename(image.name)
     target = editor.add_constant(f"{inner}::shape", np.array([-1, *own], np.int64))
     editor.graph.node.insert(0, helper.make_node("Reshape", [image.name, target], [inner]))
-    if wishes.layout == "nhwc" and shape[0] == 1:
+    if options.layout == "nhwc" and shape[0] == 1:
         shape = (*shape[1:], 1)
     image.CopyFrom(helper.make_tensor_value_info(image.name, kind, [dims[0] or "images", *shape]))
     edges.own_shape = own
     edges.repairs.append(f"the input {image.name} takes images of {list(shape)}, which the graph makes {own}")
 
 
-def _grey_sides(editor: _Editor, image: onnx.ValueInfoProto, wishes: Wishes) -> tuple[int, int] | None:
+def _grey_sides(editor: _Editor, image: onnx.ValueInfoProto, options: ImportOptions) -> tuple[int, int] | None:
     """The height and width, if an input of three axes is a batch of grey images and not one image with channels."""
     first, height, width = signature.dims_of(image) or (None, None, None)
     if first in (1, 3) or width in (1, 3):
@@ -245,12 +245,12 @@ def _grey_sides(editor: _Editor, image: onnx.ValueInfoProto, wishes: Wishes) -> 
         return height, width
     batch = image.type.tensor_type.shape.dim[0].dim_param
     axes = [axis.dim_param for value in editor.graph.output for axis in value.type.tensor_type.shape.dim[:1]]
-    if batch and batch in axes and not wishes.size:
+    if batch and batch in axes and not options.size:
         raise UnsupportedModel(f"its input {signature.describe(image)} takes grey images of any size; set `size`")
-    return wishes.size if batch and batch in axes else None
+    return options.size if batch and batch in axes else None
 
 
-def _unflat(editor: _Editor, image: onnx.ValueInfoProto, size: int, wishes: Wishes) -> tuple[int, ...] | None:
+def _unflat(editor: _Editor, image: onnx.ValueInfoProto, size: int, options: ImportOptions) -> tuple[int, ...] | None:
     """The image whose values a row of that size holds."""
     node = editor.reader(image.name, frozenset({"Cast", "Identity", "Mul", "Div", "Sub", "Add"}))
     if node and node.op_type == "Reshape" and (target := editor.constant(node.input[1])) is not None:
@@ -259,13 +259,13 @@ def _unflat(editor: _Editor, image: onnx.ValueInfoProto, size: int, wishes: Wish
             return own
     for channels in (1, 3):
         side = math.isqrt(size // channels)
-        height, width = wishes.size or (side, side)
-        if height * width * channels != size or not (wishes.size or side >= _LEAST_FLAT_SIDE):
+        height, width = options.size or (side, side)
+        if height * width * channels != size or not (options.size or side >= _LEAST_FLAT_SIDE):
             continue
-        if channels == 3 and not wishes.layout:
+        if channels == 3 and not options.layout:
             raise UnsupportedModel(
                 f"its input {signature.describe(image)} could be a flattened colour image, in either order; set "
                 'layout = "nchw" if it holds one colour after another, or "nhwc" if it holds one pixel after another'
             )
-        return (height, width, 3) if channels == 3 and wishes.layout == "nhwc" else (channels, height, width)
+        return (height, width, 3) if channels == 3 and options.layout == "nhwc" else (channels, height, width)
     return None

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from tripod.errors import CacheFull, UserError
 from tripod.models.external import read_onnx
-from tripod.models.facts import Facts, Wishes
 from tripod.models.importers import processors, resnet
 from tripod.models.importers.hints import Hints, hub_hints
 from tripod.models.importers.onnx_graph import import_graph
+from tripod.models.metadata import ImportOptions, ModelMetadata
 from tripod.models.pruning import is_full
 from tripod.models.sources import Source
 from tripod_backends import BackendError, UnsupportedModel
@@ -34,13 +34,13 @@ _NEEDS: dict[str, tuple[str, list[str]]] = {
 class Importer:
     """The object inside an importer's process."""
 
-    def run(self, source: Source, wishes: Wishes, folder: Path) -> Facts:
+    def run(self, source: Source, options: ImportOptions, folder: Path) -> ModelMetadata:
         """Writes the repaired ONNX model into `folder`."""
         # Exporters talk at length about things that the operator can do nothing about.
         warnings.simplefilter("ignore")
         logging.disable(logging.ERROR)
         try:
-            return _import(source, wishes, folder)
+            return _import(source, options, folder)
         except Exception as error:
             if is_full(error):
                 raise CacheFull(getattr(error, "strerror", None) or brief(error, 100)) from error
@@ -51,7 +51,7 @@ class Importer:
             raise
 
 
-def _import(source: Source, wishes: Wishes, folder: Path) -> Facts:
+def _import(source: Source, options: ImportOptions, folder: Path) -> ModelMetadata:
     config = source.hub_file("config.json")
     is_resnet = source.format == "transformers" and resnet.can_import(source.path, config)
     extra, packages = ("", []) if is_resnet else _NEEDS[source.format]
@@ -64,24 +64,24 @@ def _import(source: Source, wishes: Wishes, folder: Path) -> Facts:
         from tripod.models.importers import tensorflow_files
 
         convert = tensorflow_files.import_keras if source.format == "keras" else tensorflow_files.import_tflite
-        return convert(source, wishes, folder)
+        return convert(source, options, folder)
     notes: list[str] = []
     hints: Hints = hub_hints(config, source.processor_config(), notes)
     unmatched = None
     if preprocess := processors.transformers_processor(source):
         hints, unmatched = processors.proven(hints, preprocess, config.get("model_type"))
     if source.format == "onnx":
-        facts = import_graph(read_onnx(source.path), wishes, hints, folder)
+        metadata = import_graph(read_onnx(source.path), options, hints, folder)
     elif is_resnet:
-        facts = import_graph(resnet.import_resnet(source.path, config, notes), wishes, hints, folder, proven=True)
+        metadata = import_graph(resnet.import_resnet(source.path, config, notes), options, hints, folder, proven=True)
     else:
         from tripod.models.importers.torch_export import import_torch
 
         try:
-            facts = import_torch(source, wishes, hints, folder)
+            metadata = import_torch(source, options, hints, folder)
         except UnsupportedModel as error:
             if is_full(error) or source.format != "transformers":
                 raise
             cause = f"{unmatched}; choose a model that takes plain pixels" if unmatched else error
             raise UnsupportedModel(f"it is a {config.get('model_type')} model, and {cause}") from error
-    return dataclasses.replace(facts, unmatched=facts.unmatched or unmatched, notes=[*facts.notes, *notes])
+    return dataclasses.replace(metadata, unmatched=metadata.unmatched or unmatched, notes=[*metadata.notes, *notes])

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import onnx
 
-from tripod.models.facts import MODEL_FILE, Facts, Wishes
 from tripod.models.importers import features
 from tripod.models.importers import outputs as other
 from tripod.models.importers.calibration import uint8_hints
 from tripod.models.importers.edges import adapt
 from tripod.models.importers.hints import Hints, hinted, metadata_hints, unread_metadata, without_scaling
 from tripod.models.importers.shapes import Candidate, candidates, check_vector, looks_like_probabilities, sample_input
+from tripod.models.metadata import MODEL_FILE, ImportOptions, ModelMetadata
 from tripod_backends import ImageInput, Model, UnsupportedModel
 from tripod_backends.toolkit import brief, differs, host, tolerance
 from tripod_backends.toolkit.onnx_files import (
@@ -37,43 +37,52 @@ _PROTOBUF_LIMIT_BYTES = 1900 << 20
 _QUANTISED = frozenset({"QuantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul"})
 
 
-def import_graph(model: onnx.ModelProto, wishes: Wishes, hints: Hints, folder: Path, *, proven: bool = False) -> Facts:
+def import_graph(
+    model: onnx.ModelProto, options: ImportOptions, hints: Hints, folder: Path, *, proven: bool = False
+) -> ModelMetadata:
     """`proven` hints come from running the model's own library, so nothing in the graph can correct them."""
     model, repairs = repair.modernise(model)
-    edges = adapt(model, wishes)
-    metadata = {entry.key: entry.value for entry in model.metadata_props}
-    hints = [*([("graph", edges.hints)] if edges.hints else []), *metadata_hints(metadata), *hints]
-    facts = _with_outputs(model, wishes, hints, folder, repairs + edges.repairs)
-    notes = [*facts.notes, *unread_metadata(metadata)]
-    return replace(facts, own_shape=edges.own_shape, hints=hints if proven else facts.hints, notes=notes)
+    edges = adapt(model, options)
+    properties = {entry.key: entry.value for entry in model.metadata_props}
+    hints = [*([("graph", edges.hints)] if edges.hints else []), *metadata_hints(properties), *hints]
+    metadata = _with_outputs(model, options, hints, folder, repairs + edges.repairs)
+    notes = [*metadata.notes, *unread_metadata(properties)]
+    return replace(metadata, own_shape=edges.own_shape, hints=hints if proven else metadata.hints, notes=notes)
 
 
-def _with_outputs(model: onnx.ModelProto, wishes: Wishes, hints: Hints, folder: Path, repairs: list[str]) -> Facts:
+def _with_outputs(
+    model: onnx.ModelProto, options: ImportOptions, hints: Hints, folder: Path, repairs: list[str]
+) -> ModelMetadata:
     own_labels = hinted(hints, "labels")[0]
-    labels = wishes.label_count or (len(own_labels) if isinstance(own_labels, list) else None)
-    kept = wishes.keep_outputs or ()
-    image_name = signature.image_input(model, wishes.input).name
-    scores = other.scores_among(model, wishes.output, kept, labels)
+    labels = options.label_count or (len(own_labels) if isinstance(own_labels, list) else None)
+    kept = options.keep_outputs or ()
+    image_name = signature.image_input(model, options.input).name
+    scores = other.scores_among(model, options.output, kept, labels)
     if not (names := other.wanted_names(model, scores, kept)):
-        return _import(model, image_name, scores, wishes, hints, folder, repairs)
-    facts = _import(copy.deepcopy(model), image_name, scores, wishes, hints, folder, repairs)
+        return _import(model, image_name, scores, options, hints, folder, repairs)
+    metadata = _import(copy.deepcopy(model), image_name, scores, options, hints, folder, repairs)
     try:
         with tempfile.TemporaryDirectory(dir=folder) as apart:
-            joined = _with_others(model, facts, names, wishes, Path(apart), repairs)
+            joined = _with_others(model, metadata, names, options, Path(apart), repairs)
             for file in Path(apart).iterdir() if joined else ():
                 file.replace(folder / file.name)
     except UnsupportedModel as error:
         if kept != other.ALL:
             raise
-        return replace(facts, repairs=[*facts.repairs, f"the others could not be kept: {brief(error, 200)}"])
-    return joined or facts
+        return replace(metadata, repairs=[*metadata.repairs, f"the others could not be kept: {brief(error, 200)}"])
+    return joined or metadata
 
 
 def _with_others(
-    model: onnx.ModelProto, facts: Facts, names: list[str], wishes: Wishes, folder: Path, repairs: list[str]
-) -> Facts | None:
-    """`facts` are those of the scores alone. None if no other output is worth keeping."""
-    image, named, embedding = sample_input(facts), wishes.keep_outputs != other.ALL, wishes.embedding
+    model: onnx.ModelProto,
+    metadata: ModelMetadata,
+    names: list[str],
+    options: ImportOptions,
+    folder: Path,
+    repairs: list[str],
+) -> ModelMetadata | None:
+    """`metadata` are those of the scores alone. None if no other output is worth keeping."""
+    image, named, embedding = sample_input(metadata), options.keep_outputs != other.ALL, options.embedding
     dims = signature.image_input(model, image.name).dims
     if len(dims) == 3:
         raise UnsupportedModel("its input has no batch axis, so it can give only the scores; name only that output")
@@ -82,15 +91,15 @@ def _with_others(
         values = _session(model, folder).run(names, {image.name: _sample(image, images)})
     if not (others := other.described(dict(zip(names, values, strict=True)), images, named=named)):
         return None
-    dropped = {*(value.name for value in model.graph.output)} - {facts.output_name, *(name for name, _, _ in others)}
-    other.join(model, [facts.output_name, *(name for name, _, _ in others)])
-    settled = Wishes(layout=image.layout, size=(image.height, image.width), embedding=embedding)
+    dropped = {*(value.name for value in model.graph.output)} - {metadata.output_name, *(name for name, _, _ in others)}
+    other.join(model, [metadata.output_name, *(name for name, _, _ in others)])
+    settled = ImportOptions(layout=image.layout, size=(image.height, image.width), embedding=embedding)
     repairs = [*repairs, *[f"dropped the outputs {', '.join(sorted(dropped))}"] * bool(dropped)]
     joined = _import(
-        model, image.name, other.JOINED, settled, facts.hints, folder, repairs, other.cast(facts.output_name)
+        model, image.name, other.JOINED, settled, metadata.hints, folder, repairs, other.cast(metadata.output_name)
     )
     return replace(
-        facts,
+        metadata,
         other_outputs=others,
         features=joined.features,
         feature_count=joined.feature_count,
@@ -105,12 +114,12 @@ def _import(
     model: onnx.ModelProto,
     image_name: str,
     scores: str,
-    wishes: Wishes,
+    options: ImportOptions,
     hints: Hints,
     folder: Path,
     done: list[str],
     head_output: str | None = None,
-) -> Facts:
+) -> ModelMetadata:
     """`head_output` holds the true scores, where `scores` has other outputs joined to them."""
     repairs = done + repair.keep_only(model, image_name, scores)
     if len(signature.image_input(model, None).dims) == 3:
@@ -121,7 +130,7 @@ def _import(
     wired = declared.dims[0]
     repair.declare_input(model, [wired or "images", *declared.dims[1:]])
     run = _runner(model, folder)
-    chosen, first = _accepted(run, list(candidates(declared, wishes, hints)), wired or 1)
+    chosen, first = _accepted(run, list(candidates(declared, options, hints)), wired or 1)
     image, outputs = chosen.image, check_vector(first, wired or 1)
     quantised = any(node.op_type in _QUANTISED for node in model.graph.node)
 
@@ -163,15 +172,15 @@ def _import(
     repair.declare_input(model, [fixed_batch or "images", *image.shape(1)[1:]])
 
     head = features.head_of(graph, head_output or graph.output)
-    tapped = features.named(wishes.embedding, graph) if wishes.embedding else None
-    if wishes.embedding is None:
+    tapped = features.named(options.embedding, graph) if options.embedding else None
+    if options.embedding is None:
         tapped = features.before(head, graph) if head else features.tokens_behind(graph)
     try:
         if tapped:
             with features.appended(model, tapped, outputs):
                 _prove_features(_runner(model, folder), image, fixed_batch, outputs + tapped.count, quantised)
     except UnsupportedModel as error:
-        if wishes.embedding:
+        if options.embedding:
             raise
         tapped = None
         repairs.append(f"it gives no embedding: {error}")
@@ -184,8 +193,8 @@ def _import(
     # A range that the graph's own metadata gives is better than one that is worked out.
     elif (white := ends.expected_white(graph)) and hinted(hints, "range")[1] != "graph":
         hints = [("graph", {"range": (0, white)}), *without_scaling(hints)]
-    origins = {key: "settings" if getattr(wishes, key) else "graph" for key in ("input", "output")}
-    return Facts(
+    origins = {key: "settings" if getattr(options, key) else "graph" for key in ("input", "output")}
+    return ModelMetadata(
         input_name=image.name,
         output_name=scores,
         layout=image.layout,
@@ -205,7 +214,7 @@ def _import(
         notes=notes,
         features=tapped.tensor if tapped else None,
         feature_count=tapped.count if tapped else 0,
-        pools_tokens=bool(tapped and not head and not wishes.embedding),
+        pools_tokens=bool(tapped and not head and not options.embedding),
         headless=head is None,
     )
 
@@ -218,14 +227,14 @@ def _prove_features(run: Run, image: ImageInput, fixed_batch: int | None, width:
         raise UnsupportedModel("those features are not each image's own; name another tensor with `embedding`")
 
 
-def output_of(facts: Facts, folder: Path, image: ImageInput, pixels: np.ndarray) -> np.ndarray:
+def output_of(metadata: ModelMetadata, folder: Path, image: ImageInput, pixels: np.ndarray) -> np.ndarray:
     """What the imported graph answers."""
     model = Model(
         name="its ONNX form",
-        input=replace(image, name=facts.input_name),
-        outputs=facts.all_outputs,
+        input=replace(image, name=metadata.input_name),
+        outputs=metadata.all_outputs,
         onnx_path=folder / MODEL_FILE,
-        fixed_batch=facts.fixed_batch,
+        fixed_batch=metadata.fixed_batch,
     )
     return OrtSession(model, threads=host.compute_threads(), max_batch=len(pixels)).run(pixels)
 

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from tripod.models.facts import OtherOutput
+from tripod.models.metadata import OtherOutput
 from tripod_backends import UnsupportedModel
 from tripod_backends.toolkit.onnx_files import score_output
 

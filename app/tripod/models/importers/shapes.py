@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tripod.models.facts import Facts, Wishes
 from tripod.models.importers.hints import Hints, hinted
+from tripod.models.metadata import ImportOptions, ModelMetadata
 from tripod_backends import ImageInput, UnsupportedModel
 from tripod_backends.toolkit.onnx_files import DeclaredInput, layouts_for
 
@@ -20,22 +20,22 @@ class Candidate:
     origins: dict[str, str]
 
 
-def candidates(declared: DeclaredInput, wishes: Wishes, hints: Hints) -> Iterator[Candidate]:
+def candidates(declared: DeclaredInput, options: ImportOptions, hints: Hints) -> Iterator[Candidate]:
     """Likeliest first. The caller keeps the first that the model accepts."""
     shown = [dim or "?" for dim in declared.dims]
     layouts = layouts_for(declared.dims)
     if not layouts:
         raise UnsupportedModel(f"its input {declared.name} {shown} is not an image of 1 or 3 channels")
-    if wishes.layout and wishes.layout not in layouts:
-        raise UnsupportedModel(f"layout is {wishes.layout} but its input is {shown}; remove the setting")
-    layout_origin = "settings" if wishes.layout else "graph"
-    hinted_size, size_origin = (wishes.size, "settings") if wishes.size else hinted(hints, "size")
-    for layout in [wishes.layout] if wishes.layout else layouts:
+    if options.layout and options.layout not in layouts:
+        raise UnsupportedModel(f"layout is {options.layout} but its input is {shown}; remove the setting")
+    layout_origin = "settings" if options.layout else "graph"
+    hinted_size, size_origin = (options.size, "settings") if options.size else hinted(hints, "size")
+    for layout in [options.layout] if options.layout else layouts:
         channels, height, width = declared.dims[1:] if layout == "nchw" else (declared.dims[3], *declared.dims[1:3])
-        if wishes.size and any(
-            fixed not in (None, given) for fixed, given in zip((height, width), wishes.size, strict=True)
+        if options.size and any(
+            fixed not in (None, given) for fixed, given in zip((height, width), options.size, strict=True)
         ):
-            raise UnsupportedModel(f"size is {list(wishes.size)} but its input is {shown}; remove the setting")
+            raise UnsupportedModel(f"size is {list(options.size)} but its input is {shown}; remove the setting")
         for own_channels in [channels] if channels else dict.fromkeys([hinted(hints, "channels")[0] or 3, 3, 1]):
             sizes = [hinted_size] if hinted_size else [(side, side) for side in _USUAL_SIDES]
             for own_height, own_width in dict.fromkeys((height or size[0], width or size[1]) for size in sizes):
@@ -52,17 +52,17 @@ def candidates(declared: DeclaredInput, wishes: Wishes, hints: Hints) -> Iterato
                 yield Candidate(image, {"layout": layout_origin, "size": "graph" if height and width else size_origin})
 
 
-def sample_input(facts: Facts) -> ImageInput:
+def sample_input(metadata: ModelMetadata) -> ImageInput:
     """For checks. It feeds the range that the graph is known to want, or else values around zero."""
-    span = (0, 255) if facts.dtype == "uint8" else hinted(facts.hints, "range")[0] or (-2, 2)
-    mean, std = (float(np.mean(hinted(facts.hints, key)[0] or usual)) for key, usual in (("mean", 0), ("std", 1)))
+    span = (0, 255) if metadata.dtype == "uint8" else hinted(metadata.hints, "range")[0] or (-2, 2)
+    mean, std = (float(np.mean(hinted(metadata.hints, key)[0] or usual)) for key, usual in (("mean", 0), ("std", 1)))
     return ImageInput(
-        name=facts.input_name,
-        height=facts.height,
-        width=facts.width,
-        channels=facts.channels,
-        layout=facts.layout,
-        dtype=facts.dtype,
+        name=metadata.input_name,
+        height=metadata.height,
+        width=metadata.width,
+        channels=metadata.channels,
+        layout=metadata.layout,
+        dtype=metadata.dtype,
         scale=((span[1] - span[0]) / 255 / std,),
         bias=((span[0] - mean) / std,),
     )

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from onnx import defs, numpy_helper
 
-from tripod.models.facts import MODEL_FILE, TFLITE_FILE, Facts, Wishes
 from tripod.models.importers.calibration import uint8_hints
 from tripod.models.importers.hints import Hints, hinted
 from tripod.models.importers.onnx_graph import import_graph, output_of
@@ -18,6 +17,7 @@ from tripod.models.importers.shapes import candidates, check_vector, looks_like_
 from tripod.models.importers.tflite_metadata import read_metadata
 from tripod.models.input_span import SPAN, span_of, usual_range
 from tripod.models.labels import load_labels
+from tripod.models.metadata import MODEL_FILE, TFLITE_FILE, ImportOptions, ModelMetadata
 from tripod.models.pruning import is_full
 from tripod.models.sources import Source
 from tripod_backends import UnsupportedModel
@@ -39,7 +39,7 @@ _TO_TFLITE = "convert it with tf.lite.TFLiteConverter, and serve that"
 _QUIET = {"TF_CPP_MIN_LOG_LEVEL": "3", "CUDA_VISIBLE_DEVICES": "-1", "TF_ENABLE_ONEDNN_OPTS": "0"}
 
 
-def import_keras(source: Source, wishes: Wishes, folder: Path) -> Facts:
+def import_keras(source: Source, options: ImportOptions, folder: Path) -> ModelMetadata:
     from tripod.models.importers.keras_files import open_network
 
     os.environ.update(_QUIET, KERAS_BACKEND="tensorflow")
@@ -73,12 +73,12 @@ def import_keras(source: Source, wishes: Wishes, folder: Path) -> Facts:
     for value, placeholder in traced.get_concrete_function(spec).graph.captures:
         if placeholder.name in inputs:
             graph.graph.initializer.append(numpy_helper.from_array(value.numpy(), placeholder.name))
-    facts = import_graph(graph, wishes, _beside(source), folder)
-    _compare(facts, folder, lambda tensor: traced(tensor)[facts.output_name].numpy(), tolerance(facts.dtype))
-    return dataclasses.replace(facts, repairs=[*repairs, *facts.repairs])
+    metadata = import_graph(graph, options, _beside(source), folder)
+    _compare(metadata, folder, lambda tensor: traced(tensor)[metadata.output_name].numpy(), tolerance(metadata.dtype))
+    return dataclasses.replace(metadata, repairs=[*repairs, *metadata.repairs])
 
 
-def import_tflite(source: Source, wishes: Wishes, folder: Path) -> Facts:
+def import_tflite(source: Source, options: ImportOptions, folder: Path) -> ModelMetadata:
     os.environ.update(_QUIET)
     from tripod_backends.toolkit.tflite_files import LiteModel
 
@@ -90,38 +90,38 @@ def import_tflite(source: Source, wishes: Wishes, folder: Path) -> Facts:
     names = [each["name"] for each in lite.outputs]
     # The number of labels helps to choose among several outputs, so those of a single output are known beforehand.
     known = [("graph", {"labels": labels}) for labels in own.labels.values() if len(own.labels) == 1]
-    facts = _converted(source, lite, wishes, [*hints, *known], folder)
-    labels = own.labels.get(names.index(facts.output_name))
-    hints = [each for each in facts.hints if each not in known] + [("graph", {"labels": labels})] * bool(labels)
-    return dataclasses.replace(facts, hints=hints, notes=[*own.notes, *facts.notes])
+    metadata = _converted(source, lite, options, [*hints, *known], folder)
+    labels = own.labels.get(names.index(metadata.output_name))
+    hints = [each for each in metadata.hints if each not in known] + [("graph", {"labels": labels})] * bool(labels)
+    return dataclasses.replace(metadata, hints=hints, notes=[*own.notes, *metadata.notes])
 
 
-def _converted(source: Source, lite: Any, wishes: Wishes, hints: Hints, folder: Path) -> Facts:
+def _converted(source: Source, lite: Any, options: ImportOptions, hints: Hints, folder: Path) -> ModelMetadata:
     is_quantised = any(each["dtype"] in (np.int8, np.uint8, np.int16) for each in (*lite.inputs, *lite.outputs))
     try:
         import tf2onnx
 
-        facts = import_graph(tf2onnx.convert.from_tflite(str(source.path), opset=_OPSET)[0], wishes, hints, folder)
-        place = [each["name"] for each in lite.outputs].index(facts.output_name)
-        allowed = _QUANTISED_TOLERANCE if is_quantised or facts.quantised else tolerance(facts.dtype)
-        _compare(facts, folder, lambda tensor: lite.run(tensor, place), allowed)
+        metadata = import_graph(tf2onnx.convert.from_tflite(str(source.path), opset=_OPSET)[0], options, hints, folder)
+        place = [each["name"] for each in lite.outputs].index(metadata.output_name)
+        allowed = _QUANTISED_TOLERANCE if is_quantised or metadata.quantised else tolerance(metadata.dtype)
+        _compare(metadata, folder, lambda tensor: lite.run(tensor, place), allowed)
     except Exception as error:  # Converters fail in every possible way, and LiteRT can still run the model.
         if is_full(error):
             raise
         (folder / MODEL_FILE).unlink(missing_ok=True)
         shutil.copyfile(source.path, folder / TFLITE_FILE)
-        facts = _as_it_is(lite, wishes, hints, brief(error, 300))
-        return dataclasses.replace(facts, quantised=is_quantised, weight_bytes=source.path.stat().st_size)
-    return facts
+        metadata = _as_it_is(lite, options, hints, brief(error, 300))
+        return dataclasses.replace(metadata, quantised=is_quantised, weight_bytes=source.path.stat().st_size)
+    return metadata
 
 
-def _as_it_is(lite: Any, wishes: Wishes, hints: Hints, reason: str) -> Facts:
+def _as_it_is(lite: Any, options: ImportOptions, hints: Hints, reason: str) -> ModelMetadata:
     given, wanted = lite.inputs[0], lite.outputs[0]
     if (len(lite.inputs), len(lite.outputs), len(given["shape"])) != (1, 1, 4):
         raise UnsupportedModel(f"{reason}. Without converting it, it needs one batch of images in and one output")
     dtype = "uint8" if given["dtype"] == np.uint8 else "float32"
     declared = DeclaredInput(name=given["name"], dims=tuple(map(int, given["shape"])), dtype=dtype)
-    chosen, images = next(candidates(declared, wishes, hints)), int(given["shape"][0])
+    chosen, images = next(candidates(declared, options, hints)), int(given["shape"][0])
     image, (scale, zero) = chosen.image, given["quantization"]
     scores = lite.run(image.tensor(image.sample(images)))
     outputs = check_vector(scores, images)
@@ -132,7 +132,7 @@ def _as_it_is(lite: Any, wishes: Wishes, hints: Hints, reason: str) -> Facts:
         hints = [("graph", {"range": span}), *hints]
     # Quantised probabilities do not add up to 1, so the last operator says more.
     ending = {"SOFTMAX": "softmax", "LOGISTIC": "sigmoid"}.get(lite.last_operator())
-    return Facts(
+    return ModelMetadata(
         input_name=image.name,
         output_name=wanted["name"],
         layout=image.layout,
@@ -162,11 +162,11 @@ def _beside(source: Source) -> Hints:
     return [*recipe, (path.name, {"labels": load_labels(str(path), 0)})]
 
 
-def _compare(facts: Facts, folder: Path, run: Callable[[np.ndarray], np.ndarray], allowed: float) -> None:
-    image = sample_input(facts)
+def _compare(metadata: ModelMetadata, folder: Path, run: Callable[[np.ndarray], np.ndarray], allowed: float) -> None:
+    image = sample_input(metadata)
     pixels = image.sample(_SAMPLES)
-    shape = [-1, *(facts.own_shape or image.shape(1)[1:])]
+    shape = [-1, *(metadata.own_shape or image.shape(1)[1:])]
     expected = np.concatenate([run(image.tensor(each[None]).reshape(shape)).reshape(1, -1) for each in pixels])
-    found = output_of(facts, folder, image, pixels)[:, : facts.outputs]
+    found = output_of(metadata, folder, image, pixels)[:, : metadata.outputs]
     if (difference := relative_difference(found, expected)) > allowed:
         raise UnsupportedModel(f"its conversion to ONNX gives scores that differ from its own by {difference:.2g}")

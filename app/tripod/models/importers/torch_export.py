@@ -15,12 +15,12 @@ import onnx
 import torch
 
 from tripod.models.external import read_onnx
-from tripod.models.facts import MODEL_FILE, Facts, Wishes
 from tripod.models.importers import checkpoint_hints, processors
 from tripod.models.importers.hints import Hints, metadata_hints, unread_metadata
 from tripod.models.importers.onnx_graph import import_graph, output_of
 from tripod.models.importers.shapes import Candidate, candidates, check_vector, looks_like_probabilities
 from tripod.models.importers.torch_outputs import selected, wanted_outputs
+from tripod.models.metadata import MODEL_FILE, ImportOptions, ModelMetadata
 from tripod.models.pruning import is_full
 from tripod.models.sources import Source
 from tripod_backends import ImageInput, TorchSource, UnsupportedModel
@@ -40,18 +40,18 @@ _INPUT = "images"
 _TRAINING = "it was probably saved in training mode; call model.eval() before tracing or exporting it"
 
 
-def import_torch(source: Source, wishes: Wishes, hints: Hints, folder: Path) -> Facts:
-    if wishes.input:
+def import_torch(source: Source, options: ImportOptions, hints: Hints, folder: Path) -> ModelMetadata:
+    if options.input:
         raise UnsupportedModel("the `input` setting is for ONNX files; remove it")
-    wanted = wanted_outputs(wishes.output, wishes.keep_outputs or ())
+    wanted = wanted_outputs(options.output, options.keep_outputs or ())
     torch.set_num_threads(host.compute_threads())
     notes: list[str] = []
     checkpoint = None
     with translated("opening it (if another version of torch saved it, export it to ONNX there)", UnsupportedModel):
         if source.format == "state_dict":
-            checkpoint = open_checkpoint(source.path, wishes.architecture or "")
+            checkpoint = open_checkpoint(source.path, options.architecture or "")
             module, notes = checkpoint.module.eval().float(), checkpoint.notes
-            hints = checkpoint_hints.recipe_hints(checkpoint, wishes.architecture or "")
+            hints = checkpoint_hints.recipe_hints(checkpoint, options.architecture or "")
         else:
             own = TorchSource(format=cast(Any, source.format), path=source.path)
             module = open_module(own, torch.device("cpu"), notes)
@@ -65,7 +65,7 @@ def import_torch(source: Source, wishes: Wishes, hints: Hints, folder: Path) -> 
         hints = [(origin, {k: v for k, v in values.items() if k != "labels"}) for origin, values in hints]
         hints.append(("hub file", activation))
     declared = _declared(module)
-    declared = dataclasses.replace(declared, dtype=wishes.input_dtype or declared.dtype)
+    declared = dataclasses.replace(declared, dtype=options.input_dtype or declared.dtype)
     classifier = Classifier(selection := selected(module, wanted))
 
     def run(image: ImageInput, pixels: np.ndarray) -> np.ndarray:
@@ -73,7 +73,7 @@ def import_torch(source: Source, wishes: Wishes, hints: Hints, folder: Path) -> 
             output = classifier(torch.from_numpy(image.tensor(pixels)))
         return np.array((output.float() if output.is_floating_point() else output).numpy())
 
-    chosen, images, outputs = _accepted(run, list(candidates(declared, wishes, hints)), declared.dims[0])
+    chosen, images, outputs = _accepted(run, list(candidates(declared, options, hints)), declared.dims[0])
     if checkpoint:
         hints = [*hints, *checkpoint_hints.label_hints(checkpoint.classes, outputs, notes)]
     image = chosen.image
@@ -95,27 +95,27 @@ def import_torch(source: Source, wishes: Wishes, hints: Hints, folder: Path) -> 
             raise UnsupportedModel(f"its answer for an image depends on the others in the batch; {_TRAINING}")
 
     scores_name, *others = wanted
-    settled = Wishes(
+    settled = ImportOptions(
         layout=image.layout,
         size=(image.height, image.width),
         output=scores_name,
         keep_outputs=tuple(others),
-        embedding=wishes.embedding,
+        embedding=options.embedding,
     )
     example = torch.from_numpy(image.tensor(image.sample(fixed_batch or 2)))
     try:
         graph = _export(selection, example, [*wanted], free=fixed_batch is None)
-        facts = import_graph(graph, settled, hints, folder, proven=source.format in ("timm", "transformers"))
-        found = output_of(facts, folder, image, pixels)
+        metadata = import_graph(graph, settled, hints, folder, proven=source.format in ("timm", "transformers"))
+        found = output_of(metadata, folder, image, pixels)
         if (difference := relative_difference(found[:, :outputs], expected)) > allowed:
             raise UnsupportedModel(f"the exported graph's scores differ from torch's by {difference:.2g}")
-        if facts.feature_count and not fixed_batch:
-            layer = _layer_that_reads(module, lambda: run(image, pixels), found[:, -facts.feature_count :], allowed)
-            facts = dataclasses.replace(facts, feature_layer=layer)
+        if metadata.feature_count and not fixed_batch:
+            layer = _layer_that_reads(module, lambda: run(image, pixels), found[:, -metadata.feature_count :], allowed)
+            metadata = dataclasses.replace(metadata, feature_layer=layer)
     except Exception as error:  # Exporters fail in every possible way, and torch can still run the model.
         if is_full(error):
             raise
-        if wishes.embedding:
+        if options.embedding:
             raise UnsupportedModel(f"`embedding` names a tensor of its ONNX form, and {brief(error, 300)}") from error
         if later := [name for name, position in wanted.items() if position]:
             raise UnsupportedModel(
@@ -123,7 +123,7 @@ def import_torch(source: Source, wishes: Wishes, hints: Hints, folder: Path) -> 
                 "list only its first output in config.pbtxt"
             ) from error
         (folder / MODEL_FILE).unlink(missing_ok=True)
-        facts = Facts(
+        metadata = ModelMetadata(
             input_name=_INPUT,
             output_name="scores",
             layout=image.layout,
@@ -141,12 +141,12 @@ def import_torch(source: Source, wishes: Wishes, hints: Hints, folder: Path) -> 
         )
     origins = {"input": "graph", "output": "graph", **chosen.origins}
     return dataclasses.replace(
-        facts,
+        metadata,
         origins=origins,
         unmatched=unmatched,
-        notes=[*facts.notes, *notes],
+        notes=[*metadata.notes, *notes],
         torch_fixed_batch=fixed_batch,
-        headless=facts.headless or is_backbone,
+        headless=metadata.headless or is_backbone,
         word_logits=[module.scale, module.bias] if isinstance(module, ImageTower) else None,
     )
 

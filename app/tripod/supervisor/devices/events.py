@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tripod.supervisor.devices.state import Assignment, Reference
-from tripod.worker.messages import BatchLimit, Loaded, Order, Proven, Retuned, Status
+from tripod.worker.messages import BatchLimit, Loaded, LoadRequest, Proven, Retuned, Status
 from tripod_backends import LoadState
 
 
@@ -127,7 +127,7 @@ class Load:
     """Answered by `LoadDone`, `LoadRefused` or `Lost`."""
 
     key: str
-    order: Order
+    load_request: LoadRequest
     seconds: float
 
 

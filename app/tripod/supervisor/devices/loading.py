@@ -14,7 +14,7 @@ from tripod.supervisor.devices.state import (
     Step,
     UnloadStep,
 )
-from tripod.worker.messages import Order
+from tripod.worker.messages import LoadRequest
 
 _FIRST_LOAD_SECONDS = 1800
 _LEAST_RELOAD_SECONDS = 60
@@ -56,7 +56,7 @@ def begin(
         again = UnloadStep(step.key), LoadStep(step.key, step.max_batch, or_least=True)
         return (_first(state, *again) if model.phase == "ready" else state), []
     seconds = max(_LEAST_RELOAD_SECONDS, 5 * model.load_seconds) if model.loaded else _FIRST_LOAD_SECONDS
-    return replace(state, step=step), [events.Load(step.key, _order(state, model, step), seconds)]
+    return replace(state, step=step), [events.Load(step.key, _load_request(state, model, step), seconds)]
 
 
 def _first(state: DeviceState, *steps: Step) -> DeviceState:
@@ -74,10 +74,10 @@ def _over_again(state: DeviceState, review: ReviewStep) -> list[Step]:
     ]
 
 
-def _order(state: DeviceState, model: Assignment, step: LoadStep) -> Order:
+def _load_request(state: DeviceState, model: Assignment, step: LoadStep) -> LoadRequest:
     entry, prepared, max_batch = model.deployment.entry, model.deployment.prepared, step.max_batch
     memo = model.memo if step.trusted else replace(model.memo, measured_memory=None)
-    return Order(
+    return LoadRequest(
         model=replace(prepared.model, max_batch=max_batch, precision=entry.precision, memo=memo),
         activation=prepared.activation,
         label_offset=prepared.label_offset,
@@ -89,8 +89,8 @@ def _order(state: DeviceState, model: Assignment, step: LoadStep) -> Order:
         autotune="at_once" if entry.is_served and not step.trusted and not model.fallback else "when_busy",
         after_loss=not step.trusted and (state.phase != "starting" or model.crashes > 0),
         tuning=model.loaded.tuning if model.loaded else None,
-        scores=prepared.facts.outputs,
-        features=prepared.facts.feature_count,
+        scores=prepared.metadata.outputs,
+        features=prepared.metadata.feature_count,
         embedding=prepared.embedding,
         known=model.known if step.trusted else None,
     )

@@ -119,7 +119,7 @@ class Runner:
         started = time.monotonic()
         result: events.Event
         try:
-            loaded = await worker.load(command.key, command.order, seconds=command.seconds)
+            loaded = await worker.load(command.key, command.load_request, seconds=command.seconds)
             result = events.LoadDone(loaded, time.monotonic() - started)
         except (ChildLost, DeviceLost) as error:
             self._memo = error.memo if isinstance(error, RestartRequired) else None

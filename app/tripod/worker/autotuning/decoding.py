@@ -16,7 +16,7 @@ _BATCHES = 3
 
 def decoding_timers(adapter: Adapter, resident: Resident) -> tuple[Timer, Timer]:
     """The host's way, whose pace is that of the slower of its decoders and the model, and then the device's way."""
-    session, framing = resident.session, resident.order.device_framing
+    session, framing = resident.session, resident.load_request.device_framing
     assert session.jpeg_decoder and framing
     decoder, model = session.jpeg_decoder, engine_timer(adapter, resident, resident.loaded.seconds_per_image)
     files = [sample_jpeg(int(x * framing.width), int(y * framing.height), 2, 1) for x, y in _SIZES]

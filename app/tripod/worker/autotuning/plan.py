@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tripod.worker.autotuning.verdict import Verdict
-from tripod.worker.messages import Order, Results, Tuning
+from tripod.worker.messages import LoadRequest, Results, Tuning
 from tripod_backends import Candidate, Variant
 
 # A worker can be lost for many reasons, so the engine that it was running is not blamed at once.
 _MOST_LOSSES = 3
 
 
-def resumed(order: Order, stored: Results) -> Tuning:
+def resumed(load_request: LoadRequest, stored: Results) -> Tuning:
     """What is known as a load begins: the cache's results, and what the loss of the last worker adds to them."""
-    earlier = order.tuning
-    if earlier is None or not order.after_loss:
+    earlier = load_request.tuning
+    if earlier is None or not load_request.after_loss:
         return Tuning(results=stored)
     # If the cache cannot be written, the last worker's word is all there is.
     tuning = replace(earlier, results=earlier.results if stored == Results() else stored, trying=None)
@@ -27,13 +27,13 @@ def resumed(order: Order, stored: Results) -> Tuning:
     return replace(tuning, moved_to=None)
 
 
-def starting_variant(order: Order, tuning: Tuning) -> str | None:
+def starting_variant(load_request: LoadRequest, tuning: Tuning) -> str | None:
     """The winner, unless somebody is waiting for the load and the winner is slow to load. None is the quickest."""
     results = tuning.results
-    is_awaited = order.after_loss or order.autotune != "at_once"
+    is_awaited = load_request.after_loss or load_request.autotune != "at_once"
     if not results.winner or results.winner in tuning.left_out or (is_awaited and results.winner_builds_slowly):
         return None
-    return None if order.after_loss and order.tuning is None else results.winner
+    return None if load_request.after_loss and load_request.tuning is None else results.winner
 
 
 def next_candidate(tuning: Tuning, candidates: Sequence[Candidate]) -> Candidate | None:

@@ -14,7 +14,7 @@ import psutil
 from tripod.processes.frames import Bug
 from tripod.processes.parent import ChildLost
 from tripod.worker.client import TARGET, WorkerClient
-from tripod.worker.messages import Loaded, Order
+from tripod.worker.messages import Loaded, LoadRequest
 from tripod_backends import Device, DeviceLost, Limits, OutOfMemory, UnsupportedModel
 from tripod_backends.toolkit import size_text
 
@@ -33,17 +33,19 @@ class Interrupted(Exception):
     """The worker needs the device for something else."""
 
 
-def rehearse(device: Device, order: Order, free_bytes: int, hung_seconds: float, stop: threading.Event) -> Loaded:
+def rehearse(
+    device: Device, load_request: LoadRequest, free_bytes: int, hung_seconds: float, stop: threading.Event
+) -> Loaded:
     """Raises `Crashed`, `Interrupted` once `stop` is set, or the `BackendError` with which the load was refused."""
-    return asyncio.run(_rehearse(device, order, free_bytes, hung_seconds, stop))
+    return asyncio.run(_rehearse(device, load_request, free_bytes, hung_seconds, stop))
 
 
 async def _rehearse(
-    device: Device, order: Order, free_bytes: int, hung_seconds: float, stop: threading.Event
+    device: Device, load_request: LoadRequest, free_bytes: int, hung_seconds: float, stop: threading.Event
 ) -> Loaded:
     async def load() -> Loaded:
         await child.open(device, Limits(memory_bytes=free_bytes), seconds=_LONGEST_SECONDS)
-        return await child.load("rehearsal", order, seconds=_LONGEST_SECONDS)
+        return await child.load("rehearsal", load_request, seconds=_LONGEST_SECONDS)
 
     child = await WorkerClient.start(TARGET)
     with suppress(AttributeError, OSError):

@@ -26,7 +26,7 @@ _REQUESTS_SHARE = 3
 def engine_timer(adapter: Adapter, resident: Resident, seconds_per_image: float) -> Timer:
     """Times full batches of a loaded model, on the thread that owns its session."""
     size, count = batch_plan(seconds_per_image, resident.loaded.max_batch, _TURN_SECONDS)
-    work = partial(run_batches, resident.session, [resident.order.model.input.sample(size)] * count)
+    work = partial(run_batches, resident.session, [resident.load_request.model.input.sample(size)] * count)
     return lambda: resident.lane.submit(adapter.elapsed_seconds, work).result() / (size * count)
 
 

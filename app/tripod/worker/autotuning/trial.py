@@ -64,20 +64,22 @@ class Trial:
     def _try_engine(self, candidate: Candidate) -> Tuning:
         incumbent, variant = self._resident, candidate.variant
         model = replace(candidate.model, max_batch=incumbent.loaded.max_batch)
-        order = replace(incumbent.order, model=model, known=None)
+        load_request = replace(incumbent.load_request, model=model, known=None)
         device, memory = self._adapter.device, self._adapter.memory()
         free_bytes = memory.limit_bytes - memory.used_bytes
         if device.host_memory and (needed_bytes := _HOST_COPIES * model.weight_bytes) > free_bytes:
             raise OutOfMemory(f"loading it takes {size_text(needed_bytes)} and {size_text(free_bytes)} is left")
         if variant.slow_build:
-            alone = replace(order, autotune="off", longest_seconds=_LOAD_SECONDS, device_framing=None, features=0)
-            hung_seconds = max(_LEAST_HUNG_SECONDS, 3 * order.longest_seconds)
+            alone = replace(
+                load_request, autotune="off", longest_seconds=_LOAD_SECONDS, device_framing=None, features=0
+            )
+            hung_seconds = max(_LEAST_HUNG_SECONDS, 3 * load_request.longest_seconds)
             rehearse(device, alone, free_bytes, hung_seconds, self._stop)
         self._report(self._tuning, trying=variant.name)
         lane = ThreadPoolExecutor(1, self._key)
         try:
             session, loaded = lane.submit(
-                load_challenger, self._adapter, order, incumbent.session, incumbent.loaded
+                load_challenger, self._adapter, load_request, incumbent.session, incumbent.loaded
             ).result(_LOAD_SECONDS)
         except TimeoutError:
             raise DeviceLost(f"its load hung for {_LOAD_SECONDS} s") from None
@@ -109,14 +111,14 @@ class Trial:
         """Whether the operator has left it open where JPEGs are decoded, and that has not been timed yet."""
         resident, tuning = self._resident, self._tuning
         done = {*tuning.remarks, *tuning.left_out, *tuning.results.losers, *tuning.results.barred}
-        is_open = resident.order.decode == "auto" and self._adapter.device.kind == "gpu"
+        is_open = resident.load_request.decode == "auto" and self._adapter.device.kind == "gpu"
         return is_open and resident.session.jpeg_decoder is not None and _DEVICE_DECODING not in done
 
     def _try_decoding(self) -> Tuning:
         from tripod.worker import jpegs  # Other workers need no Pillow.
         from tripod.worker.autotuning.decoding import decoding_timers
 
-        resident, framing = self._resident, self._resident.order.device_framing
+        resident, framing = self._resident, self._resident.load_request.device_framing
         assert framing is not None
         self._report(self._tuning, trying=_DEVICE_DECODING)
         checked = resident.lane.submit(jpegs.checked, resident.session, resident.loaded, framing).result()
@@ -138,6 +140,6 @@ class Trial:
         loaded = self._resident.loaded.tuned(replace(tuning, trying=trying))
         self._tuning, self._resident = tuning, replace(self._resident, loaded=loaded)
         self._batcher.residents[self._key] = self._resident
-        if self._resident.order.autotune != "manual":
+        if self._resident.load_request.autotune != "manual":
             self._batcher.notices.put(Retuned(self._key, loaded))
             self._batcher.notices.join()

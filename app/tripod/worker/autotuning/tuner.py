@@ -10,7 +10,7 @@ from pathlib import Path
 from tripod.worker.autotuning import plan, results
 from tripod.worker.batcher import Batcher, Resident
 from tripod.worker.checks import load_checked
-from tripod.worker.messages import Loaded, Order, Tuning
+from tripod.worker.messages import Loaded, LoadRequest, Tuning
 from tripod_backends import Adapter, BackendError, DeviceLost, Session
 from tripod_backends.toolkit import brief
 
@@ -51,31 +51,33 @@ class Autotuner:
                 self._calm_at = time.monotonic() + _CALM_SECONDS
                 self._stop.clear()
 
-    def load(self, key: str, order: Order) -> tuple[Session, Loaded]:
+    def load(self, key: str, load_request: LoadRequest) -> tuple[Session, Loaded]:
         """Load a model on the variant that it should start on, and schedule its trials. Call it while paused."""
-        if order.autotune == "off" or not self._adapter.has_variants(order.model):
-            return load_checked(self._adapter, order)
-        path = results.path_for(order.model, self._adapter.device)
-        tuning = plan.resumed(order, stored := results.read(path))
-        session, loaded, tuning = self._start(order, tuning)
+        if load_request.autotune == "off" or not self._adapter.has_variants(load_request.model):
+            return load_checked(self._adapter, load_request)
+        path = results.path_for(load_request.model, self._adapter.device)
+        tuning = plan.resumed(load_request, stored := results.read(path))
+        session, loaded, tuning = self._start(load_request, tuning)
         if tuning.results != stored and (problem := results.write(path, tuning.results)):
             tuning = replace(tuning, remarks={**tuning.remarks, "cache": problem})
         self._schedules[key] = _Schedule(path)
-        if order.autotune != "manual" and not self._thread:
+        if load_request.autotune != "manual" and not self._thread:
             self._thread = threading.Thread(target=self._run, name="autotuner", daemon=True)
             self._thread.start()
         return session, loaded.tuned(tuning)
 
-    def _start(self, order: Order, tuning: Tuning) -> tuple[Session, Loaded, Tuning]:
-        if name := plan.starting_variant(order, tuning):
+    def _start(self, load_request: LoadRequest, tuning: Tuning) -> tuple[Session, Loaded, Tuning]:
+        if name := plan.starting_variant(load_request, tuning):
             try:
-                session, loaded = load_checked(self._adapter, replace(order, model=replace(order.model, variant=name)))
+                session, loaded = load_checked(
+                    self._adapter, replace(load_request, model=replace(load_request.model, variant=name))
+                )
                 return session, loaded, replace(tuning, moved_to=name if tuning.results.winner_builds_slowly else None)
             except DeviceLost:
                 raise
             except BackendError as error:
                 tuning = plan.leave_out(tuning, name, brief(error))
-        return *load_checked(self._adapter, order), tuning
+        return *load_checked(self._adapter, load_request), tuning
 
     def forget(self, key: str) -> None:
         self._schedules.pop(key, None)
@@ -98,7 +100,7 @@ class Autotuner:
                         self._advance(key)
 
     def _is_due(self, key: str, resident: Resident) -> bool:
-        is_wanted = resident.order.autotune == "at_once" or self._batcher.worked_seconds[key] > _BUSY_SECONDS
+        is_wanted = resident.load_request.autotune == "at_once" or self._batcher.worked_seconds[key] > _BUSY_SECONDS
         return is_wanted and time.monotonic() > self._schedules[key].retry_at
 
     def _advance(self, key: str) -> None:

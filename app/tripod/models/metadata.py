@@ -13,7 +13,7 @@ OtherOutput = tuple[str, list[int], str]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Wishes:
+class ImportOptions:
     """The settings that change the imported graph, and so belong in the cache's key."""
 
     input: str | None = None
@@ -28,7 +28,7 @@ class Wishes:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Facts:
+class ModelMetadata:
     """`hints` are settings that the model's own files give, as (origin, values), weakest first.
 
     `no_onnx` says why a torch model could not be exported; when it is None, the cache holds the ONNX file.

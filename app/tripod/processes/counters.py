@@ -26,9 +26,9 @@ _ROW_BYTES = 8 * len(Column)
 
 
 def create(rows: int) -> int:
-    """The file that holds the board. A container may have no folder to write in, so on Linux it needs none."""
+    """The file that holds the counters. A container may have no folder to write in, so on Linux it needs none."""
     if hasattr(os, "memfd_create"):
-        descriptor = os.memfd_create("tripod-board")
+        descriptor = os.memfd_create("tripod-counters")
     else:
         with tempfile.TemporaryFile() as file:
             descriptor = os.dup(file.fileno())
@@ -36,7 +36,7 @@ def create(rows: int) -> int:
     return descriptor
 
 
-class Board:
+class SharedCounters:
     """One front's view. Without a file, it is the only front."""
 
     def __init__(self, descriptor: int | None = None, row: int = 0) -> None:

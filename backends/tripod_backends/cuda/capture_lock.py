@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
-class CaptureGate:
+class CaptureLock:
     """Any number of users, or one alone. Neither may be entered from inside the other, or from inside itself."""
 
     def __init__(self) -> None:
@@ -32,4 +32,4 @@ class CaptureGate:
             yield
 
 
-GATE = CaptureGate()
+CAPTURE_LOCK = CaptureLock()
