@@ -1,1 +1,1 @@
-"""From what the operator names to a model that adapters can load."""
+"""Turns a path or a hub id that the operator names into a model that adapters can load."""

@@ -16,10 +16,10 @@ _MOST_OPEN_MODELS = 4
 
 
 class AnySizeRunner:
-    """The object inside that process."""
+    """Runs a model on one tensor at a time, inside the child process."""
 
     def run(self, model: VariableModel, tensor: bytes, shape: tuple[int, ...]) -> bytes:
-        """All outputs for one image, one after another, in float32. Raises `BackendError`."""
+        """Returns all of the model's outputs for one image, joined as float32 bytes. Raises `BackendError`."""
         image = np.frombuffer(tensor, np.float32).reshape(1, *shape).astype(model.dtype)
         outputs = _opened(model)(image.repeat(images := model.fixed_batch or 1, axis=0))
         if any(each.size % images for each in outputs):

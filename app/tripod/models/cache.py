@@ -1,4 +1,4 @@
-"""Imported models, keyed by content. An entry that is damaged, or was dropped, is rebuilt."""
+"""The cache of imported models, keyed by their content. An entry that is damaged, or was pruned, is rebuilt."""
 
 import asyncio
 import dataclasses
@@ -34,7 +34,10 @@ class _SourceChanged(Exception):
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class _Fingerprint:
-    """`key` names the cache entry. `changed_at` also shows a file that was replaced and then put back."""
+    """Identifies the content of a model's files.
+
+    `key` names the cache entry, and `changed_at` also shows a file that was replaced and then put back.
+    """
 
     key: str
     changed_at: tuple[int, ...]
@@ -60,7 +63,7 @@ def _fingerprint(source: Source, options: ImportOptions) -> _Fingerprint:
 
 
 def _change_times(path: Path) -> list[int]:
-    """When a file, and each symbolic link on its path, was last written or renamed. `cp -p` cannot set these times."""
+    """Returns when a file, and each symbolic link on its path, last changed. `cp -p` cannot forge these times."""
     links = [each for each in (path, *path.parents) if each.is_symlink()]
     return [path.stat().st_ctime_ns, *(link.lstat().st_ctime_ns for link in links)]
 
@@ -68,7 +71,10 @@ def _change_times(path: Path) -> list[int]:
 async def imported(
     source: Source, options: ImportOptions, build: Callable[[Path], Awaitable[ModelMetadata]], limit_bytes: int | None
 ) -> tuple[ModelMetadata, Path, Lease]:
-    """The entry's metadata and folder. `build` fills an empty folder, and is called only if there is no sound entry."""
+    """Returns a model's metadata, its folder in the cache, and a lease that keeps the folder from being pruned.
+
+    `build` imports the model into an empty folder, and is called only if the cache has no sound entry.
+    """
     for _ in range(_MOST_ATTEMPTS):
         hashed = await asyncio.to_thread(_fingerprint, source, options)
         entry = cache_folder().absolute() / "models" / hashed.key
@@ -90,7 +96,7 @@ async def _build_unchanged(
     build: Callable[[Path], Awaitable[ModelMetadata]],
     folder: Path,
 ) -> ModelMetadata:
-    """Runs `build`. Neither its result nor its refusal counts unless the files are still those that were hashed."""
+    """Runs `build`, and discards its result or its refusal if the model's files changed after they were hashed."""
     try:
         metadata = await build(folder)
     except UserError as error:

@@ -13,7 +13,10 @@ def plain(name: str) -> str:
 
 
 def class_index(labels: Sequence[str]) -> dict[str, set[int]]:
-    """Class numbers, WordNet ids, each synonym of a label, and whole labels; the later kind wins."""
+    """Maps every name for a class to its outputs: numbers, WordNet ids, synonyms within a label, and whole labels.
+
+    Where two kinds of name collide, the kind that is later in that list wins.
+    """
     index = {str(number): {number} for number in range(len(labels))}
     if len(labels) in (1000, 1001):
         background = labels[0] == "background"

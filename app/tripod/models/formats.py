@@ -79,7 +79,10 @@ def _zip_format(path: Path) -> FileFormat:
 
 
 def refuse_pickled_network(path: Path) -> None:
-    """Such a file names its classes and holds no code for them, so no flag can open it. Nothing is unpickled here."""
+    """Raises an error that gives the export command if the file is a whole pickled network.
+
+    Such a file names its Python classes but holds no code for them, so no flag can open it. Nothing is unpickled here.
+    """
     try:
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:

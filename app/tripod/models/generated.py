@@ -35,7 +35,10 @@ _EMBEDDING = re.compile(r"embedding_*")
 
 
 def check_replaceable(output: Path, command: Command) -> Checksums:
-    """Raises `UserError` unless the command wrote the files that exist. Returns checksums of what it wrote."""
+    """Raises `UserError` if the output exists and this command did not write it.
+
+    Returns the checksums of the settings that the command wrote last time.
+    """
     beside = output.with_suffix(".toml")
     settings = read_toml(beside) if beside.exists() else {}
     model = _graph_in(output, command) if output.exists() and output.stat().st_size else None
@@ -61,7 +64,10 @@ def check_replaceable(output: Path, command: Command) -> Checksums:
 def write_record_and_settings(
     output: Path, command: Command, values: Mapping[str, Any], *, new_model: Path, new_settings: Path
 ) -> None:
-    """Completes the two new files that are about to replace `output` and its settings."""
+    """Adds the checksum record to a new model, and writes new settings that keep the user's own changes.
+
+    `new_model` and `new_settings` are the files that are about to replace `output` and its settings.
+    """
     before, beside = check_replaceable(output, command), output.with_suffix(".toml")
     now = {key: _checksum(value) for key, value in values.items()}
     document = tomlkit.parse(read_text(beside) if beside.exists() else "")
@@ -104,7 +110,7 @@ def _checksum(value: object) -> str:
 
 
 def _digest(path: Path, size_bytes: int) -> str:
-    """Of the start of a model's file, which is all of it but its record."""
+    """Returns the SHA-256 of a file's first `size_bytes`, which are the model without its checksum record."""
     with path.open("rb") as file:
         return hashlib.sha256(file.read(min(size_bytes, path.stat().st_size))).hexdigest()
 
@@ -117,7 +123,10 @@ def _graph_in(path: Path, command: Command) -> onnx.ModelProto:
 
 
 def _unrecorded_author(model: onnx.ModelProto, settings: Mapping[str, Any]) -> Command | None:
-    """Recognises the models of releases that left no record, by the names in the graph and the settings beside it."""
+    """Returns the command that wrote a model with no checksum record, as earlier releases did, or None.
+
+    The names in the graph and the settings beside it give the command away.
+    """
     if model.producer_name == "onnx.quantize":  # So is a model that was taught on a quantised backbone.
         return _author_of(settings)
     joins = (node for node in model.graph.node if node.op_type == "Concat" and _EMBEDDING.fullmatch(node.output[0]))

@@ -37,7 +37,10 @@ def has_torch() -> bool:
 
 
 def fetch(reference: str) -> Path:
-    """The hub's own cache follows a branch whenever any program asks for it, so the commit is noted in Tripod's."""
+    """Returns the local folder of a hub model, and downloads the model if it is not there.
+
+    The hub's own cache follows a branch whenever any program asks for it, so the commit is pinned in Tripod's cache.
+    """
     repository, _, revision = reference.partition("@")
     pin = cache_folder() / "hub" / hashlib.sha256(f"{repository}@{revision or 'main'}".encode()).hexdigest()[:32]
     commit = None
@@ -62,7 +65,10 @@ def fetch(reference: str) -> Path:
 
 
 def label_file(folder: Path) -> Path | None:
-    """The one that the repository's settings name. Those are a stranger's, and must not read the host's files."""
+    """Returns the label file that a repository's settings name, if any.
+
+    A stranger wrote those settings, so a path outside the repository is refused.
+    """
     settings = folder / "tripod.toml"
     labels = read_toml(settings).get("labels") if settings.is_file() else None
     if not isinstance(labels, str) or labels == "imagenet":
@@ -77,7 +83,10 @@ def label_file(folder: Path) -> Path | None:
 
 
 def _is_described(folder: Path) -> bool:
-    """Another library may have cached the weights without the preprocessing. timm keeps that in config.json."""
+    """Returns whether a cached repository has its preprocessing and labels as well as its weights.
+
+    Another library may have fetched the weights alone. timm keeps its preprocessing in config.json.
+    """
     has_processor = any((folder / name).is_file() for name in ("preprocessor_config.json", "processor_config.json"))
     has_labels = (labels := label_file(folder)) is None or labels.is_file()
     if b'"text_config"' in _config(folder) and not (folder / "tokenizer_config.json").is_file():
@@ -147,7 +156,7 @@ def _file_names(repository: str, revision: str | None) -> list[str]:
 
 
 def _download_files(repository: str, revision: str | None, names: list[str], patterns: list[str]) -> Path:
-    """Fetches the descriptions and one kind of weights, all from one commit, and returns their folder."""
+    """Downloads a repository's config files and one kind of weights from one commit, and returns their folder."""
     from huggingface_hub import errors, hf_hub_download
 
     def download(name: str) -> Path:

@@ -22,7 +22,7 @@ def span_of(scale: float, zero_point: int) -> Span:
 
 
 def usual_range(lowest: float, highest: float) -> tuple[int, int] | None:
-    """The way of scaling pixels that a quantised input was calibrated for, if its ends are those of one."""
+    """Returns the common pixel range, such as (-1, 1), whose ends match a quantised input's, or else None."""
     for black, white in USUAL_RANGES:
         if max(abs(lowest - black), abs(highest - white)) <= 0.03 * (white - black):
             return black, white
@@ -30,19 +30,22 @@ def usual_range(lowest: float, highest: float) -> tuple[int, int] | None:
 
 
 def ends_of(image: ImageInput) -> Span:
-    """The lowest and the highest value that any pixel becomes."""
+    """Returns the lowest and the highest value that preprocessing makes of any pixel."""
     ends = [bias + scale * pixel for scale, bias in zip(image.scale, image.bias, strict=True) for pixel in (0, 255)]
     return min(ends), max(ends)
 
 
 def share_held(span: Span, ends: Span) -> float:
-    """The share of the values between `ends` that the input can hold, or 0 if it has too few steps for them."""
+    """Returns the share of the values between `ends` that an input of this span can hold.
+
+    Returns 0 if those values would fall on too few of the input's 256 steps.
+    """
     shared = min(span[1], ends[1]) - max(span[0], ends[0])
     return shared / (ends[1] - ends[0]) if shared * 255 >= _FEWEST_STEPS * (span[1] - span[0]) else 0
 
 
 def are_bytes(span: Span | None, ends: Span) -> bool:
-    """Whether a recipe with these ends gives the input's own bytes, as `range = [0, 255]` does, and no real numbers."""
+    """Returns whether a recipe with these ends gives the input's own bytes, as `range = [0, 255]` does."""
     return ends[0] >= -0.5 and 2 <= ends[1] <= 255.5 and not (span and share_held(span, ends) > 0.7)
 
 

@@ -34,7 +34,10 @@ def arrange(names: Names, own_lists: Sequence[Sequence[str]], notes: list[str]) 
 
 
 def _keyed(names: Names) -> dict[str, str]:
-    """Lines such as "1 rose" are whole names, but their numbers may still be those of folders."""
+    """Returns the labels by their keys, or an empty mapping if they have none.
+
+    A line such as "1 rose" is a whole name, but its number may still be that of a folder.
+    """
     if isinstance(names, dict):
         return names
     keyed = {found[0]: name for name in names if (found := _LEADING_NUMBER.match(name))}
@@ -42,7 +45,7 @@ def _keyed(names: Names) -> dict[str, str]:
 
 
 def _repeats(names: Names, own: Sequence[str]) -> bool:
-    """Whether the labels only number the model's own names, so that their keys are outputs and not folders."""
+    """Returns whether the labels only number the model's own names, so that their keys are outputs, not folders."""
     return isinstance(names, dict) and list(own) == [names.get(str(output)) for output in range(len(names))]
 
 

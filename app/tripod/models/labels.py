@@ -1,4 +1,4 @@
-"""Label files, in the forms that people have them."""
+"""Reads label files, in the forms in which people have them."""
 
 import ast
 import csv
@@ -39,12 +39,12 @@ Names = list[str] | dict[str, str]
 
 
 class OffsetMissing(UserError):
-    """There is one label fewer than there are outputs."""
+    """The list has one label fewer than the model has outputs."""
 
 
 @cache
 def imagenet() -> dict[str, str]:
-    """WordNet id to name for ImageNet's 1000 classes, in the order that models use."""
+    """Maps the WordNet id of each of ImageNet's 1000 classes to its name, in the order that models use."""
     lines = (files(__package__) / "imagenet.txt").read_text(encoding="utf-8").splitlines()
     return {line[:9]: line[10:] for line in lines}
 
@@ -163,7 +163,7 @@ def names_in(value: Any, key: str = "") -> Names:
 
 
 def _gives_numbers(value: Mapping[Any, Any], *, is_stated: bool) -> bool:
-    """Whether a mapping runs from names to class numbers. The names may be numbers too, as folders often are."""
+    """Returns whether a mapping runs from names to class numbers. Names may be numbers too, as folders often are."""
     if not all(str(number).isdecimal() for number in value.values()):
         return False
     if is_stated or not all(str(name).isdecimal() for name in value):
@@ -196,12 +196,15 @@ def _by_number(pairs: Iterable[tuple[str, str]]) -> list[str]:
 
 
 def whole(cell: str) -> str:
-    """pandas and spreadsheets write the class number 3 as 3.0."""
+    """Returns a cell with 3.0 written as 3, since pandas and spreadsheets write class numbers that way."""
     return re.sub(r"^(\d+)\.0$", r"\1", cell.strip())
 
 
 def _from_table(lines: list[str], classes: int, *, required: bool) -> Names | None:
-    """Rows of a class number and a name, in either order. Names hold commas too, so only numbers make it a table."""
+    """Reads rows of a class number and a name, in either order.
+
+    Names can hold commas too, so only a column of numbers makes a file a table.
+    """
     lines = [line for line in lines if not line.lower().startswith(("sep=", "# "))]
     for delimiter in ",;\t":
         table = csv.reader((f"{line} " for line in lines), delimiter=delimiter)  # A quoted name may span lines.
@@ -215,14 +218,17 @@ def _from_table(lines: list[str], classes: int, *, required: bool) -> Names | No
 
 
 def _ends_count_outputs(rows: list[list[str]]) -> bool:
-    """Whether rows with a number at both ends, such as a folder and its index, count from zero at the last alone."""
+    """Returns whether, in rows of two numbers such as a folder and its index, only the last counts from zero."""
     ends = [(whole(row[0]), whole(row[-1])) for row in rows if len(row) == 2]
     ends = [pair for pair in ends if "".join(pair).isdecimal()]
     return _counts_from(0, (last for _, last in ends)) and not _counts_from(0, (first for first, _ in ends))
 
 
 def _from_column(rows: list[list[str]], column: int, classes: int) -> Names | None:
-    """The names keyed by one column, if that holds a number in every row below at most two lines of heading."""
+    """Returns the names keyed by one column, or None unless that column is all numbers.
+
+    Up to two lines of heading may come first.
+    """
     numbered = [len(row) > 1 and whole(row[column]).isdecimal() for row in rows]
     if True not in numbered[:3] or not all(numbered[(first := numbered.index(True)) :]):
         return None

@@ -1,4 +1,4 @@
-"""What an importer is asked, and what it finds. Kept free of heavy imports, since it crosses between processes."""
+"""What an importer is asked for, and what it finds. Both cross between processes, so no runtime is imported here."""
 
 import math
 from dataclasses import dataclass, field
@@ -29,9 +29,10 @@ class ImportOptions:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ModelMetadata:
-    """`hints` are settings that the model's own files give, as (origin, values), weakest first.
+    """What importing found out about a model.
 
-    `no_onnx` says why a torch model could not be exported; when it is None, the cache holds the ONNX file.
+    `hints` are the settings that the model's own files give, as (origin, values), weakest first. `no_onnx` says why a
+    torch model could not be exported; when it is None, the cache holds the ONNX file.
     """
 
     input_name: str

@@ -1,4 +1,4 @@
-"""What the cache holds, which of it is in use, and dropping the rest when it grows too large."""
+"""Lists the cache's entries, and prunes those that are not in use when the cache grows too large."""
 
 import errno
 import json
@@ -24,13 +24,16 @@ _ABANDONED_SECONDS = 86400
 
 
 def is_full(error: BaseException) -> bool:
-    """Libraries that write files often keep only the system's words for it."""
+    """Returns whether an error means a full disk. Many libraries keep only the system's message, not its code."""
     codes = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
     return getattr(error, "errno", None) in codes or any(os.strerror(code) in str(error) for code in codes)
 
 
 def _lock(file: IO[bytes], *, shared: bool) -> None:
-    """Raises `OSError` if another holds it. Windows needs none, since it will not move a folder with an open file."""
+    """Locks a file, and raises `OSError` if an exclusive lock is refused.
+
+    Windows needs no lock, since it will not move a folder that holds an open file.
+    """
     if sys.platform != "win32":
         import fcntl
 
@@ -38,7 +41,10 @@ def _lock(file: IO[bytes], *, shared: bool) -> None:
 
 
 class Lease:
-    """Keeps every process from dropping one entry, until it is released or collected. A copy holds nothing."""
+    """Keeps every process from pruning one cache entry, until the lease is released or garbage-collected.
+
+    A copy of a lease protects nothing.
+    """
 
     _file: IO[bytes] | None = None
 
@@ -46,7 +52,7 @@ class Lease:
         self._entry = entry
 
     def renew(self) -> bool:
-        """False if the entry has gone."""
+        """Takes the lease again. Returns False if the entry has been pruned meanwhile."""
         if self._entry is None:
             return True
         try:
@@ -61,7 +67,7 @@ class Lease:
         return self._file is not None
 
     def release(self) -> bool:
-        """Whether it was held."""
+        """Gives the lease up. Returns whether it was held."""
         file, self._file = self._file, None
         if file:
             self._touch()
@@ -82,7 +88,7 @@ class Lease:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Item:
-    """An imported model with its optimised copies, or leftovers that belong to none."""
+    """One cache entry: an imported model with its optimised copies, or leftovers that belong to no model."""
 
     folders: tuple[Path, ...]
     source: str
@@ -96,7 +102,7 @@ class Item:
 
     @contextmanager
     def claimed(self) -> Iterator[bool]:
-        """Whether it is free. If so, no lease begins meanwhile."""
+        """Yields whether no process holds a lease on this entry. If none does, none can take one inside the block."""
         if self.folders[0].suffix == ".partial":
             yield time.time() - self.used_at > _ABANDONED_SECONDS
             return
@@ -117,7 +123,7 @@ class Item:
 
 
 def items() -> list[Item]:
-    """Least recently used first."""
+    """Returns the cache's entries, the least recently used first."""
     root = cache_folder()
     groups = {entry.name: [entry] for entry in root.glob("models/*") if entry.is_dir()}
     for copy in root.glob("optimised/*"):
@@ -135,7 +141,10 @@ def items() -> list[Item]:
 
 
 def prune(limit_bytes: int) -> tuple[list[Item], int]:
-    """Drops the least recently used until the limit holds. What went, and the bytes that are left."""
+    """Deletes the least recently used entries until the cache fits the limit.
+
+    Returns the deleted entries, and the bytes that are left.
+    """
     found = items()
     dropped, size_bytes = [], sum(item.size_bytes for item in found)
     for item in found:

@@ -58,12 +58,12 @@ class Recipe:
         return {key: {"value": self.values[key], "origin": self.origins[key]} for key in keys}
 
     def preprocessing(self) -> dict[str, Any]:
-        """As a settings file gives it."""
+        """Returns the preprocessing, under the keys of a settings file."""
         keys = "layout", "size", *PREPROCESSING, "pad_colour", "reduced_decode"
         return {key: self.values[key] for key in keys if key in self.values}
 
     def gives(self, span: Sequence[float]) -> bool:
-        """Whether black and white reach the model as these values, with nothing else done to them."""
+        """Returns whether black and white reach the model as the two values of `span`, with no normalisation."""
         values = self.values
         return tuple(values["range"]) == tuple(span) and set(values["mean"]) == {0} and set(values["std"]) == {1}
 
@@ -86,7 +86,7 @@ class Recipe:
         return input_span.quantised(image, span) if span else image
 
     def notes(self, metadata: ModelMetadata) -> list[str]:
-        """A warning, if settings or the model's files disagree with what its uint8 input was calibrated for."""
+        """Returns a warning if the recipe disagrees with the span that a uint8 input was calibrated for."""
         if not (span := self.values.get(input_span.SPAN)) or self.origins["range"] == "guess":
             return []
         ends = input_span.ends_of(self.unquantised_input(metadata))
@@ -102,7 +102,7 @@ class Recipe:
         return [f"{_mismatch(span, ends)}; check that they are those of its training"]
 
     def unquantised_input(self, metadata: ModelMetadata) -> ImageInput:
-        """The input as range, mean and std give it, before any scale and zero point of a uint8 input."""
+        """Returns the input as range, mean and std give it, before the scale and zero point of a uint8 input."""
         black, white = self.values["range"]
         means, deviations = (
             list(self.values[key]) * (metadata.channels // len(self.values[key])) for key in ("mean", "std")
@@ -121,7 +121,7 @@ class Recipe:
 
 
 def settle(metadata: ModelMetadata, settings: Sequence[Mapping[str, Any]]) -> Recipe:
-    """`settings` are weakest first."""
+    """Returns a model's recipe, from guesses, the model's own files and `settings`, which come weakest first."""
     activation = metadata.final_activation or ("sigmoid" if metadata.outputs == 1 else "softmax")
     layers: list[Layer] = [
         ("guess", {**_GUESSES, "activation": activation}),

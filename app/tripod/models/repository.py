@@ -36,10 +36,10 @@ _COMPANIONS = (".toml", ".txt", ".json", ".csv", ".names", ".md", ".yaml", ".yml
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Layout:
-    """One model's files.
+    """The versions in one model's folder.
 
     `versions` are its numbered folders, highest first. `candidates` are those that the version policy chooses among,
-    and `skipped` gives the reason why each other numbered folder is not one.
+    and `skipped` gives the reason why each other numbered folder is not a candidate.
     """
 
     config: Config
@@ -50,7 +50,7 @@ class Layout:
 
 
 def is_collection(location: str) -> bool:
-    """Whether this is a folder of models, and not the folder of one."""
+    """Returns whether `location` is a folder of several models, as opposed to the folder of one model."""
     path = user_path(location)
     return path.is_dir() and not sources.is_model_folder(path) and not _is_tritons(path)
 
@@ -60,7 +60,7 @@ def _is_tritons(folder: Path) -> bool:
 
 
 def contents(folder: Path) -> tuple[list[Path], dict[str, str]]:
-    """The models, and by name the reason why each other entry is not served."""
+    """Returns the models in a folder, and the reason why each other entry is not served, by its name."""
     models, skipped = [], {}
     for entry in sources.listed(folder):
         if entry.name.startswith(".") or (entry.suffix.lower() in _COMPANIONS and entry.is_file()):
@@ -117,12 +117,15 @@ def layout(path: Path) -> Layout:
 
 
 def _as_triton_lists(versions: tuple[str, ...]) -> tuple[str, ...]:
-    """Triton ignores folders such as `02`. A model that has no others was not laid out for Triton, and keeps them."""
+    """Drops folders such as `02`, as Triton does, unless that leaves none.
+
+    A model that has only such folders was not laid out for Triton.
+    """
     return tuple(each for each in versions if each == str(int(each))) or versions
 
 
 def stamp(path: Path, version: str | None, label_files: Iterable[object]) -> Stamp:
-    """Changes when any file does that this version of the model is made from."""
+    """Returns a value that changes whenever any file of this version of the model changes."""
     if path.is_dir():
         own = path / version if version else path
         shared = [

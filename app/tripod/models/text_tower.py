@@ -11,7 +11,7 @@ _LOCAL: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
 
 
 class TextTower:
-    """Holds the model that was asked for last."""
+    """Encodes phrases. It keeps only the text model that was asked for last in memory."""
 
     def __init__(self) -> None:
         self._identity: str | None = None
@@ -30,7 +30,7 @@ class TextTower:
         del self._model.vision_model
 
     def encode(self, folder: Path, identity: str, phrases: Sequence[str]) -> list[bytes]:
-        """Unit vectors, in float32."""
+        """Returns a unit vector for each phrase, as float32 bytes."""
         try:
             if identity != self._identity:
                 self._identity = None

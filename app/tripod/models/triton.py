@@ -31,7 +31,7 @@ _LIST_WITHOUT_COLON = re.compile(r"""("(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|#.
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Declared:
-    """An input or an output. `dims` leave the batch out, unless the model is declared not to batch."""
+    """An input or an output in config.pbtxt. `dims` leave the batch out, unless the model does not batch."""
 
     name: str
     dims: tuple[int, ...]
@@ -47,14 +47,17 @@ class Declared:
 
 
 def served_type(declared: Declared | None, own_dtype: str) -> str:
-    """The type in which a tensor travels: the declared one, unless the model's values cannot be given in it."""
+    """Returns the type in which a tensor is sent: the declared type, unless the model's values do not fit it."""
     own = DATATYPES[own_dtype]
     return declared.data_type if declared and declared.data_type in _FLOATS and own in _FLOATS else own
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Signature:
-    """What the model's Triton clients were told. `max_batch_size` is None where it was left to the server."""
+    """The inputs and outputs that a model's Triton clients expect.
+
+    `max_batch_size` is None where config.pbtxt leaves it to the server.
+    """
 
     max_batch_size: int | None = None
     input: Declared | None = None
@@ -62,7 +65,7 @@ class Signature:
     layout: str | None = None
 
     def settings(self, source_format: str) -> dict[str, Any]:
-        """The model settings that follow from the declarations. The first labelled output holds the scores."""
+        """Returns the model settings that the declarations imply. The first output with labels holds the scores."""
         values, names = self._image_settings(), tuple(each.name for each in self.outputs)
         if source_format == "onnx":
             if self.input:
@@ -97,21 +100,24 @@ class Signature:
         return values
 
     def takes_any_size(self, metadata: ModelMetadata, source_format: str) -> bool:
-        """Whether the input is declared with -1 for its height or width, and the model's own file allows that."""
+        """Returns whether the input's height or width is declared as -1, and the model's own file allows that."""
         dims = self.input.dims[-3:] if self.input else ()
         is_declared = -1 in (dims[1:] if metadata.layout == "nchw" else dims[:2])
         is_fixed = metadata.origins.get("size") == "graph" or bool(metadata.own_shape or metadata.word_logits)
         return is_declared and not is_fixed and source_format in ("onnx", "torchscript", "export")
 
     def declared_as(self, own_name: str, source_format: str) -> list[Declared]:
-        """The declarations of the output that the imported model calls `own_name`."""
+        """Returns the declarations of the output that the imported model calls `own_name`."""
         position = 0 if own_name == TORCH_SCORES else position_in(own_name)
         if source_format in GRAPHS or position is None:
             return [each for each in self.outputs if each.name == own_name]
         return [each for each in self.outputs if each.position == position]
 
     def labels(self, metadata: ModelMetadata, source_format: str) -> tuple[dict[str, list[str]], list[str]]:
-        """By the model's own names for its outputs, with notes. As in Triton, line N is class N, and no more."""
+        """Returns each output's labels, by the model's own name for the output, and notes for the operator.
+
+        As in Triton, line N of a label file is the name of class N, and no other form is read.
+        """
         sizes = {metadata.output_name: metadata.outputs} | {
             name: math.prod(dims) for name, dims, _ in metadata.other_outputs
         }
@@ -150,20 +156,26 @@ def torch_name(position: int) -> str:
 
 
 def position_in(name: str) -> int | None:
-    """The position that a name such as `OUTPUT__1` or `logits__1` gives, if it gives one."""
+    """Returns the position in a name such as `OUTPUT__1` or `logits__1`, or None if the name has none."""
     digits = name.partition("__")[2]
     return int(digits) if re.fullmatch(r"[0-9]{1,9}", digits) else None
 
 
 def positions_of(names: Sequence[str]) -> list[int]:
-    """Triton's rule for torch's outputs: the names give the positions if all of them do, and else their order does."""
+    """Returns the positions of a torch model's outputs, by Triton's rule.
+
+    The names give the positions if all of them hold one, and otherwise their order does.
+    """
     given = [position for position in map(position_in, names) if position is not None]
     return given if len(given) == len(names) else [*range(len(names))]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Config:
-    """`latest` is how many of the highest versions are loaded, or None for all; `specific` names them instead."""
+    """What Tripod uses from config.pbtxt.
+
+    `latest` is how many of the highest versions are loaded, or None for all. `specific` names the versions instead.
+    """
 
     signature: Signature = field(default_factory=Signature)
     kind: str = ""
@@ -172,7 +184,7 @@ class Config:
     specific: tuple[str, ...] = ()
 
     def eager(self, versions: Sequence[str]) -> list[str]:
-        """Of `versions`, highest first, those that the policy names."""
+        """Returns the versions that the version policy loads. `versions` are given highest first."""
         return [each for each in versions if each in self.specific] if self.specific else [*versions[: self.latest]]
 
 

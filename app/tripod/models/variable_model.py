@@ -8,10 +8,11 @@ from tripod.models.repository import Stamp
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class VariableModel:
-    """A model's file whose input has no fixed size.
+    """A model file whose input has no fixed size.
 
-    That is the imported graph of an ONNX model, but the source of a torch model, since exporting one fixes its size.
-    `stamp` is the state of the source when it was imported, and `output` and `keep_outputs` are its settings.
+    For an ONNX model this is the imported graph. For a torch model it is the source, since exporting fixes the size.
+    `stamp` is the state of the source when it was imported, and `output` and `keep_outputs` are the model's settings of
+    those names.
     """
 
     format: str

@@ -11,7 +11,10 @@ MOST_CHARACTERS = 300
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Words:
-    """A logit is `scale` times a cosine, plus `bias`. `identity` changes whenever the files in `folder` do."""
+    """How a CLIP or SigLIP model compares an image with a phrase.
+
+    A logit is `scale` times their cosine, plus `bias`. `identity` changes whenever the files in `folder` do.
+    """
 
     folder: Path
     identity: str

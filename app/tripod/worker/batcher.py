@@ -1,4 +1,4 @@
-"""Runs what the fronts have sent, in batches, and tells them what came of it."""
+"""Runs the images that the fronts have sent, in batches, and sends each front its results."""
 
 import queue
 import threading
@@ -72,7 +72,7 @@ class Batcher:
             self._catch_up()
 
     def remove(self, key: str) -> Resident | None:
-        """Waits for its batches that are running."""
+        """Takes a model out of service, and waits for its running batches to end."""
         with self._lock:
             _give_back(self._queue.remove_model(key), Returned((), "unloaded", ""))
             self._lock.wait_for(lambda: all(batch.key != key for batch in self._queue.running))
@@ -104,7 +104,7 @@ class Batcher:
             self._queue.set_in_flight(key, resident.loaded.in_flight)
 
     def serve(self, front: FrontLink) -> None:
-        """Take in a front's images, until the front has gone.
+        """Queue the images that a front sends, until the front disconnects.
 
         While the device could start nothing anyway, small messages are left in the socket and read together when a
         batch ends. Waking for each would cost more than all else that the worker does for an image.
@@ -142,7 +142,7 @@ class Batcher:
             self._reading.notify_all()
 
     def check(self, key: str, batch_seconds: float) -> None:
-        """Raises `DeviceLost` if a batch is overdue, or if the device is idle and no longer gets that model right."""
+        """Raises `DeviceLost` if a batch is overdue, or if an idle device no longer gives this model's known answer."""
         now = time.monotonic()
         with self._lock:
             if any(now - begun_at > batch_seconds for begun_at in self._begun_at.values()):
@@ -188,7 +188,7 @@ class Batcher:
             self._collector.submit(self._collect, resident, batch, collect, started)
 
     def _decode(self, resident: Resident, batch: Batch[FrontLink]) -> Any:
-        """Files that fail leave the batch."""
+        """Decodes a batch's JPEGs on the device. Files that fail leave the batch, and go back to their fronts."""
         kept, images = inputs.decoded(batch, resident.load_request, resident.session)
         if len(kept) < len(batch.jobs):
             _give_back([job for job in batch.jobs if job not in kept], Returned((), "undecoded", ""))
@@ -211,7 +211,10 @@ class Batcher:
     def _finish_if_sound(
         self, resident: Resident, batch: Batch[FrontLink], found: list[Outcome], started: float
     ) -> None:
-        """Scores that are not finite are their image's fault only if the device still gets a known one right."""
+        """Finishes a batch with scores that are not finite, after a probe has shown that the device still works.
+
+        Only then are those scores the fault of their image.
+        """
         try:
             self._probe(resident)
         except DeviceLost as error:

@@ -1,4 +1,4 @@
-"""Loads a model on a device and proves it there. Runs in the worker."""
+"""Loads a model on a device, and checks its answers there. Runs in the worker."""
 
 import math
 import time
@@ -59,7 +59,10 @@ def load_challenger(
 
 
 def _load_with_features(adapter: Adapter, load_request: LoadRequest) -> tuple[Session, Loaded]:
-    """The last resort gives only scores: a module that cannot be hooked, or for a plug-in the bare graph."""
+    """Loads a model in a form that gives its embedding, if this adapter can run such a form.
+
+    The last resort gives only scores: a torch module that cannot be hooked, or the bare graph for an outside adapter.
+    """
     model, source = load_request.model, load_request.model.torch
     if not load_request.features or (adapter.extracts_features and (not source or source.features)):
         return _load_at_precision(adapter, load_request)
@@ -113,7 +116,10 @@ def _load_at_precision(adapter: Adapter, load_request: LoadRequest) -> tuple[Ses
 
 
 def _load_reduced(adapter: Adapter, load_request: LoadRequest, plain: LoadRequest) -> tuple[Session, Loaded]:
-    """One session at a time, so that the comparison with fp32 needs no memory of its own."""
+    """Loads a model below fp32, and checks its answer against fp32.
+
+    Only one of the two sessions is open at a time, so the check needs no extra memory.
+    """
     device_id, offered = adapter.device.id, adapter.precisions()
     precision = offered[0] if load_request.model.precision == "fast" else load_request.model.precision
     if precision not in offered or precision == "fp32":
@@ -170,7 +176,10 @@ def _load(adapter: Adapter, load_request: LoadRequest) -> tuple[Session, Loaded]
 
 
 def _recognised(session: Session, load_request: LoadRequest) -> Loaded | None:
-    """A model that comes back as it was, in batches no larger, need only give one known answer."""
+    """Returns the earlier record of a model that is loaded again as it was, or None if it needs every check.
+
+    With the same engine, the same precision and no larger batches, one known answer is check enough.
+    """
     known, model = load_request.known, load_request.model
     if not known or (known.engine, known.precision) != (session.engine, _precision(session, model)):
         return None

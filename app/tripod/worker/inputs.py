@@ -1,4 +1,4 @@
-"""From a batch's jobs to what its session takes."""
+"""Turns a batch's jobs into the input that its session takes."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ def gathered(batch: Batch[FrontLink], load_request: LoadRequest, session: Sessio
 
 
 def decoded(batch: Batch[FrontLink], load_request: LoadRequest, session: Session) -> tuple[list[Job[FrontLink]], Any]:
-    """The jobs whose files the device could decode, and their pixels."""
+    """Decodes a batch's JPEGs on the device. Returns the jobs that succeeded, and their pixels."""
     from tripod.worker.jpegs import described
 
     assert session.jpeg_decoder and load_request.device_framing

@@ -24,7 +24,7 @@ _SAMPLES = [(2.6, 2.0, 2, 1), (1.6, 2.2, 0, 1), (2.4, 1.8, 1, 6)]
 
 
 def described(data: bytes, framing: Framing) -> Jpeg | None:
-    """None if its header cannot be read."""
+    """Returns a JPEG with its geometry for the device's decoder, or None if its header cannot be read."""
     orientation = 1
     if not (frame := plain_frame(data)):
         try:
@@ -47,7 +47,7 @@ def described(data: bytes, framing: Framing) -> Jpeg | None:
 
 
 def checked(session: Session, loaded: Loaded, framing: Framing) -> Loaded:
-    """Says whether the device is to decode this model's JPEGs, and why."""
+    """Checks the device's JPEG decoder, and returns `loaded` with the decision to use it or not, and the reason."""
     works, why = _verdict(session, framing)
     note = f"decodes plain JPEGs on the device; {why}" if works else f"--decode device is off, because {why}"
     return replace(loaded, decodes_jpegs=works, notes=(*loaded.notes, note))

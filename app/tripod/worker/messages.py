@@ -24,7 +24,7 @@ Autotune = Literal["off", "manual", "when_busy", "at_once"]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Results:
-    """The part of autotuning that is kept in the cache. Variants go by name, each with a note for the operator."""
+    """The results of autotuning that are kept in the cache. Variants go by name, each with a note for the operator."""
 
     winner: str | None = None
     winner_builds_slowly: bool = False
@@ -60,7 +60,7 @@ class Tuning:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LoadRequest:
-    """A model to load. `longest_seconds` is what one batch may take."""
+    """Asks a worker to load a model. `longest_seconds` is the most that one batch may take."""
 
     model: Model
     activation: str
@@ -87,7 +87,10 @@ class LoadRequest:
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Loaded:
-    """`sample` is the output for seeded images, `tolerance` how far another device's may lie from it."""
+    """Describes a model that a worker has loaded and checked.
+
+    `sample` is its output for seeded images, and `tolerance` is how far another device's output may lie from that.
+    """
 
     engine: str
     precision: str
@@ -106,19 +109,22 @@ class Loaded:
     tuning: Tuning = field(default_factory=Tuning)
 
     def tuned(self, tuning: Tuning) -> Self:
-        """A copy with that state of autotuning, whose notes replace those of the state before."""
+        """Returns a copy with a new state of autotuning, whose notes replace those of the old state."""
         own = [note for note in self.notes if note not in self.tuning.notes]
         return replace(self, tuning=tuning, notes=(*own, *tuning.notes))
 
     def difference(self, found: Scores, rows: Sequence[int] | slice = slice(None)) -> float:
-        """From those rows of `sample`. The scores also count by themselves, since what follows may dwarf them."""
+        """Returns the relative difference between `found` and the given rows of `sample`.
+
+        The scores are also compared alone, since the outputs after them may be far larger.
+        """
         widths = self.scores, min(found.shape[1], self.sample.shape[1])
         return max(relative_difference(found[:, :width], self.sample[rows, :width]) for width in widths)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Status:
-    """What the adapter reports of itself."""
+    """The memory use and the sensor readings that the adapter reports."""
 
     memory: Memory
     sensors: Mapping[str, float]
@@ -156,7 +162,10 @@ Notice = Proven | BatchLimit | Retuned | Broken
 
 
 class BatchKey(NamedTuple):
-    """Images of one request that may share a batch. Those that were in a batch that failed have a `largest_batch`."""
+    """Groups the images of one request that may share a batch.
+
+    Images from a batch that failed have a `largest_batch`.
+    """
 
     request: int
     key: str
@@ -176,7 +185,7 @@ These are plain tuples because there is one for every image, and a class takes s
 
 
 class Started(NamedTuple):
-    """These images are in a batch of `size`. If the worker is lost now, they are the suspects."""
+    """Tells a front that its images are in a batch of `size`. If the worker is lost now, they are the suspects."""
 
     numbers: Sequence[int]
     size: int
@@ -184,7 +193,7 @@ class Started(NamedTuple):
 
 
 class Finished(NamedTuple):
-    """Only one of a batch's fronts is given its `size`, so that the batch is counted once."""
+    """Gives a front the outcomes of its images. Only one of a batch's fronts gets `size`, so it is counted once."""
 
     numbers: Sequence[int]
     outcomes: Sequence[Outcome]
@@ -193,7 +202,7 @@ class Finished(NamedTuple):
 
 
 class Returned(NamedTuple):
-    """These images have no outcome, and the device still works."""
+    """Hands images back to their front with no outcome. The device still works."""
 
     numbers: Sequence[int]
     cause: Literal["memory", "error", "unloaded", "undecoded"]

@@ -16,7 +16,10 @@ from tripod_backends.toolkit import adapter_class, move_driver_caches
 
 
 def _identity(device: Device) -> tuple[str, str | None]:
-    """A processor's name may count its threads, which a new quota changes."""
+    """Returns what identifies a device across restarts.
+
+    A processor's name is left out: it may count the threads, which a new quota changes.
+    """
     return device.kind, device.uuid or device.pci_address or (None if device.kind == "cpu" else device.name)
 
 

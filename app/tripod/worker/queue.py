@@ -1,4 +1,7 @@
-"""Which images a device runs next. There is no timer: models take turns, a batch each, and requests, an image each."""
+"""Decides which images a device runs next.
+
+There is no timer. Models take turns with a batch each, and within a batch requests take turns with an image each.
+"""
 
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable
@@ -14,7 +17,7 @@ Front = TypeVar("Front", bound=Hashable)
 
 
 class Job(NamedTuple, Generic[Front]):
-    """One image. Its `number` is its front's own."""
+    """One image that waits for the device. `number` is the front's own number for the image."""
 
     front: Front
     number: int
@@ -24,7 +27,10 @@ class Job(NamedTuple, Generic[Front]):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Batch(Generic[Front]):
-    """Images of one model and one form. A `suspect` one has the device to itself, so that a failure is its own."""
+    """Images of one model and one form that run together.
+
+    A `suspect` batch has the device to itself, so that a failure can only be its own.
+    """
 
     key: str
     form: Form
@@ -33,14 +39,17 @@ class Batch(Generic[Front]):
 
 
 class BatchSize:
-    """Falls when memory runs out. The shortage may be another job's and pass, so the full size is tried again."""
+    """A model's current batch size, which falls when memory runs out.
+
+    The shortage may be another program's and pass, so the full size is tried again later.
+    """
 
     def __init__(self, full: int) -> None:
         self.now = self._full = full
         self._pause_seconds = self._until = 0.0
 
     def lower(self, size: int, time: float) -> None:
-        """If the shortage is back soon after a try, the next try waits longer."""
+        """Lowers the batch size for a while. If memory ran out again soon after the last try, the wait is doubled."""
         if self.now == self._full:
             again = time < self._until + self._pause_seconds
             longer = min(2 * self._pause_seconds, _LONGEST_SQUEEZE_SECONDS)
@@ -56,7 +65,7 @@ class BatchSize:
 
 @dataclass(slots=True)
 class _Model(Generic[Front]):
-    """One model's waiting images, by front and line."""
+    """One model's waiting images, by front and batch key."""
 
     size: BatchSize
     in_flight: int
@@ -64,7 +73,10 @@ class _Model(Generic[Front]):
 
 
 class Queue(Generic[Front]):
-    """Owns what waits for one device, and knows what runs on it. The model or line at the head has the next turn."""
+    """Holds the images that wait for one device, and the batches that run on it.
+
+    The model or batch key at the head of its order has the next turn.
+    """
 
     def __init__(self) -> None:
         self._models: OrderedDict[str, _Model[Front]] = OrderedDict()
@@ -85,25 +97,29 @@ class Queue(Generic[Front]):
         self._models[key].in_flight = in_flight
 
     def remove_model(self, key: str) -> list[Job[Front]]:
-        """What was waiting for it."""
+        """Removes a model, and returns the jobs that were waiting for it."""
         model = self._models.pop(key, None)
         return [job for jobs in model.by_key.values() for job in jobs] if model else []
 
     def put(self, job: Job[Front]) -> bool:
-        """False if its model is not here."""
+        """Queues a job. Returns False if its model is not loaded here."""
         if (model := self._models.get(job.batch_key.key)) is None:
             return False
         model.by_key.setdefault((job.front, job.batch_key), deque()).append(job)
         return True
 
     def drop(self, front: Front, abandoned: Callable[[int], bool]) -> None:
-        """Forgets the waiting images of those requests of one front."""
+        """Drops one front's waiting images, for each request for which `abandoned` is true."""
         for model in self._models.values():
             for name in [name for name in model.by_key if name[0] == front and abandoned(name[1].request)]:
                 del model.by_key[name]
 
     def take(self) -> Batch[Front] | None:
-        """A model that must wait keeps its turn, or one with more batches in flight would never leave it room."""
+        """Returns the next batch to run, or None if none may start now.
+
+        A model that must wait keeps its turn; otherwise a model with more batches in flight could keep it waiting for
+        ever.
+        """
         for key, model in self._models.items():
             if model.by_key:
                 _, first = next(iter(model.by_key))

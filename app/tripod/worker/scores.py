@@ -1,4 +1,4 @@
-"""From a model's output to what each request asked for. Runs in the worker."""
+"""Turns a model's output into what each request asked for. Runs in the worker."""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +22,10 @@ def activated(output: Scores, activation: str) -> Scores:
 
 
 def top_k(scores: Scores, count: int) -> tuple[list[list[int]], list[list[float]]]:
-    """The indices and values of each image's highest scores. Ties go to the lower index, so that all devices agree."""
+    """Returns the indices and values of each image's highest scores.
+
+    Ties go to the lower index, so that all devices agree.
+    """
     images, classes = scores.shape
     if count > _MOST_BY_SCANNING or count >= classes:
         ranked = np.argsort(-scores, axis=1, kind="stable")[:, :count]
@@ -35,7 +38,7 @@ def top_k(scores: Scores, count: int) -> tuple[list[list[int]], list[list[float]
 
 
 def best(scores: Scores, count: int) -> tuple[list[int], list[float]]:
-    """`top_k` for the scores of one image."""
+    """Returns `top_k` for the scores of one image."""
     (indices,), (values,) = top_k(scores[None], count)
     return indices, values
 

@@ -1,1 +1,1 @@
-"""Importers. They run in a child process, because they load vendor runtimes and may crash."""
+"""The importers, one for each model format. They run in a child process, since vendor runtimes may crash."""

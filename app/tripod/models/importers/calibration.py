@@ -29,7 +29,7 @@ def uint8_hints(hints: Hints, channels: int) -> tuple[Hints, list[str]]:
 
 
 def _nearest(span: Span, channels: int) -> dict[str, Any]:
-    """The usual scaling whose ends are close to the span's, or else the one that spreads pixels over all of it."""
+    """Returns the common pixel scaling whose ends are close to the span's, or else one that fills the span."""
     known: list[dict[str, Any]] = [{"range": each} for each in USUAL_RANGES]
     for preset in [PRESETS["torchvision"], PRESETS["caffe"]] if channels == 3 else []:
         known.append({key: preset[key] for key in ("channel_order", "range", "mean", "std") if key in preset})

@@ -10,7 +10,10 @@ from tripod_backends.toolkit.torch_files import Checkpoint
 
 
 def recipe_hints(checkpoint: Checkpoint, architecture: str) -> Hints:
-    """Fine-tuning usually keeps the architecture's preprocessing, so that is the guess where the file is silent."""
+    """Returns the preprocessing that a checkpoint states, with its architecture's own as the guess for the rest.
+
+    Fine-tuning usually keeps the architecture's preprocessing.
+    """
     library, _, name = architecture.partition(":")
     stated = dict(checkpoint.recipe)
     config = getattr(checkpoint.module, "pretrained_cfg", {})
@@ -25,9 +28,10 @@ def recipe_hints(checkpoint: Checkpoint, architecture: str) -> Hints:
 
 
 def label_hints(saved: Sequence[tuple[str, Any]], outputs: int, notes: list[str]) -> Hints:
-    """The class names among the lists and mappings that a checkpoint holds. Any that go unused are named in `notes`.
+    """Returns the class names that a checkpoint holds, and adds to `notes` any list that goes unused.
 
-    The first that fits gives the order of the outputs. A later one replaces it if it is keyed by those names.
+    The first list that fits gives the order of the outputs. A later one replaces it if it is keyed by the first one's
+    names.
     """
     found: list[list[str]] = []
     for key, value in saved:

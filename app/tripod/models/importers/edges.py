@@ -34,7 +34,11 @@ _LEAST_FLAT_SIDE = 8
 
 @dataclass(slots=True)
 class Edges:
-    """What was changed, the settings that came to light, and the shape of one image if the graph had another."""
+    """The result of adapting a graph's input and output.
+
+    It holds the repairs made, the settings that came to light, and the graph's own shape for one image if that was
+    changed.
+    """
 
     repairs: list[str] = field(default_factory=list)
     hints: dict[str, Any] = field(default_factory=dict)
@@ -42,7 +46,7 @@ class Edges:
 
 
 class _Editor:
-    """Looks nodes up and adds them."""
+    """Finds, renames and adds the nodes of an ONNX graph."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
         self.model, self.graph = model, model.graph
@@ -96,7 +100,7 @@ def adapt(model: onnx.ModelProto, options: ImportOptions) -> Edges:
 
 
 def _replace_image_scalers(editor: _Editor) -> None:
-    """Core ML's converter wrote this operator, which ONNX has since dropped."""
+    """Replaces each ImageScaler by a Mul and an Add. Core ML's converter wrote it, and ONNX has since dropped it."""
     for place, node in reversed([*enumerate(editor.graph.node)]):
         if node.op_type == "ImageScaler":
             (pixels,), (result,), scale = node.input, node.output, _attribute(node, "scale")
@@ -108,7 +112,10 @@ def _replace_image_scalers(editor: _Editor) -> None:
 
 
 def _cut_labelling_tail(editor: _Editor, edges: Edges) -> None:
-    """Takes the scores from before the nodes that pair them with labels or pick the best, and the labels from those."""
+    """Makes a graph that ends in labels give its scores instead, and keeps the labels as a hint.
+
+    Such a graph ends in nodes that pair scores with labels, or that pick the best label.
+    """
     graph = editor.graph
     for node in [each for each in graph.node if each.domain == _ML]:
         names = _attribute(node, "classlabels_strings", "classlabels_int64s", "classlabels_ints", "classes_strings")
@@ -136,7 +143,7 @@ def _cut_labelling_tail(editor: _Editor, edges: Edges) -> None:
 
 
 def _best_of(editor: _Editor, name: str) -> str | None:
-    """The scores of which this is the best one's number or label."""
+    """Returns the scores from which the tensor `name` picks the best class, or None if it does no such thing."""
     node = editor.source(name, _MOVES | {"Cast", "LabelEncoder", "CategoryMapper"})
     if node and node.op_type in ("ArrayFeatureExtractor", "Gather"):
         return _best_of(editor, node.input[1])
@@ -144,7 +151,7 @@ def _best_of(editor: _Editor, name: str) -> str | None:
 
 
 def _take_over(editor: _Editor, output: onnx.ValueInfoProto, scores: str, edges: Edges) -> None:
-    """The output keeps its name."""
+    """Makes `output` give the tensor `scores` as floats, under its old name."""
     editor.rename(output.name)
     editor.graph.node.append(helper.make_node("Cast", [scores], [output.name], to=TensorProto.FLOAT))
     output.CopyFrom(helper.make_tensor_value_info(output.name, TensorProto.FLOAT, None))
@@ -154,7 +161,7 @@ def _take_over(editor: _Editor, output: onnx.ValueInfoProto, scores: str, edges:
 
 
 def _widen_scores(editor: _Editor, edges: Edges, options: ImportOptions) -> None:
-    """Integer outputs stay as they are beside float ones, unless they are asked for."""
+    """Turns 8-bit outputs into floats. Beside a float output they are left alone, unless `output` names them."""
     graph = editor.graph
     has_floats = any(map(signature.holds_floats, graph.output))
     for value in graph.output:
@@ -177,21 +184,24 @@ def _widen_scores(editor: _Editor, edges: Edges, options: ImportOptions) -> None
 
 
 def _input_steps(editor: _Editor, image: onnx.ValueInfoProto) -> list[str]:
-    """The names of the scale and the zero point with which the graph reads a quantised input, if it has them."""
+    """Returns the names of the scale and the zero point of a quantised input, or none if it has neither."""
     node = editor.reader(image.name, _MOVES | {"Pad"})
     is_quantised = node and node.op_type in ("DequantizeLinear", "QLinearConv")
     return [each for each in node.input[1:3] if each] if node and is_quantised else []
 
 
 def _find_span(editor: _Editor, image: onnx.ValueInfoProto, edges: Edges) -> None:
-    """A uint8 input keeps its type, and the recipe quantises. A scale for each channel is a graph's own normalising."""
+    """Records the span of real numbers that a uint8 input stands for, so that the recipe can quantise pixels.
+
+    A scale for each channel is the graph's own normalisation, and gives no span.
+    """
     scale, zero = [*map(editor.constant, _input_steps(editor, image)), None, None][:2]
     if scale is not None and scale.size == 1 and scale.item() > 0:
         edges.hints[SPAN] = span_of(scale.item(), 0 if zero is None else zero.item())
 
 
 def _widen_input(editor: _Editor, image: onnx.ValueInfoProto, edges: Edges) -> None:
-    """An int8 input stands for real numbers, so the recipe gives those and the graph quantises them."""
+    """Makes an int8 input take floats, which the graph then quantises. The int8 values stand for real numbers."""
     steps = _input_steps(editor, image)
     given = [*map(editor.constant, steps), None, None]
     scale = np.float32(1 if given[0] is None else given[0].ravel()[0])
@@ -237,7 +247,10 @@ def _reshape_input(editor: _Editor, image: onnx.ValueInfoProto, edges: Edges, op
 
 
 def _grey_sides(editor: _Editor, image: onnx.ValueInfoProto, options: ImportOptions) -> tuple[int, int] | None:
-    """The height and width, if an input of three axes is a batch of grey images and not one image with channels."""
+    """Returns the height and width if an input of three axes is a batch of grey images, or else None.
+
+    The other meaning of three axes is one image with channels.
+    """
     first, height, width = signature.dims_of(image) or (None, None, None)
     if first in (1, 3) or width in (1, 3):
         return None
@@ -251,7 +264,7 @@ def _grey_sides(editor: _Editor, image: onnx.ValueInfoProto, options: ImportOpti
 
 
 def _unflat(editor: _Editor, image: onnx.ValueInfoProto, size: int, options: ImportOptions) -> tuple[int, ...] | None:
-    """The image whose values a row of that size holds."""
+    """Returns the shape of the image that a flat input of `size` values holds, or None if no image fits."""
     node = editor.reader(image.name, frozenset({"Cast", "Identity", "Mul", "Div", "Sub", "Add"}))
     if node and node.op_type == "Reshape" and (target := editor.constant(node.input[1])) is not None:
         own = tuple(target.tolist()[1:])

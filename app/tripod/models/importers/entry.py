@@ -1,4 +1,4 @@
-"""The importer process's one entry point."""
+"""The entry point of the importer process."""
 
 import dataclasses
 import importlib.util
@@ -32,10 +32,10 @@ _NEEDS: dict[str, tuple[str, list[str]]] = {
 
 
 class Importer:
-    """The object inside an importer's process."""
+    """Imports one model, inside the importer process."""
 
     def run(self, source: Source, options: ImportOptions, folder: Path) -> ModelMetadata:
-        """Writes the repaired ONNX model into `folder`."""
+        """Imports a model, writes its repaired ONNX form into `folder`, and returns its metadata."""
         # Exporters talk at length about things that the operator can do nothing about.
         warnings.simplefilter("ignore")
         logging.disable(logging.ERROR)

@@ -10,7 +10,7 @@ from tripod_backends.toolkit.onnx_files import default_opset
 
 
 class Extension:
-    """Each method gives the name of the tensor that it makes."""
+    """Appends nodes to a graph. Each method returns the name of the tensor that it makes."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
         self._graph, self._opset = model.graph, default_opset(model)
@@ -38,10 +38,10 @@ class Extension:
         return self.node("ReduceMean", name, self.constant(np.array(axes)))
 
     def rows(self, name: str, width: int) -> str:
-        """As float32 of [images, width]."""
+        """Reshapes a tensor to [images, width], as float32."""
         return self.node("Cast", self.node("Reshape", name, self.constant(np.array([-1, width]))), to=TensorProto.FLOAT)
 
     def end(self, name: str) -> None:
-        """Makes that the only output."""
+        """Makes the named tensor the graph's only output."""
         del self._graph.output[:]
         self._graph.output.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, None))

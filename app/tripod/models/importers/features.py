@@ -1,4 +1,4 @@
-"""Finds the features that a classifier's head reads, and lays them behind the graph's output."""
+"""Finds the features that a classifier's head reads, and appends them to the graph's output as its embedding."""
 
 import copy
 import math
@@ -30,7 +30,11 @@ _TAIL = frozenset({
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Features:
-    """`shape` is for one image, and is averaged over `pooled` axes. Integers have a scale and a zero point."""
+    """The tensor that gives a model's embedding.
+
+    `shape` is for one image, and the `pooled` axes are averaged. `quantisation` names the scale and the zero point of a
+    tensor of integers.
+    """
 
     tensor: str
     shape: tuple[int, ...]
@@ -43,7 +47,10 @@ class Features:
 
 
 def head_of(graph: Graph, scores: str) -> Node | None:
-    """The last layer with weights, if nothing but a classifier's tail follows it."""
+    """Returns the classifier's head, or None if the graph has none.
+
+    The head is the last layer with weights, provided that only a classifier's usual tail follows it.
+    """
     makers = {name: node for node in graph.nodes for name in node.outputs}
     name, is_rectified = scores, False
     while (node := makers.get(name)) and node.op not in _LAYERS:
@@ -57,7 +64,7 @@ def head_of(graph: Graph, scores: str) -> Node | None:
 
 
 def before(head: Node, graph: Graph) -> Features | None:
-    """None where no layer has learned anything before the head, so that it reads only pixels."""
+    """Returns the features that the head reads, or None if no layer with weights comes before the head."""
     makers = {name: node for node in graph.nodes for name in node.outputs}
     name = head.inputs[0]
     if head.op.endswith("Integer"):
@@ -75,7 +82,10 @@ def before(head: Node, graph: Graph) -> Features | None:
 
 
 def tokens_behind(graph: Graph) -> Features | None:
-    """Where a backbone gives its class token. That tells one breed from another, and the rest tell birds from dogs."""
+    """Returns all the tokens of a backbone whose output is its class token, or None for any other graph.
+
+    The class token tells one breed from another, and the other tokens tell birds from dogs.
+    """
     makers = {name: node for node in graph.nodes for name in node.outputs}
     node = makers.get(graph.output)
     if not node or node.op != "Gather" or node.attributes.get("axis") != 1 or graph.scalar(node.inputs[1]) != 0:
@@ -85,7 +95,10 @@ def tokens_behind(graph: Graph) -> Features | None:
 
 
 def named(name: str, graph: Graph) -> Features:
-    """A map is averaged over its height and width, and tokens over their number."""
+    """Returns the features in the tensor that the `embedding` setting names.
+
+    A feature map is averaged over its height and width, and tokens are averaged over their number.
+    """
     known = [each for node in graph.nodes for each in node.outputs]
     if name not in known:
         raise UnsupportedModel(
@@ -109,7 +122,10 @@ def _for_one_image(graph: Graph, name: str) -> tuple[int, ...] | None:
 
 @contextmanager
 def appended(model: onnx.ModelProto, found: Features, outputs: int) -> Iterator[None]:
-    """For good, unless the block fails. `outputs` is how many values the model gives for an image so far."""
+    """Appends the features to the model's output, and undoes that if the `with` block fails.
+
+    `outputs` is how many values the model gives for one image before the change.
+    """
     graph = model.graph
     nodes, weights, output = len(graph.node), len(graph.initializer), copy.deepcopy(graph.output[0])
     _append(model, found, outputs)
@@ -122,7 +138,7 @@ def appended(model: onnx.ModelProto, found: Features, outputs: int) -> Iterator[
 
 
 def _append(model: onnx.ModelProto, found: Features, outputs: int) -> None:
-    """The last node is then a Concat of the old output and the features."""
+    """Ends the graph with a Concat of its old output and the features."""
     new = Extension(model)
     name = new.node("DequantizeLinear", found.tensor, *found.quantisation) if found.quantisation else found.tensor
     if axes := [axis for axis in found.pooled if found.shape[axis - 1] > 1]:
@@ -131,7 +147,7 @@ def _append(model: onnx.ModelProto, found: Features, outputs: int) -> None:
 
 
 def without(path: Path) -> Path:
-    """A copy beside it of a graph that `appended` has changed, as it was before."""
+    """Returns the path of a copy of the graph without the features that `appended` added. The copy is made once."""
     if not (bare := path.with_stem("scores")).exists():
         model = onnx.load(path, load_external_data=False)
         makers, name = {node.output[0]: node for node in model.graph.node}, model.graph.output[0].name

@@ -1,4 +1,4 @@
-"""Model settings as hub files, library defaults and ONNX metadata give them."""
+"""Hints: the model settings that hub files, library defaults and ONNX metadata give."""
 
 import json
 import re
@@ -118,7 +118,10 @@ def _height_and_width(size: Any) -> tuple[int, int]:
 
 
 def metadata_hints(metadata: Mapping[str, Any]) -> Hints:
-    """From an ONNX model's metadata, or the copy that Ultralytics puts in a TorchScript or TensorFlow Lite file."""
+    """Returns the hints in an ONNX model's metadata.
+
+    Ultralytics puts the same metadata in its TorchScript and TensorFlow Lite files.
+    """
     values: dict[str, Any] = {}
     lower = _as_text(metadata)
     if "ultralytics" in f"{lower.get('author')} {lower.get('description')}".lower() or lower.get("task") == "classify":
@@ -145,7 +148,7 @@ def metadata_hints(metadata: Mapping[str, Any]) -> Hints:
 
 
 def unread_metadata(metadata: Mapping[str, Any]) -> list[str]:
-    """Notes on the entries that could change the answer, but that `metadata_hints` cannot use."""
+    """Returns a note for each entry that could change the answer, but that `metadata_hints` cannot use."""
     notes, lower = [], _as_text(metadata)
     for key in (key for key in _LABEL_KEYS if key in lower):
         try:
@@ -165,11 +168,14 @@ def _as_text(metadata: Mapping[str, Any]) -> dict[str, str]:
 
 
 def hinted(hints: Hints, key: str) -> tuple[Any, str]:
-    """The strongest hint for a key, with its origin."""
+    """Returns the strongest hint for a setting, with its origin."""
     return next(((values[key], origin) for origin, values in reversed(hints) if key in values), (None, "guess"))
 
 
 def without_scaling(hints: Hints) -> Hints:
-    """A graph that scales its own input must not be given scaled pixels, whatever files beside it say."""
+    """Returns the hints without range, mean and std.
+
+    A graph that scales its own input must not be given scaled pixels, whatever the files beside it say.
+    """
     scaling = ("range", "mean", "std")
     return [(origin, {key: each for key, each in values.items() if key not in scaling}) for origin, values in hints]

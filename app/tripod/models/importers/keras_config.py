@@ -10,7 +10,7 @@ _WHOLE_AXIS = {"class_name": "__slice__", "config": {"start": None, "stop": None
 
 
 def parts_of(value: Any) -> Iterator[dict[str, Any]]:
-    """Every mapping in a description, at any depth."""
+    """Yields every mapping in a network's description, at any depth."""
     if isinstance(value, dict):
         yield value
     for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():

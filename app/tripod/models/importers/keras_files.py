@@ -25,7 +25,10 @@ _EXPORT = 'where it was trained, run: model.export("model.onnx", format="onnx")'
 
 
 def open_network(path: Path, scratch: Path) -> tuple[Any, list[str]]:
-    """The network, and the repairs that it needed. A repaired copy of the file lies in `scratch` while it is read."""
+    """Returns a Keras file's network, and the repairs that it needed.
+
+    `scratch` holds a repaired copy of the file while Keras reads it.
+    """
     try:
         version, config = _described(path)
     except (OSError, KeyError, ValueError, zipfile.BadZipFile) as error:
@@ -59,7 +62,7 @@ def open_network(path: Path, scratch: Path) -> tuple[Any, list[str]]:
 
 
 def _operations(base: Any) -> dict[str, str]:
-    """The module of each class in `keras.ops` that derives from `base`, by the class's name."""
+    """Maps the name of each class in `keras.ops` that derives from `base` to the class's module."""
     found: dict[str, str] = {}
     for each in base.__subclasses__():
         if ".ops." in each.__module__:
@@ -68,7 +71,10 @@ def _operations(base: Any) -> dict[str, str]:
 
 
 def _copy(path: Path, folder: Path, config: Any) -> Path:
-    """The file under the suffix by which Keras knows its format, and with `config` as its description if given."""
+    """Returns the file, or a copy of it, under the suffix by which Keras knows its format.
+
+    If `config` is given, it replaces the network's description in the copy.
+    """
     is_archive = zipfile.is_zipfile(path)
     copy = folder / ("model.keras" if is_archive else "model.h5")
     if config is None and path.suffix == copy.suffix:

@@ -40,7 +40,11 @@ _QUANTISED = frozenset({"QuantizeLinear", "DynamicQuantizeLinear", "QLinearConv"
 def import_graph(
     model: onnx.ModelProto, options: ImportOptions, hints: Hints, folder: Path, *, proven: bool = False
 ) -> ModelMetadata:
-    """`proven` hints come from running the model's own library, so nothing in the graph can correct them."""
+    """Imports an ONNX graph into `folder`, and returns its metadata.
+
+    `proven` says that the hints come from running the model's own library, so that nothing in the graph may overrule
+    them.
+    """
     model, repairs = repair.modernise(model)
     edges = adapt(model, options)
     properties = {entry.key: entry.value for entry in model.metadata_props}
@@ -81,7 +85,10 @@ def _with_others(
     folder: Path,
     repairs: list[str],
 ) -> ModelMetadata | None:
-    """`metadata` are those of the scores alone. None if no other output is worth keeping."""
+    """Imports the graph again with its other outputs, or returns None if none of them is worth keeping.
+
+    `metadata` describes the import of the scores alone.
+    """
     image, named, embedding = sample_input(metadata), options.keep_outputs != other.ALL, options.embedding
     dims = signature.image_input(model, image.name).dims
     if len(dims) == 3:
@@ -120,7 +127,10 @@ def _import(
     done: list[str],
     head_output: str | None = None,
 ) -> ModelMetadata:
-    """`head_output` holds the true scores, where `scores` has other outputs joined to them."""
+    """Imports the graph with one input and one output.
+
+    Where `scores` has other outputs joined to it, `head_output` names the true scores.
+    """
     repairs = done + repair.keep_only(model, image_name, scores)
     if len(signature.image_input(model, None).dims) == 3:
         repairs += repair.add_batch_axis(model)
@@ -228,7 +238,7 @@ def _prove_features(run: Run, image: ImageInput, fixed_batch: int | None, width:
 
 
 def output_of(metadata: ModelMetadata, folder: Path, image: ImageInput, pixels: np.ndarray) -> np.ndarray:
-    """What the imported graph answers."""
+    """Runs the imported graph on ONNX Runtime, and returns its output."""
     model = Model(
         name="its ONNX form",
         input=replace(image, name=metadata.input_name),

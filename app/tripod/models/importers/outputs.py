@@ -1,4 +1,4 @@
-"""Keeps a graph's other outputs. An adapter gives one vector for each image, so they are laid behind the scores."""
+"""Keeps a graph's other outputs. An adapter gives one vector for each image, so they are appended to the scores."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,10 @@ _MOST_UNNAMED_VALUES = 1 << 15
 
 
 def scores_among(model: onnx.ModelProto, wanted: str | None, kept: Sequence[str], labels: int | None) -> str:
-    """Where it is a toss-up between outputs that were listed, the first holds the scores."""
+    """Returns the name of the output that holds the scores.
+
+    If the graph leaves that open, the first of the outputs that `kept` lists is taken.
+    """
     try:
         return score_output(model, wanted, labels)
     except UnsupportedModel:
@@ -39,7 +42,10 @@ def wanted_names(model: onnx.ModelProto, scores: str, kept: Sequence[str]) -> li
 
 
 def described(values: Mapping[str, np.ndarray], images: int, *, named: bool) -> list[OtherOutput]:
-    """`values` are the outputs for a batch of that many images."""
+    """Returns the name, shape and type of each output that can be served.
+
+    `values` are the outputs for a batch of `images` images.
+    """
     found, room = [], _MOST_VALUES if named else _MOST_UNNAMED_VALUES
     for name, value in values.items():
         shape = list(value.shape[1:])
@@ -55,7 +61,7 @@ def described(values: Mapping[str, np.ndarray], images: int, *, named: bool) -> 
 
 
 def cast(name: str) -> str:
-    """What `join` calls an output once it is float32."""
+    """Returns the name that `join` gives an output once it is float32."""
     return f"{name}::float"
 
 

@@ -29,13 +29,16 @@ _LIMITS = DecodeLimits()
 
 
 class Unmatched(Exception):
-    """No recipe does what the library does. `nearest` comes closest, if any comes close at all."""
+    """No recipe matches the library's preprocessing. `nearest` is the closest recipe, if any comes close."""
 
     nearest: dict[str, Any] | None = None
 
 
 def transformers_processor(source: Source) -> Preprocess | None:
-    """None if the source describes none, or the library is not installed or does not know it."""
+    """Returns transformers' own preprocessing for a model.
+
+    Returns None if the model describes none, or if transformers is not installed or does not know it.
+    """
     if not source.processor_config():
         return None
     with suppress(Exception):
@@ -57,7 +60,10 @@ def timm_transform(module: Any) -> Preprocess:
 
 
 def derive(preprocess: Preprocess, stated: Mapping[str, Any]) -> dict[str, Any]:
-    """`stated` is the recipe as the config has it, which is kept as far as it is true. Raises `Unmatched`."""
+    """Returns the recipe that matches a library's preprocessing, or raises `Unmatched`.
+
+    `stated` is the recipe in the model's config, and is kept as far as it is true.
+    """
     try:
         pictures = [_picture(*shape) for shape in _SHAPES]
         outputs = [preprocess(picture) for picture in pictures]
@@ -109,7 +115,10 @@ def _geometry(
     black: np.ndarray,
     white: np.ndarray,
 ) -> tuple[dict[str, Any], float]:
-    """The best of what is stated, the crops that the library seems to make and other filters, with its gap."""
+    """Returns the resize, crop and filter that match the library best, and how far they are from it.
+
+    It tries the stated values, the crops that the library seems to make, and other filters.
+    """
     scores: dict[tuple[tuple[str, Any], ...], float] = {}
 
     def tried(values: Mapping[str, Any]) -> float:
@@ -128,7 +137,10 @@ def _geometry(
 
 
 def _crops(preprocess: Preprocess, size: Framing, black: np.ndarray, white: np.ndarray) -> Iterator[dict[str, Any]]:
-    """A square that brightens from top to bottom shows how much of a picture's height is kept."""
+    """Yields the crops that the library seems to make.
+
+    Preprocessing a square that brightens from top to bottom shows how much of a picture's height is kept.
+    """
     ramp = (preprocess(Image.linear_gradient("L").resize((512, 512)).convert("RGB"))[0] - black[0]) / (
         white[0] - black[0]
     )
@@ -152,7 +164,7 @@ def _difference(files: list[bytes], levels: list[np.ndarray], framing: Framing) 
 
 
 def _picture(width: int, height: int) -> Image.Image:
-    """Like a photo, it has detail at every scale, so that a wrong crop shows and so does a wrong filter."""
+    """Returns a test picture with detail at every scale, so that a wrong crop or a wrong filter shows."""
     rng, pixels = np.random.default_rng(width), np.full((height, width, 3), 128.0)
     for grain in (128, 32, 8, 3):
         noise = rng.integers(98, 159, (height // grain + 1, width // grain + 1, 3), np.uint8)
@@ -166,7 +178,10 @@ def _png(picture: Image.Image) -> bytes:
 
 
 def proven(hints: Hints, preprocess: Preprocess, family: object) -> tuple[Hints, str | None]:
-    """The hub files' hints with the library's true recipe, or with the nearest and the reason why it is not true."""
+    """Returns the hints with the recipe that the library really applies, and None.
+
+    If no recipe matches, returns the hints with the nearest recipe, and the reason.
+    """
     stated, reason = {key: value for _, values in hints for key, value in values.items()}, None
     try:
         recipe = derive(preprocess, stated)

@@ -21,7 +21,7 @@ class Candidate:
 
 
 def candidates(declared: DeclaredInput, options: ImportOptions, hints: Hints) -> Iterator[Candidate]:
-    """Likeliest first. The caller keeps the first that the model accepts."""
+    """Yields the inputs that a model might take, likeliest first. The caller keeps the first that runs."""
     shown = [dim or "?" for dim in declared.dims]
     layouts = layouts_for(declared.dims)
     if not layouts:
@@ -53,7 +53,7 @@ def candidates(declared: DeclaredInput, options: ImportOptions, hints: Hints) ->
 
 
 def sample_input(metadata: ModelMetadata) -> ImageInput:
-    """For checks. It feeds the range that the graph is known to want, or else values around zero."""
+    """Returns an input for checks, in the range that the graph is known to want, or else around zero."""
     span = (0, 255) if metadata.dtype == "uint8" else hinted(metadata.hints, "range")[0] or (-2, 2)
     mean, std = (float(np.mean(hinted(metadata.hints, key)[0] or usual)) for key, usual in (("mean", 0), ("std", 1)))
     return ImageInput(
@@ -69,7 +69,7 @@ def sample_input(metadata: ModelMetadata) -> ImageInput:
 
 
 def check_vector(output: np.ndarray, images: int) -> int:
-    """The number of scores for each image."""
+    """Returns the number of scores for each image, and refuses an output that is no vector of scores."""
     shape = output.shape[1:] if output.ndim > 1 and output.shape[0] == images else output.shape
     if output.dtype.kind != "f" or sum(size > 1 for size in shape) > 1 or output.size % images or not output.size:
         raise UnsupportedModel(
@@ -80,5 +80,8 @@ def check_vector(output: np.ndarray, images: int) -> int:
 
 
 def looks_like_probabilities(scores: np.ndarray) -> bool:
-    """Catches a softmax that is spelled out, or hidden inside a torch module. `scores` is [images, outputs]."""
+    """Returns whether each row of `scores` is positive and sums to 1.
+
+    This catches a softmax that is spelled out, or hidden inside a torch module.
+    """
     return bool(scores.shape[1] > 1 and scores.min() >= 0 and np.allclose(scores.sum(axis=1), 1, atol=2e-3))

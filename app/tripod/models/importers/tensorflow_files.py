@@ -154,7 +154,10 @@ def _as_it_is(lite: Any, options: ImportOptions, hints: Hints, reason: str) -> M
 
 
 def _beside(source: Source) -> Hints:
-    """Teachable Machine numbers the lines of its label file, and all its image models are fed alike."""
+    """Returns the hints from the label file beside a model.
+
+    Numbered lines mark a Teachable Machine export, and all of those share one preprocessing.
+    """
     if not (path := source.label_file):
         return []
     is_teachable = path.read_bytes().lstrip(b"\xef\xbb\xbf").startswith(b"0 ")

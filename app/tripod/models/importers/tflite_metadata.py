@@ -30,7 +30,10 @@ _MOST_APPENDED_BYTES = 64 << 20
 
 @dataclass(slots=True)
 class Metadata:
-    """`labels` has those of each output that has any, by the output's place. `notes` name what is not used."""
+    """What a TensorFlow Lite file says about its model.
+
+    `labels` is keyed by the output's position, and `notes` name what Tripod does not use.
+    """
 
     hints: Hints = field(default_factory=list)
     labels: dict[int, list[str]] = field(default_factory=dict)
@@ -74,7 +77,7 @@ def _read(path: Path) -> Metadata:
 
 
 def _appended(path: Path) -> dict[str, bytes]:
-    """The files that follow the model as a zip archive."""
+    """Returns the files that follow the model as a zip archive, by name."""
     if not zipfile.is_zipfile(path):
         return {}
     with zipfile.ZipFile(path) as archive:
@@ -103,7 +106,7 @@ def _described_graphs(data: bytes) -> list[Any]:
 
 
 def _options(tensor: Any, kind: int) -> Any:
-    """The options of a tensor's processing step of that kind, or None if it has no such step."""
+    """Returns the options of a tensor's processing step of one kind, or None if it has no such step."""
     units = [unit for unit in _tables(tensor, _PROCESS_UNITS) if _number(unit, _UNIT_KIND) == kind]
     return next((Table(unit.Bytes, unit.Indirect(unit.Pos + _offset(unit, _UNIT_OPTIONS))) for unit in units), None)
 

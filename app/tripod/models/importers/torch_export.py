@@ -154,7 +154,7 @@ def import_torch(source: Source, options: ImportOptions, hints: Hints, folder: P
 def _accepted(
     run: Callable[[ImageInput, np.ndarray], np.ndarray], tried: list[Candidate], wired: int | None
 ) -> tuple[Candidate, int, int]:
-    """The first input that runs, the batch size that it ran at, and the number of scores."""
+    """Returns the first input that the module runs on, the batch size of that run, and the number of scores."""
     failures = []
     # Tracing wires in whatever batch size the example had, and TorchScript does not record it.
     for images in [wired] if wired else [1, 2, 4, 8, 16, 32]:
@@ -173,7 +173,7 @@ def _accepted(
 
 
 def _declared(module: torch.nn.Module) -> DeclaredInput:
-    """An exported program knows its input. For the others, the first convolution tells the channels."""
+    """Returns the input that a module declares. An exported program knows its shape; other modules leave it open."""
     if isinstance(module, torch.fx.GraphModule):
         values = [node.meta.get("val") for node in module.graph.nodes if node.op == "placeholder"]
         if len(values) != 1 or not isinstance(values[0], torch.Tensor) or values[0].ndim != 4:
@@ -202,7 +202,10 @@ def _export(classifier: torch.nn.Module, example: torch.Tensor, outputs: list[st
 def _layer_that_reads(
     module: torch.nn.Module, run: Callable[[], object], features: np.ndarray, allowed: float
 ) -> str | None:
-    """None for TorchScript and exported programs, whose layers cannot be watched."""
+    """Returns the name of the layer whose input is `features`.
+
+    Returns None for TorchScript and exported programs, whose layers cannot be hooked.
+    """
     found: list[str] = []
 
     def watch(name: str, _: object, inputs: tuple[torch.Tensor, ...]) -> None:
@@ -217,7 +220,7 @@ def _layer_that_reads(
 
 
 def _script_hints(source: Source, notes: list[str]) -> Hints:
-    """The metadata that Ultralytics stores in a TorchScript file. What cannot be used is named in `notes`."""
+    """Returns the hints that Ultralytics stores in a TorchScript file, and adds unusable entries to `notes`."""
     if source.format == "torchscript":
         with zipfile.ZipFile(source.path) as archive, suppress(ValueError, AttributeError):
             for name in archive.namelist():

@@ -10,7 +10,10 @@ from tripod_backends.toolkit.torch_files import Classifier
 
 
 def wanted_outputs(output: str | None, kept: Sequence[str]) -> dict[str, int]:
-    """The position of each output to serve, by name, from the `output` and `keep_outputs` settings. Scores first."""
+    """Maps the name of each output to serve to its position in the model's tuple, with the scores first.
+
+    `output` and `kept` are the settings `output` and `keep_outputs`.
+    """
     scores = position_in(output) if output else 0
     if scores is None:
         raise UnsupportedModel(
@@ -22,7 +25,7 @@ def wanted_outputs(output: str | None, kept: Sequence[str]) -> dict[str, int]:
 
 
 def selected(module: torch.nn.Module, wanted: Mapping[str, int]) -> torch.nn.Module:
-    """A module that returns the scores alone, or a tuple of the wanted outputs if there are several."""
+    """Wraps a module so that it returns the scores alone, or a tuple if several outputs are wanted."""
     return Classifier(module) if [*wanted.values()] == [0] else _Selection(module, [*wanted.values()])
 
 

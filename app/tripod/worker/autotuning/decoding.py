@@ -15,7 +15,10 @@ _BATCHES = 3
 
 
 def decoding_timers(adapter: Adapter, resident: Resident) -> tuple[Timer, Timer]:
-    """The host's way, whose pace is that of the slower of its decoders and the model, and then the device's way."""
+    """Returns two timers: one for JPEGs that the host decodes, and one for JPEGs that the device decodes.
+
+    The host's pace is that of its decoders or of the model, whichever is slower.
+    """
     session, framing = resident.session, resident.load_request.device_framing
     assert session.jpeg_decoder and framing
     decoder, model = session.jpeg_decoder, engine_timer(adapter, resident, resident.loaded.seconds_per_image)

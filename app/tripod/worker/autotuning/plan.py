@@ -12,7 +12,7 @@ _MOST_LOSSES = 3
 
 
 def resumed(load_request: LoadRequest, stored: Results) -> Tuning:
-    """What is known as a load begins: the cache's results, and what the loss of the last worker adds to them."""
+    """Returns the state of autotuning as a load begins: the cached results, and what the last worker's loss adds."""
     earlier = load_request.tuning
     if earlier is None or not load_request.after_loss:
         return Tuning(results=stored)
@@ -28,7 +28,10 @@ def resumed(load_request: LoadRequest, stored: Results) -> Tuning:
 
 
 def starting_variant(load_request: LoadRequest, tuning: Tuning) -> str | None:
-    """The winner, unless somebody is waiting for the load and the winner is slow to load. None is the quickest."""
+    """Returns the name of the variant to load first, or None for the variant that starts quickest.
+
+    The known winner is loaded first, unless somebody is waiting for the load and the winner is slow to build.
+    """
     results = tuning.results
     is_awaited = load_request.after_loss or load_request.autotune != "at_once"
     if not results.winner or results.winner in tuning.left_out or (is_awaited and results.winner_builds_slowly):
@@ -37,7 +40,7 @@ def starting_variant(load_request: LoadRequest, tuning: Tuning) -> str | None:
 
 
 def next_candidate(tuning: Tuning, candidates: Sequence[Candidate]) -> Candidate | None:
-    """The known winner if the model is not on it yet, and then each variant that has no result."""
+    """Returns the variant to try next: the known winner if it is not in use yet, or else one with no result."""
     results = tuning.results
     done = {*results.losers, *results.barred, *tuning.left_out, *tuning.postponed}
     waiting = [each for each in candidates if each.variant.name not in done]
@@ -57,12 +60,12 @@ def judged(tuning: Tuning, incumbent: Variant, challenger: Variant, verdict: Ver
 
 
 def leave_out(tuning: Tuning, name: str, reason: str) -> Tuning:
-    """Until the next start, since a package may be installed or a limit raised by then."""
+    """Skips a variant until the next start, since a package may be installed or a limit raised by then."""
     return replace(tuning, left_out={**tuning.left_out, name: f"not on {name}, because {reason}"})
 
 
 def refuse(tuning: Tuning, name: str, reason: str) -> Tuning:
-    """For a variant that cannot run this model, or runs it wrongly, which another start would not change."""
+    """Records in the cached results that a variant cannot run this model, or runs it wrongly."""
     results = _without_winner(tuning.results, name)
     return replace(
         tuning, results=replace(results, losers={**results.losers, name: f"not on {name}, because {reason}"})
@@ -75,5 +78,5 @@ def bar(tuning: Tuning, name: str, reason: str) -> Tuning:
 
 
 def _without_winner(results: Results, name: str) -> Results:
-    """If the winner is out, those that lost to it have their chance again."""
+    """Forgets the results if `name` was the winner, so that the variants that lost to it are tried again."""
     return Results(barred=results.barred) if results.winner == name else results

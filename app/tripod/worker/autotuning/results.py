@@ -20,7 +20,10 @@ _PACKAGES = ("tripod-server", "onnxruntime", "onnxruntime-gpu", "openvino", "tor
 
 
 def path_for(model: Model, device: Device) -> Path:
-    """The file changes with anything that could change the winner, so a result is never used in the wrong place."""
+    """Returns the file that caches a model's results on a device.
+
+    Its name depends on everything that could change the winner, so a result is never used in the wrong place.
+    """
     files = [path for path in (model.onnx_path, model.torch and model.torch.path) if path]
     key = (
         _FORMAT,
@@ -32,7 +35,7 @@ def path_for(model: Model, device: Device) -> Path:
 
 
 def read(path: Path) -> Results:
-    """Empty results if the file is absent or damaged, so that the engines are timed again."""
+    """Reads cached results. An absent or damaged file gives empty results, so the engines are timed again."""
     with suppress(OSError, ValueError, TypeError):
         found = Results(**json.loads(path.read_bytes()))
         return replace(found, losers=dict(found.losers), barred=dict(found.barred))
@@ -65,6 +68,6 @@ def _versions() -> list[tuple[str, str]]:
 
 
 def _driver_files() -> list[Path]:
-    """The files that name the installed OpenCL drivers."""
+    """Returns the files that name the installed OpenCL drivers."""
     place = Path(os.environ.get("OCL_ICD_VENDORS") or "/etc/OpenCL/vendors")
     return sorted(place.glob("*.icd")) or [place]

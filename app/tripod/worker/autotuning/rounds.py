@@ -24,14 +24,17 @@ _REQUESTS_SHARE = 3
 
 
 def engine_timer(adapter: Adapter, resident: Resident, seconds_per_image: float) -> Timer:
-    """Times full batches of a loaded model, on the thread that owns its session."""
+    """Returns a timer that runs full batches of a loaded model, on the thread that owns its session."""
     size, count = batch_plan(seconds_per_image, resident.loaded.max_batch, _TURN_SECONDS)
     work = partial(run_batches, resident.session, [resident.load_request.model.input.sample(size)] * count)
     return lambda: resident.lane.submit(adapter.elapsed_seconds, work).result() / (size * count)
 
 
 def compare(batcher: Batcher, incumbent: Timer, challenger: Timer, *, threads: int, stop: threading.Event) -> Verdict:
-    """The two go first in turn, so that a host that is speeding up or slowing down favours neither."""
+    """Times the incumbent and the challenger in rounds, until there is a verdict.
+
+    They take turns to go first, so that a host that is speeding up or slowing down favours neither.
+    """
     rounds: list[Round] = []
     server = _server_processes()
     while not (verdict := judge(rounds)):
@@ -44,7 +47,7 @@ def compare(batcher: Batcher, incumbent: Timer, challenger: Timer, *, threads: i
 def _turn(
     batcher: Batcher, timer: Timer, threads: int, server: Sequence[psutil.Process], stop: threading.Event
 ) -> tuple[float, bool]:
-    """The timer's result, with the device to itself, and whether other programs got in its way."""
+    """Runs a timer with the device to itself. Returns its result, and whether other programs disturbed it."""
     with batcher.exclusive() as requests_wait:
         started, before = time.monotonic(), _seconds_of_other_programs(server)
         seconds_per_image = timer()
@@ -59,7 +62,10 @@ def _turn(
 
 
 def _server_processes() -> list[psutil.Process]:
-    """The server's other processes. Their work disturbs no timing, since an engine has to run beside them anyway."""
+    """Returns the server's other processes.
+
+    Their work does not count as a disturbance, since an engine has to run beside them anyway.
+    """
     parent = psutil.Process(os.getppid())
     found = [parent]
     for each in parent.children(recursive=True):
@@ -69,7 +75,7 @@ def _server_processes() -> list[psutil.Process]:
 
 
 def _seconds_of_other_programs(server: Sequence[psutil.Process]) -> float:
-    """How long this process's processors have worked for anything else, other virtual machines included."""
+    """Returns how long this process's processors have worked for other programs or other virtual machines."""
     allowed, own = host.affinity(), time.process_time()
     for each in server:
         with suppress(psutil.Error):

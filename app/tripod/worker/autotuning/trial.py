@@ -23,7 +23,7 @@ _HOST_COPIES = 3
 
 
 class Trial:
-    """Only one trial runs in a worker at a time, and no load or unload runs beside it."""
+    """Tries one variant of one model. A worker runs one trial at a time, and no load or unload beside it."""
 
     def __init__(self, adapter: Adapter, batcher: Batcher, key: str, path: Path, stop: threading.Event) -> None:
         self._adapter, self._batcher, self._key, self._path, self._stop = adapter, batcher, key, path, stop
@@ -108,7 +108,7 @@ class Trial:
         return rounds.compare(self._batcher, incumbent, challenger, threads=threads, stop=self._stop)
 
     def _may_decode(self) -> bool:
-        """Whether the operator has left it open where JPEGs are decoded, and that has not been timed yet."""
+        """Returns whether decoding JPEGs on the device is still to be timed, the operator having left that open."""
         resident, tuning = self._resident, self._tuning
         done = {*tuning.remarks, *tuning.left_out, *tuning.results.losers, *tuning.results.barred}
         is_open = resident.load_request.decode == "auto" and self._adapter.device.kind == "gpu"
@@ -134,7 +134,10 @@ class Trial:
         return replace(self._tuning, remarks={**self._tuning.remarks, _DEVICE_DECODING: note})
 
     def _report(self, tuning: Tuning, *, trying: str | None = None) -> None:
-        """Keep what is known, and wait until the supervisor has it too: it outlives a worker that the trial kills."""
+        """Saves the state of autotuning, and waits until the supervisor has it too.
+
+        The supervisor's copy survives if the trial kills the worker.
+        """
         if tuning.results != self._tuning.results and (problem := results.write(self._path, tuning.results)):
             tuning = replace(tuning, remarks={**tuning.remarks, "cache": problem})
         loaded = self._resident.loaded.tuned(replace(tuning, trying=trying))

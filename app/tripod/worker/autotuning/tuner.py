@@ -31,7 +31,10 @@ class _Schedule:
 
 
 class Autotuner:
-    """Loads and unloads go first: each interrupts the trial that is running, which gives its memory back."""
+    """Loads a worker's models, and schedules their trials.
+
+    Loads and unloads go first: each interrupts the running trial, which gives its memory back.
+    """
 
     def __init__(self, adapter: Adapter, batcher: Batcher) -> None:
         self._adapter, self._batcher = adapter, batcher
@@ -83,7 +86,7 @@ class Autotuner:
         self._schedules.pop(key, None)
 
     def settle(self, key: str) -> Loaded:
-        """Hold all of a model's trials now, for commands that measure what a server would end up running."""
+        """Run all of a model's trials now, for commands that measure what a server would end up running."""
         with self._trying:
             while key in self._schedules and not self._stop.is_set() and self._try_next(key):
                 pass

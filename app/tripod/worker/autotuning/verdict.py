@@ -17,7 +17,7 @@ _MOST_SHARE_TAKEN = 0.2
 
 @dataclass(frozen=True, slots=True)
 class Round:
-    """The seconds for each image of both sessions, timed one right after the other."""
+    """The seconds for each image that the incumbent and the challenger took, timed one right after the other."""
 
     incumbent: float
     challenger: float
@@ -26,7 +26,10 @@ class Round:
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
-    """`speed` is the challenger's over the incumbent's. One that is not `final` came from a busy host."""
+    """The outcome of a comparison.
+
+    `speed` is the challenger's speed divided by the incumbent's. A verdict that is not `final` came from a busy host.
+    """
 
     challenger_wins: bool
     speed: float
@@ -34,7 +37,10 @@ class Verdict:
 
 
 def judge(rounds: Sequence[Round]) -> Verdict | None:
-    """None while more rounds are needed. Disturbed rounds count only if the host is never quiet."""
+    """Returns the verdict, or None while more rounds are needed.
+
+    Disturbed rounds count only if the host is never quiet.
+    """
     quiet = [each.incumbent / each.challenger for each in rounds if not each.disturbed]
     is_clear = len(quiet) >= _FEW_ROUNDS and (min(quiet) > _WIDE_GAP or max(quiet) < 1 / _WIDE_GAP)
     if is_clear or len(quiet) >= _ROUNDS:
@@ -50,12 +56,12 @@ def _verdict(speeds: Sequence[float], *, final: bool) -> Verdict:
 
 
 def is_disturbed(*, taken_processors: float, processors: int, threads: int) -> bool:
-    """Whether other programs, which kept `taken_processors` busy, left too few for a session's threads."""
+    """Returns whether other programs, which kept `taken_processors` busy, left too few for a session's threads."""
     return taken_processors > processors - threads + _MOST_SHARE_TAKEN * threads
 
 
 def batch_plan(seconds_per_image: float, max_batch: int, seconds: float) -> tuple[int, int]:
-    """The size and number of batches that fill a turn of about `seconds`, or as little more as two images take."""
+    """Returns the size and the number of batches for a turn of about `seconds`. A slow model still gets two images."""
     size = max_batch
     while size > 2 and size * seconds_per_image > seconds:
         size = max(2, size // 2)
