@@ -9,15 +9,15 @@ _LINE_SECONDS = 10
 
 
 @contextmanager
-def progress_bar(title: str, total: int | None) -> Iterator[Callable[[int, int], None]]:
-    """Yields a function that takes how many are done, and of how many."""
+def progress_bar(title: str, total: int | None) -> Iterator[Callable[[int, int | None], None]]:
+    """Yields a function that takes how many are done, and of how many if that is known."""
     if not sys.stderr.isatty():
         last = time.monotonic()
 
-        def line(done: int, total: int) -> None:
+        def line(done: int, total: int | None) -> None:
             nonlocal last
             if time.monotonic() - last > _LINE_SECONDS:
-                print(f"{title}: {done} of {total}", file=sys.stderr, flush=True)
+                print(f"{title}: {done}" + f" of {total}" * (total is not None), file=sys.stderr, flush=True)
                 last = time.monotonic()
 
         yield line

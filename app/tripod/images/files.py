@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from tripod.errors import UserError
@@ -21,17 +22,39 @@ _EXTENSION = re.compile(r"\.[a-z][a-z0-9]{0,4}")
 _MOST_NAMED = 5
 
 
+class PassedOver:
+    """Counts the files that are no images, and keeps the names of the first few for the log."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._first: list[str] = []
+
+    def add(self, name: str) -> None:
+        self._count += 1
+        if self._count <= _MOST_NAMED:
+            self._first.append(name)
+
+    def log(self) -> None:
+        if self._count:
+            more = f" and {self._count - _MOST_NAMED} more" * (self._count > _MOST_NAMED)
+            named = ", ".join(self._first)
+            log.info("Passing over %d hidden or other files that are no images: %s%s", self._count, named, more)
+
+
 def images_in(folder: Path) -> list[str]:
-    """At any depth and through links, by name. Logs how many other files there are, and the first of them."""
+    """Return a folder's images, at any depth and through links, in order of name. The other files are logged."""
+    return [*walk(folder, is_image)]
+
+
+def walk(folder: Path, is_wanted: Callable[[str], bool]) -> Iterator[str]:
+    """Yield the wanted files of a folder, at any depth and through links, in order of name. The others are logged."""
 
     def unreadable(error: OSError) -> None:
         if Path(error.filename) == folder:
             raise UserError(f"cannot read the folder {folder}: {error.strerror}; check its path and permissions")
         log.warning("Passing over the folder %s: %s", error.filename, error.strerror)
 
-    images: list[str] = []
-    others: list[str] = []
-    seen, root = set(), Path(os.path.realpath(folder))
+    others, seen, root = PassedOver(), set(), Path(os.path.realpath(folder))
     for parent, folders, names in os.walk(folder, onerror=unreadable, followlinks=True):
         real = Path(os.path.realpath(parent))
         # What lies inside is found under its own name, and a link upwards would bring in the folder's neighbours.
@@ -41,23 +64,29 @@ def images_in(folder: Path) -> list[str]:
             folders.clear()
             continue
         seen.add(real)
-        others += [os.path.join(parent, name, "") for name in sorted(folders) if name.startswith(".")]
+        for name in sorted(name for name in folders if name.startswith(".")):
+            others.add(os.path.join(parent, name, ""))
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         for path in (os.path.join(parent, name) for name in sorted(names)):
-            (images if _is_image(path) else others).append(path)
-    if others:
-        more = f" and {len(others) - _MOST_NAMED} more" * (len(others) > _MOST_NAMED)
-        named = ", ".join(others[:_MOST_NAMED])
-        log.info("Passing over %d hidden or other files that are no images: %s%s", len(others), named, more)
-    return images
+            if is_wanted(path):
+                yield path
+            else:
+                others.add(path)
+    others.log()
 
 
-def _is_image(path: str) -> bool:
-    """By its extension or, where it has none, by its first bytes. macOS leaves hidden `._` twins of images."""
-    name = os.path.basename(path)
+def has_image_name(name: str) -> bool | None:
+    """Judge a file by its extension. Returns None if it has none. macOS leaves hidden `._` twins of images."""
     suffix = os.path.splitext(name)[1].lower()
-    if name.startswith(".") or suffix in _SUFFIXES or _EXTENSION.fullmatch(suffix) or not os.path.isfile(path):
+    if name.startswith(".") or suffix in _SUFFIXES or _EXTENSION.fullmatch(suffix):
         return suffix in _SUFFIXES and not name.startswith(".")
+    return None
+
+
+def is_image(path: str) -> bool:
+    """Judge a file by its extension or, where it has none, by its first bytes."""
+    if (by_name := has_image_name(os.path.basename(path))) is not None or not os.path.isfile(path):
+        return bool(by_name)
     try:
         with open(path, "rb") as file:
             return format_of(file.read(64)) is not None

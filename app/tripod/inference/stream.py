@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,6 +18,7 @@ from tripod_backends.toolkit import size_text
 T = TypeVar("T")
 
 Image = bytes | Path | Unreadable
+Images = Iterable[Image] | AsyncIterable[Image]
 
 
 def read_image(image: Image, max_bytes: int) -> Upload:
@@ -37,13 +38,13 @@ def read_image(image: Image, max_bytes: int) -> Upload:
 
 
 async def in_order(
-    images: Iterable[Image], work: Callable[[Upload], Awaitable[T]], width: int, max_bytes: int
+    images: Images, work: Callable[[Upload], Awaitable[T]], width: int, max_bytes: int
 ) -> AsyncIterator[T]:
     """Yield the result of `work` for each image, in order. Up to `width` run at once, or fewer if they are large."""
     pending: deque[tuple[asyncio.Future[T], int]] = deque()
     held_bytes = 0
     try:
-        for image in images:
+        async for image in images if isinstance(images, AsyncIterable) else _each(images):
             file = read_image(image, max_bytes)
             size_bytes = len(file.data) if isinstance(file, ImageFile) else 0
             pending.append((asyncio.ensure_future(work(file)), size_bytes))
@@ -59,6 +60,11 @@ async def in_order(
             future.cancel()
 
 
+async def _each(images: Iterable[Image]) -> AsyncIterator[Image]:
+    for image in images:
+        yield image
+
+
 async def head_for(front: Front, model: ServedModel, options: OutputOptions) -> Head:
     """Return the head for `options`, waiting for new words with no deadline.
 
@@ -72,7 +78,7 @@ async def head_for(front: Front, model: ServedModel, options: OutputOptions) -> 
 def classify_all(
     front: Front,
     model: ServedModel,
-    images: Iterable[Image],
+    images: Images,
     head: Head,
     pin: Pin = None,
     regions: tuple[Region, ...] = (),
