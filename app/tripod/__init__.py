@@ -8,12 +8,19 @@ from tripod.errors import RequestError, UserError
 if TYPE_CHECKING:
     from tripod.api.mounting import mount
     from tripod.classifier import Classifier
+    from tripod.client.clients import AsyncClient, Client
     from tripod.ray_serve import ray_app
 
-__all__ = ["Classifier", "RequestError", "UserError", "mount", "ray_app"]
+__all__ = ["AsyncClient", "Classifier", "Client", "RequestError", "UserError", "mount", "ray_app"]
 
 # Every decoder and worker imports this package, and needs none of these.
-_HOMES = {"Classifier": "tripod.classifier", "mount": "tripod.api.mounting", "ray_app": "tripod.ray_serve"}
+_HOMES = {
+    "AsyncClient": "tripod.client.clients",
+    "Client": "tripod.client.clients",
+    "Classifier": "tripod.classifier",
+    "mount": "tripod.api.mounting",
+    "ray_app": "tripod.ray_serve",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import TypeVar
 
 from tripod.errors import RequestError
+from tripod.images.reading import read_file
 from tripod.images.regions import Region
 from tripod.inference.front import Front
 from tripod.inference.heads import Head
 from tripod.inference.output_options import OutputOptions
 from tripod.inference.request import ImageFile, Request, Result, Unreadable, Upload
 from tripod.supervisor.routes import Pin, ServedModel
-from tripod_backends.toolkit import size_text
 
 T = TypeVar("T")
 
@@ -24,17 +24,8 @@ Images = Iterable[Image] | AsyncIterable[Image]
 def read_image(image: Image, max_bytes: int) -> Upload:
     if not isinstance(image, Path):
         return ImageFile(image) if isinstance(image, bytes) else image
-    try:
-        with image.open("rb") as file:
-            # Asking for the limit itself would allocate that much for every file.
-            data = file.read(min(max_bytes + 1, image.stat().st_size or max_bytes + 1))
-    except (OSError, ValueError) as error:
-        detail = f"cannot read the file: {getattr(error, 'strerror', error)}; check its path"
-        return Unreadable(RequestError("bad_request", detail))
-    if len(data) > max_bytes:
-        detail = f"the file is over {size_text(max_bytes)}; shrink it, or raise --max-body"
-        return Unreadable(RequestError("too_large", detail))
-    return ImageFile(data) if data else Unreadable(RequestError("empty_image", "the file is empty; copy it again"))
+    data = read_file(image, max_bytes)
+    return Unreadable(data) if isinstance(data, RequestError) else ImageFile(data)
 
 
 async def in_order(

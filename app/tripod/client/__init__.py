@@ -1,0 +1,1 @@
+"""The Python clients of a running server. Nothing here imports a runtime or the server."""
