@@ -1,4 +1,4 @@
-"""One device's memory, shared by its models."""
+"""The memory budget of one device, which its models share."""
 
 import threading
 
@@ -24,7 +24,7 @@ class Budget:
         return max(0, self.limit_bytes - self.used_bytes)
 
     def largest_batch(self, name: str, *, fixed_bytes: int, bytes_per_image: int, wanted: int) -> int:
-        """The largest batch up to `wanted` that fits in what is left. Reserves nothing."""
+        """Returns the largest batch, up to `wanted`, that fits in the free budget. It reserves nothing."""
         if fixed_bytes + bytes_per_image > self.free_bytes:
             raise self.refusal(name, fixed_bytes + bytes_per_image)
         return min(wanted, (self.free_bytes - fixed_bytes) // max(1, bytes_per_image))

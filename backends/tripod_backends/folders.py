@@ -1,4 +1,4 @@
-"""Where Tripod keeps what it can rebuild."""
+"""The folders in which Tripod keeps what it can rebuild."""
 
 import os
 import tempfile
@@ -19,7 +19,10 @@ def cache_folder() -> Path:
 
 
 def move_driver_caches() -> None:
-    """For a process that is about to load a driver. The home folder, where they keep kernels, may be read-only."""
+    """Points the drivers' kernel caches into Tripod's cache, since the home folder may be read-only.
+
+    Call it before the process loads a driver.
+    """
     if os.environ.get("TRIPOD_CACHE_DIR"):
         with suppress(OSError):  # A cache that was baked into an image is read-only itself.
             (folder := cache_folder().absolute() / "drivers").mkdir(parents=True, exist_ok=True)

@@ -10,12 +10,12 @@ import psutil
 
 
 def affinity() -> set[int]:
-    """The processors that this process may run on. Empty where the system does not say."""
+    """Returns the processors that this process may run on, or an empty set if the system does not say."""
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
 
 
 def cpu_count(root: Path = Path("/")) -> int:
-    """The smallest of the affinity mask and the CPU quotas of this process's cgroup and its ancestors."""
+    """Returns how many processors this process may use, by its affinity mask and the quotas of its cgroups."""
     counts = [len(affinity()) or os.cpu_count() or 1]
     for folder in _cgroups(root, "cpu"):
         quota = _numbers(folder / "cpu.max") or [
@@ -28,7 +28,7 @@ def cpu_count(root: Path = Path("/")) -> int:
 
 
 def compute_threads() -> int:
-    """Threads for dense arithmetic, which gains nothing from a core's second hardware thread."""
+    """Returns the number of threads for dense arithmetic, which gains nothing from hyper-threading."""
     return min(cpu_count(), psutil.cpu_count(logical=False) or cpu_count())
 
 
@@ -49,7 +49,7 @@ def has_vnni() -> bool:
 
 
 def int8_saturates() -> bool:
-    """True of x86 without VNNI, and assumed where the processor's flags cannot be read."""
+    """Returns whether int8 sums can saturate here, as on x86 without VNNI or with flags that cannot be read."""
     is_x86 = platform.machine().lower() in ("x86_64", "amd64")
     return is_x86 and not has_vnni()
 
@@ -101,7 +101,7 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
 
 
 def _numbers(path: Path) -> list[int]:
-    """A file's integers; none when it is absent or says `max`."""
+    """Returns the integers in a file, or none if the file is absent or says `max`."""
     try:
         return [int(word) for word in path.read_text().split()]
     except (OSError, ValueError):

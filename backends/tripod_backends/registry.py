@@ -15,7 +15,7 @@ def _entries() -> EntryPoints:
 
 
 def backend_names() -> list[str]:
-    """Installed backends. Imports none of them."""
+    """Returns the names of the installed backends, without importing any of them."""
     return sorted(_entries().names)
 
 

@@ -1,4 +1,4 @@
-"""Which device a selector such as `cuda`, `opencl:1` or `opencl:radeon` names."""
+"""Finds the device that a selector such as `cuda`, `opencl:1` or `opencl:radeon` names."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ def backend_of(selector: str) -> str:
 
 
 def matching(selector: str, devices: Sequence[Device]) -> list[Device]:
-    """The devices that the selector could mean, best first."""
+    """Returns the devices that the selector could mean, best first."""
     candidates = [device for device in devices if device.backend == backend_of(selector)]
     wanted = selector.partition(":")[2].strip().lower()
     if not wanted:
@@ -24,7 +24,7 @@ def matching(selector: str, devices: Sequence[Device]) -> list[Device]:
 
 
 def select_device(selector: str, devices: Sequence[Device]) -> Device:
-    """The one usable device that the selector names, or `Unavailable` with the reason."""
+    """Returns the one usable device that the selector names, or raises `Unavailable` with the reason."""
     found = matching(selector, devices)
     if not found:
         raise Unavailable(f"no device matches {selector}")

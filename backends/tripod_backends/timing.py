@@ -1,4 +1,4 @@
-"""How a session is kept busy while it is timed."""
+"""Keeps a session busy while it is timed."""
 
 from collections import deque
 from collections.abc import Callable, Iterable

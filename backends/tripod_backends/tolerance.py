@@ -1,11 +1,11 @@
-"""When two runs of a model count as the same answer."""
+"""Decides when two runs of a model count as the same answer."""
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 
 def tolerance(*precisions: str, quantised: bool = False) -> float:
-    """The relative difference that rounding can explain, given every number format involved."""
+    """Returns the relative difference that rounding can explain, given every number format involved."""
     if quantised:
         return 0.25
     if "bf16" in precisions:
@@ -14,7 +14,7 @@ def tolerance(*precisions: str, quantised: bool = False) -> float:
 
 
 def relative_difference(found: ArrayLike, expected: ArrayLike) -> float:
-    """The largest difference over the largest expected value; infinite if either has a value that is not finite."""
+    """Returns the largest difference divided by the largest expected value, or infinity if any value is not finite."""
     found, expected = np.asarray(found, np.float64), np.asarray(expected, np.float64)
     if found.shape != expected.shape or not (np.isfinite(found).all() and np.isfinite(expected).all()):
         return float("inf")

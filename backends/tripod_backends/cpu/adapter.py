@@ -91,7 +91,7 @@ class CpuAdapter(Adapter):
                 max_batch //= 2
 
     def _measured(self, model: Model, create: Callable[[int], Session], max_batch: int, estimate_bytes: int) -> Session:
-        """Charge the estimate, or the growth of the process if that turns out larger."""
+        """Creates a session, and charges the budget with the estimate or with the process's growth, if that is larger."""
         known = (
             model.memo.measured_memory
             if model.memo.measured_memory and model.memo.measured_memory[0] >= max_batch
@@ -139,7 +139,7 @@ class CpuAdapter(Adapter):
         return ("bf16", "fp32") if host.has_bf16() else ("fp32",)
 
     def close(self) -> None:
-        """The CPU has no context to release."""
+        """Does nothing, since the CPU has no context to release."""
 
 
 def _settled_resident_bytes() -> int:

@@ -1,4 +1,7 @@
-"""Which engine runs a model on the CPU. Each is imported when chosen, so that no model is charged for libraries."""
+"""Chooses the engine that runs a model on the CPU.
+
+Each engine is imported only when it is chosen, so that no model's memory is charged for libraries that it does not use.
+"""
 
 import importlib.util
 import timeit
@@ -26,7 +29,7 @@ OPENVINO = Variant("openvino", "OpenVINO", slow_build=True)
 
 
 def variants_for(model: Model) -> list[Variant]:
-    """The engines that autotuning chooses between, the quickest to start first. Empty if the choice is made already.
+    """Returns the engines that autotuning chooses between, the quickest to start first, or none if there is no choice.
 
     Below fp32 the engines round differently, so a move would change answers in the middle of a run.
     """
@@ -37,7 +40,7 @@ def variants_for(model: Model) -> list[Variant]:
 
 
 def engine_for(model: Model) -> Create:
-    """Every engine but the OpenCL one, which counts its own memory."""
+    """Returns the function that creates a model's session, on any engine but OpenCL, which counts its own memory."""
     if model.tflite_path:
         return _lite(model)
     if model.engine == "torch" or (model.engine == "auto" and not model.onnx_path):
@@ -121,7 +124,10 @@ def _onnx_runtime(model: Model) -> Create:
 
 
 def _torch(model: Model) -> Create:
-    """The ONNX form where torch can run it, since batch norm is folded there. Otherwise the model's own module."""
+    """Creates sessions on torch.
+
+    The ONNX form is preferred to the model's own module, since its batch norms are folded.
+    """
     try:
         import torch
     except ImportError as error:

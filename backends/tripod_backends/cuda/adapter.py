@@ -22,7 +22,11 @@ _FULL_BELOW_BYTES = 768 << 20
 
 
 class CudaAdapter(Adapter):
-    """The budget holds the context, each ONNX Runtime arena and each torch model. torch is capped at the rest."""
+    """Runs models on one NVIDIA card.
+
+    Its budget covers the CUDA context, each ONNX Runtime arena and each torch model. torch's allocator is capped at
+    what the context and the arenas leave.
+    """
 
     api_version = 1
     extracts_features = True
@@ -89,7 +93,7 @@ class CudaAdapter(Adapter):
         )
 
     def precisions(self) -> Sequence[str]:
-        """Before tensor cores, fp16 is no faster than fp32 on most cards."""
+        """Lists the card's precisions. A card without tensor cores offers only fp32, as fp16 is seldom faster there."""
         capability = self._card.capability
         return (
             ("fp16", "bf16", "fp32")
@@ -107,7 +111,7 @@ class CudaAdapter(Adapter):
 
 
 def _inventory() -> list[tuple[Device, Card]]:
-    """Numbered in PCI order, and listed with the most free memory first."""
+    """Lists the cards with the most free memory first. Their ids are numbered in PCI order."""
     torch = installed_torch()
     found = []
     for index, card in enumerate(visible_cards()):

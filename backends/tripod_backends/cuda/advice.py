@@ -26,7 +26,7 @@ class TorchBuild:
 
 
 def installed_torch() -> TorchBuild | None:
-    """Read from torch's files, because importing it takes seconds."""
+    """Describes the installed torch from its files, because importing it takes seconds."""
     spec = importlib.util.find_spec("torch")
     if spec is None or spec.origin is None:
         return None
@@ -41,7 +41,7 @@ def _driver_major(card: Card) -> int:
 
 
 def pins_for(card: Card) -> list[str] | None:
-    """What to install beside the `cuda` extra; None if no release of torch that Tripod supports can use the card."""
+    """Returns the pins to install beside the `cuda` extra, or None if no supported torch can use the card."""
     if card.capability < (5, 0) or _driver_major(card) < _OLDEST_DRIVER[12]:
         return None
     if card.capability < (7, 5):
@@ -52,7 +52,7 @@ def pins_for(card: Card) -> list[str] | None:
 
 
 def problem_with(card: Card, torch: TorchBuild | None) -> str | None:
-    """Why the card cannot be used, with the line that would fix it."""
+    """Returns why a card cannot be used, with the command that would fix it, or None if it can be used."""
     if card.problem:
         return card.problem
     capability = "{}.{}".format(*card.capability)
@@ -80,7 +80,10 @@ def problem_with(card: Card, torch: TorchBuild | None) -> str | None:
 
 
 def runtime_mismatch(torch: TorchBuild | None, runtime_cuda: str) -> str | None:
-    """ONNX Runtime finds its CUDA libraries through torch, so the two must be built for one major version."""
+    """Returns the problem and its remedy if ONNX Runtime and torch are built for different major versions of CUDA.
+
+    ONNX Runtime finds its CUDA libraries through torch.
+    """
     if not (torch and torch.cuda and runtime_cuda) or runtime_cuda.partition(".")[0] == str(torch.cuda[0]):
         return None
     pin = _ORT_FOR_CUDA_12 if torch.cuda[0] == 12 else _ORT_FOR_CUDA_13

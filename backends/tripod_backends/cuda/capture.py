@@ -15,11 +15,17 @@ Graphs = dict[int, tuple[torch.cuda.CUDAGraph, torch.Tensor]]
 
 
 class CaptureFailed(DeviceLost):
-    """Up to torch 2.11, a failed capture leaks its pool and leaves the allocator capturing."""
+    """Capturing a CUDA graph failed, and only a new process can use the card again.
+
+    Up to torch 2.11, a failed capture leaks its pool and leaves the allocator capturing.
+    """
 
 
 def capture(pipeline: Pipeline, tensor: torch.Tensor, sizes: Sequence[int], stream: torch.cuda.Stream) -> Graphs:
-    """Of the first images of `tensor`, after warm-up on `stream`. Only `DeviceLost` leaves the process unfit."""
+    """Captures a CUDA graph for each batch size, reading the first images of `tensor`.
+
+    Call it after warm-up on `stream`. Of its errors, only `DeviceLost` leaves the process unable to use the card.
+    """
     graphs: Graphs = {}
     # The outer stream context puts the thread's stream back, which a failed capture does not.
     with CAPTURE_LOCK.alone(), torch.inference_mode(), torch.cuda.stream(stream):
@@ -40,7 +46,10 @@ def capture(pipeline: Pipeline, tensor: torch.Tensor, sizes: Sequence[int], stre
 
 
 def _rehearse(pipeline: Pipeline, tensor: torch.Tensor) -> None:
-    """Finds, without the harm of a failed capture, a model that waits for the card. The mode is the whole process's."""
+    """Runs the model once with synchronising forbidden, to find a model that cannot be captured.
+
+    Unlike a failed capture, this does no harm. torch's debug mode applies to the whole process.
+    """
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):  # torch calls the mode a prototype.
         torch.cuda.set_sync_debug_mode("error")

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 class CaptureLock:
-    """Any number of users, or one alone. Neither may be entered from inside the other, or from inside itself."""
+    """A readers-writer lock: any number of threads use CUDA, or one captures alone. It is not reentrant."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()

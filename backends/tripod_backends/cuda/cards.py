@@ -30,7 +30,7 @@ class Card:
 
 @cache
 def start_nvml() -> None:
-    """Once for the process, since the sensors are read every second."""
+    """Initialises NVML once for the process, since the sensors are read every second."""
     pynvml.nvmlInit()
 
 
@@ -52,7 +52,7 @@ def _driver_problem(error: Any) -> str:
 
 
 def visible_cards() -> list[Card]:
-    """The cards that CUDA_VISIBLE_DEVICES leaves, in PCI order."""
+    """Returns the cards that CUDA_VISIBLE_DEVICES leaves visible, in PCI order."""
     with nvml():
         cards: list[Card] = []
         failures = []
@@ -73,7 +73,10 @@ def visible_cards() -> list[Card]:
 
 
 def _numbering_differs(cards: Sequence[Card], mask: str | None) -> bool:
-    """CUDA numbers the fastest card first, by a guess of its own, and only cards of one kind in PCI order."""
+    """Returns whether the numbers in CUDA_VISIBLE_DEVICES may not follow PCI order.
+
+    CUDA numbers the fastest card first, by a guess of its own, and keeps PCI order only among cards of one kind.
+    """
     numbered = any(entry.strip().isdecimal() for entry in (mask or "").split(","))
     unlike = len({(card.name, card.total_bytes) for card in cards}) > 1
     return numbered and unlike and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
@@ -93,7 +96,7 @@ def card_at(pci_address: str | None) -> Card | None:
 
 
 def sensors(card: Card) -> dict[str, float]:
-    """Whatever NVML will say. Consumer cards have no ECC, and a failing driver has nothing."""
+    """Returns the readings that NVML offers. Consumer cards have no ECC count, and a failing driver gives none."""
     readers: dict[str, Callable[[Any], float]] = {
         "utilisation_percent": lambda handle: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu,
         "temperature_celsius": _temperature,
@@ -111,7 +114,7 @@ def sensors(card: Card) -> dict[str, float]:
 
 
 def _temperature(handle: Any) -> float:
-    """Older drivers have only the second call, which CUDA 14 drops."""
+    """Reads a card's temperature with either NVML call. Older drivers have only the second, which CUDA 14 drops."""
     for name in ("nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature"):
         with suppress(AttributeError, pynvml.NVMLError):
             return float(getattr(pynvml, name)(handle, pynvml.NVML_TEMPERATURE_GPU))
@@ -134,7 +137,7 @@ def masked(cards: Sequence[Card], mask: str | None) -> list[Card]:
 
 
 def _cards_of(handle: Any) -> Iterator[Card]:
-    """The card itself, or its slices where MIG is on."""
+    """Yields the card itself, or each of its slices if MIG is on."""
     pci = pynvml.nvmlDeviceGetPciInfo(handle)
     major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
     slices = _mig_slices(handle)
@@ -167,7 +170,7 @@ def _with_memory(card: Card, handle: Any) -> Card:
 
 
 def _mig_slices(handle: Any) -> list[Any] | None:
-    """None unless MIG is on."""
+    """Returns the handles of a card's MIG slices, or None if MIG is off."""
     slices = None
     with suppress(pynvml.NVMLError):  # Most cards answer "not supported".
         if pynvml.nvmlDeviceGetMigMode(handle)[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
@@ -179,7 +182,7 @@ def _mig_slices(handle: Any) -> list[Any] | None:
 
 
 def cards_on_the_bus(devices: Path = Path("/sys/bus/pci/devices")) -> list[str]:
-    """PCI addresses of NVIDIA display controllers, which Linux lists even without their driver."""
+    """Returns the PCI addresses of NVIDIA display controllers, which Linux lists even without their driver."""
     found = []
     for entry in sorted(devices.glob("*")):
         with suppress(OSError):

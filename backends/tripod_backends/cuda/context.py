@@ -13,7 +13,7 @@ from tripod_backends.errors import BackendError, DeviceLost, InferenceFailed, Ou
 
 
 class Context:
-    """Every call that needs a real GPU goes through here or through an engine."""
+    """The CUDA context and its streams. Every call that needs a real GPU goes through here or through an engine."""
 
     def __init__(self, card: Card) -> None:
         if "torch" not in sys.modules:
@@ -59,7 +59,10 @@ class Context:
         raise Unavailable(f"torch does not see {self._card.uuid}; check CUDA_VISIBLE_DEVICES")
 
     def prove(self) -> None:
-        """A real convolution: a card that torch merely lists may have no kernels, or a dead context."""
+        """Runs a small convolution, and raises `DeviceLost` if it fails or is wrong.
+
+        A card that torch lists may still have no kernels, or a dead context.
+        """
         import torch
 
         from tripod_backends.engines.torch_errors import translated
@@ -71,7 +74,7 @@ class Context:
             raise DeviceLost(f"a test convolution on {self._card.name} gave {result} instead of 36")
 
     def check_after(self, error: BackendError) -> None:
-        """Raises `DeviceLost` if the context died. Most CUDA errors do not say; a small computation does."""
+        """Raises `DeviceLost` if an error killed the context. Most CUDA errors do not say, so the context is tested."""
         try:
             with suppress(OutOfMemory):
                 self.prove()
@@ -80,7 +83,7 @@ class Context:
 
     @contextmanager
     def decoding(self) -> Iterator[None]:
-        """One thread at a time, on a stream that is idle before and after.
+        """Lets one thread at a time decode JPEGs, on a stream that is idle before and after the block.
 
         nvJPEG's hardware writes outside every stream, into memory that torch may hand out again while queued kernels
         still read it. torch keeps each stream's memory apart, so only this stream's kernels have to be waited for.
@@ -97,7 +100,7 @@ class Context:
                 done.synchronize()
 
     def seconds(self, work: Callable[[], None]) -> float:
-        """By the card's clock, which also counts the time that the card waits for the host."""
+        """Times `work` by the card's clock, which also counts the time that the card waits for the host."""
         import torch
 
         from tripod_backends.engines.torch_errors import translated

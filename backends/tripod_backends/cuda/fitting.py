@@ -27,13 +27,13 @@ from tripod_backends.variants import Variant
 
 
 class Fitter:
-    """Keeps what it has read and converted, since a race loads the model several times."""
+    """Loads the variants of one model. It keeps what it has read and converted, since a model is loaded repeatedly."""
 
     def __init__(self, model: Model, context: Context, ledger: Ledger) -> None:
         self._model, self._context, self._ledger = model, context, ledger
 
     def load(self, variant: Variant, max_batch: int, *, one_size: bool = False) -> Session:
-        """Halves `max_batch` until it fits. `one_size` warms no smaller batch."""
+        """Loads a variant, halving `max_batch` until the model fits. With `one_size`, no smaller batch is warmed."""
         model, fixed_bytes = self._model, sizing.needed_bytes(self._model, 0)
         max_batch = self._ledger.budget.largest_batch(
             model.name,
@@ -101,7 +101,11 @@ class Fitter:
         return source_for(self._model)
 
     def _on_onnx_runtime(self, variant: Variant, max_batch: int, one_size: bool) -> Session:
-        """An arena that proves too small grows first. Then the smaller batches' sessions go, and last the batch."""
+        """Loads a variant on ONNX Runtime.
+
+        When memory runs out it first enlarges the arenas, then drops the sessions for smaller batches, and last lowers
+        the batch size.
+        """
         model = self._model
         wanted = sizing.buckets(max_batch) if model.fixed_batch else sizing.session_sizes(max_batch)
         sizes = wanted = [max_batch] if one_size else wanted
@@ -150,7 +154,7 @@ class Fitter:
 
 @contextmanager
 def _cudnn_benchmark(enabled: bool) -> Iterator[None]:
-    """Sets the process-wide switch for the length of one load.
+    """Sets the process-wide `cudnn.benchmark` switch for the length of one load.
 
     torch reads it only when a thread first meets a convolution's shape, and keeps that thread's choice. A session meets
     all its shapes as it loads, on its own thread, so the switch never reaches the sessions that answer meanwhile.
@@ -168,7 +172,10 @@ def _release(context: Context, ledger: Ledger, size_bytes: int, outside_torch_by
 
 
 def _try_channels_last(pipeline: Pipeline) -> str | None:
-    """Tensor cores want it, and they are used below fp32 only. Says why not, if the model refuses, as view() may."""
+    """Moves a model below fp32 to channels-last memory, which tensor cores prefer.
+
+    Returns the reason if the model refuses that layout, as one that calls view() may.
+    """
     model = pipeline.model
     if model.precision == "fp32" or model.input.layout != "nchw":
         return None

@@ -12,7 +12,7 @@ class Ledger:
         self._outside_torch_bytes = 0
 
     def reserve(self, name: str, size_bytes: int, *, outside_torch_bytes: int = 0) -> None:
-        """`outside_torch_bytes` is a part of `size_bytes`."""
+        """Reserves bytes in the budget. `outside_torch_bytes` is the part that torch's allocator does not hand out."""
         self.budget.reserve(name, size_bytes)
         self._move_cap(outside_torch_bytes)
 

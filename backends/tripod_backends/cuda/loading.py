@@ -29,7 +29,7 @@ _ENOUGH_SECONDS = 0.5
 
 
 class Loader:
-    """One load of one model."""
+    """Carries out one load of one model on a card."""
 
     def __init__(self, model: Model, context: Context, ledger: Ledger) -> None:
         self._model, self._context, self._ledger = model, context, ledger
@@ -41,7 +41,7 @@ class Loader:
         }
 
     def _first_choices(self) -> list[Variant]:
-        """No request waits for a slow build."""
+        """Returns the variants that are quick to build, so that no request waits for a slow build."""
         return [variant for variant in self._variants if not variant.slow_build]
 
     def run(self) -> Session:
@@ -61,7 +61,10 @@ class Loader:
         return [variant for variant in variants if variant not in self._refusals]
 
     def _try(self, variant: Variant) -> Session | None:
-        """A variant's failure is its own, even if it takes the context with it."""
+        """Loads one variant, or returns None if it fails.
+
+        If the failure kills the context, the model is loaded again in a new worker, without that variant.
+        """
         if self._refusals:
             self._context.release_cache()  # What the refused variants left behind.
         try:
@@ -101,7 +104,7 @@ class Loader:
         return session
 
     def _best_batch(self, variant: Variant) -> tuple[int, float]:
-        """The batch size to serve with, and the seconds for each image at that size."""
+        """Times rising batch sizes. Returns the size to serve with, and the seconds for each image at that size."""
         ceiling = sizing.default_ceiling(self._model, self._ledger.budget.free_bytes)
         wanted: int | None = min(sizing.FIRST_TIMED_IMAGES, ceiling)
         found: dict[int, float] = {}
@@ -113,7 +116,11 @@ class Loader:
         return best, found[best]
 
     def _timed(self, variant: Variant, images: int) -> tuple[int, float]:
-        """The batch that fitted, and its seconds for each image: the least of a few rounds, as other models may run."""
+        """Times one batch size.
+
+        Returns the size that fitted, and its seconds for each image. The quickest of a few rounds counts, since other
+        models may be running.
+        """
         with closing(self._checked(self._fitter.load(variant, images, one_size=True))) as session:
             work = partial(run_batches, session, [self._model.input.sample(session.max_batch)] * _BATCHES_A_ROUND)
             rounds: list[float] = []
@@ -131,7 +138,10 @@ class Loader:
             return np.concatenate([session.run(image[None]) for image in pixels])
 
     def _checked(self, session: Session) -> Session:
-        """Closes and refuses a variant whose scores differ from the cpu's. The server checks a lone torch module."""
+        """Closes and refuses a variant whose scores differ from the cpu's.
+
+        A torch module with no ONNX form is checked by the server instead.
+        """
         model, count = self._model, min(2, session.max_batch)
         if len(self._variants) == 1 or model.onnx_path is None:
             return session

@@ -1,4 +1,7 @@
-"""Which cards the CUDA driver shows. Starting the driver fixes a process's mask, so it is asked in another."""
+"""Asks the CUDA driver which cards it shows.
+
+Starting the driver fixes which cards a process can see, so the question is asked in another process.
+"""
 
 import ctypes
 import subprocess
@@ -12,7 +15,7 @@ _NO_DEVICE = 100
 
 
 def uuids_in_cuda() -> list[str]:
-    """Under this process's CUDA_VISIBLE_DEVICES, without their `GPU-` or `MIG-`."""
+    """Returns the UUIDs that CUDA shows under this process's CUDA_VISIBLE_DEVICES, without `GPU-` or `MIG-`."""
     try:
         command = [sys.executable, "-P", "-m", __name__]
         done = subprocess.run(command, capture_output=True, text=True, timeout=_SECONDS, stdin=subprocess.DEVNULL)

@@ -46,10 +46,13 @@ def provider_for(model: Model, context: Context, *, channels_last: bool) -> ort.
 
 
 class BoundModule(torch.nn.Module):
-    """A session for each batch size, since a Conv node plans afresh whenever its shape changes."""
+    """An ONNX Runtime model as a torch module.
+
+    It has a session for each batch size, since a Conv node plans afresh whenever its shape changes.
+    """
 
     def __init__(self, model: Model, source: str | bytes, provider: ort.Provider, arenas: Mapping[int, int]) -> None:
-        """`arenas` has the bytes that each batch size's session may take."""
+        """Opens a session for each batch size in `arenas`, which gives the bytes that each session may take."""
         super().__init__()
         self._model = model
         self._outputs: dict[int, tuple[list[int], str]] = {}
@@ -79,7 +82,7 @@ class BoundModule(torch.nn.Module):
 
 
 def _output_of(session: Any, binding: Any, name: str) -> tuple[list[int], str]:
-    """The graph need not declare its output's shape, so one run shows it."""
+    """Returns the output's shape and type by running the graph once, since a graph need not declare them."""
     binding.bind_output(name, "cpu")
     session.run_with_iobinding(binding)
     (output,) = binding.copy_outputs_to_cpu()

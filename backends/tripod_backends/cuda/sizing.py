@@ -1,4 +1,4 @@
-"""Which batch sizes a card runs, and what they need. Pure decisions."""
+"""Chooses the batch sizes that a card runs, and estimates their memory. Pure functions."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,7 @@ _SEGMENT_SLACK_BYTES = 64 << 20
 
 
 def engine_bytes(model: Model, images: int) -> int:
-    """An estimate for one copy of the model, running batches of this size."""
+    """Estimates the memory for one copy of the model that runs batches of this size."""
     return model.weight_bytes + _WORKSPACE_BYTES + images * _ACTIVATION_FACTOR * model.activation_bytes_per_image
 
 
@@ -36,35 +36,41 @@ def needed_bytes(model: Model, images: int) -> int:
 
 
 def default_ceiling(model: Model, free_bytes: int) -> int:
-    """The largest batch worth timing, when the operator has named none."""
+    """Returns the largest batch that is worth timing when the operator has named no size."""
     fixed_bytes = needed_bytes(model, 0)
     roomy = int(_DEFAULT_SHARE * (free_bytes - fixed_bytes) / (needed_bytes(model, 1) - fixed_bytes))
     return min(model.max_batch, max(_MODEST_IMAGES, roomy))
 
 
 def best_batch(seconds_per_image: Mapping[int, float]) -> int:
-    """The smallest that is nearly as fast as any."""
+    """Returns the smallest batch size that is nearly as fast as the fastest."""
     least = min(seconds_per_image.values())
     return min(images for images, seconds in seconds_per_image.items() if seconds <= _GAIN * least)
 
 
 def next_batch(seconds_per_image: Mapping[int, float], ceiling: int) -> int | None:
-    """The size to time next. One doubling without gain may be noise, or a size that fits the card badly; two end it."""
+    """Returns the batch size to time next, or None to stop.
+
+    One doubling without gain may be noise, or a size that fits the card badly, so it takes two to end the search.
+    """
     last = max(seconds_per_image)
     too_slow = 2 * last * seconds_per_image[last] > _LONGEST_DEFAULT_SECONDS
     return None if too_slow or 2 * last > ceiling or 4 * best_batch(seconds_per_image) <= last else 2 * last
 
 
 def buckets(max_batch: int) -> list[int]:
-    """The batch sizes that torch warms: powers of two, and the largest."""
+    """Returns the batch sizes that torch warms: the powers of two, and the largest."""
     return sorted({max_batch, *(1 << power for power in range(max_batch.bit_length()))})
 
 
 def compiled_sizes(sizes: Sequence[int]) -> list[int]:
-    """Which of the warmed batch sizes to compile, at up to a minute each: an idle server's, and a busy server's two."""
+    """Returns the batch sizes to compile, which takes up to a minute each.
+
+    They are the smallest, for an idle server, and the two largest, for a busy one.
+    """
     return sorted({min(sizes), *sorted(sizes)[-2:]})
 
 
 def session_sizes(max_batch: int) -> list[int]:
-    """The batch sizes for ONNX Runtime. They are few, as each needs a session with its own copy of the weights."""
+    """Returns the batch sizes for ONNX Runtime. They are few, since each has its own copy of the weights."""
     return sorted({1, max_batch, *([_MODEST_IMAGES] if max_batch > 2 * _MODEST_IMAGES else [])})

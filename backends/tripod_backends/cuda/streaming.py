@@ -1,4 +1,4 @@
-"""A batch's way on a card: pinned memory, an upload that overlaps the batch before, and a CUDA graph."""
+"""Runs batches on a card: from pinned memory, with each upload overlapping the batch before, as CUDA graphs."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -23,7 +23,7 @@ from tripod_backends.tolerance import differs, tolerance
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class _Slot:
-    """One batch in flight. `pinned` and `uploaded` are bytes, with room for float32 images."""
+    """The buffers of one batch in flight. `pinned` and `uploaded` are bytes, large enough for float32 images."""
 
     pinned: torch.Tensor
     uploaded: torch.Tensor
@@ -31,14 +31,18 @@ class _Slot:
     done: torch.cuda.Event
 
     def holds(self, batch: Batch | torch.Tensor) -> bool:
-        """Whether the batch was gathered straight into this slot's pinned memory."""
+        """Returns whether the batch was gathered straight into this slot's pinned memory."""
         return (
             isinstance(batch, np.ndarray) and batch.flags.c_contiguous and batch.ctypes.data == self.pinned.data_ptr()
         )
 
 
 class StreamedSession(Session):
-    """Runs only warmed batch sizes, since cuDNN plans each new one. A smaller batch is filled with its first image."""
+    """A session on a card.
+
+    It runs only the batch sizes that it warmed, since cuDNN plans each new size. A smaller batch is padded with copies
+    of its first image.
+    """
 
     in_flight = 2
 
@@ -74,7 +78,7 @@ class StreamedSession(Session):
         )
 
     def capture(self) -> str | None:
-        """Goes over to CUDA graphs, or says why the model stays eager."""
+        """Switches the session to CUDA graphs. Returns the reason if the model has to stay eager."""
         # A capture silently leaves out work done on the host, so replays are checked on pixels it has not seen.
         pixels = self._model.input.sample(self.max_batch, seed=1)
         samples = [pixels[-size:] for size in self._sizes]
@@ -105,7 +109,7 @@ class StreamedSession(Session):
         return self.start(batch)()
 
     def start(self, batch: Batch | torch.Tensor) -> Callable[[], Scores]:
-        """A tensor is pixels from this session's `jpeg_decoder`."""
+        """Begins a batch. A batch that is a tensor holds pixels from this session's `jpeg_decoder`."""
         if not isinstance(batch, torch.Tensor):
             check_batch(self._model, batch, self.max_batch)
         doing = f"running {self._model.name}"
@@ -129,7 +133,11 @@ class StreamedSession(Session):
 
     @contextmanager
     def _slot(self, batch: Batch | torch.Tensor) -> Iterator[_Slot]:
-        """A failed batch may leave work queued on its slot. The next one's comes after it, on the same streams."""
+        """Lends out a free slot for one batch.
+
+        A failed batch may leave work queued on its slot, which is safe because the next batch is queued behind it on
+        the same streams.
+        """
         if not self._free:
             raise InferenceFailed(f"{self._model.name} has {self.in_flight} batches in flight; collect one first")
         # The collecting thread may have freed another slot since `input_buffer` gave one out.

@@ -19,7 +19,7 @@ BENCHMARKED = (GRAPH_BENCHMARKED, MODULE_BENCHMARKED, COMPILED)
 
 
 def variants_for(model: Model) -> list[Variant]:
-    """Those that `model.engine` allows, the quickest to start first."""
+    """Returns the variants that `model.engine` allows, the quickest to start first."""
     if model.engine not in ("auto", "torch", "onnxruntime"):
         raise UnsupportedModel(f"cuda has no engine {model.engine}; use --engine auto, torch or onnxruntime")
     has_onnx = model.onnx_path is not None

@@ -26,7 +26,7 @@ def check_precision(model: Model, adapter: Adapter) -> None:
 
 
 def padded(batch: Batch, size: int) -> Batch:
-    """The batch, lengthened to a multiple of `size` with copies of its first image."""
+    """Returns the batch, lengthened to a multiple of `size` with copies of its first image."""
     missing = -len(batch) % size
     return np.concatenate([batch, np.repeat(batch[:1], missing, axis=0)]) if missing else batch
 

@@ -36,7 +36,7 @@ _ONLY_IN_TRAINING = re.compile(r"(?<![a-z])(train\w*|lr|grad|clip|decay|loss|acc
 
 
 def network_options(arguments: SavedArguments, library: str) -> dict[str, Any]:
-    """The keyword arguments with which the library built the network, besides its classes, channels and size."""
+    """Returns the keyword arguments with which the network was built, apart from classes, channels and size."""
     options = {name: arguments.take(*keys) for name, keys in _OPTIONS[library].items()}
     if library == "timm":
         if isinstance(pool := options["global_pool"], bool):  # As the scripts of MAE and its heirs save it.
@@ -52,13 +52,16 @@ def network_options(arguments: SavedArguments, library: str) -> dict[str, Any]:
 
 
 def foreign_pooling(arguments: SavedArguments, library: str) -> str | None:
-    """The saved pooling, as `gp='max'`, if the library's networks cannot be built with it."""
+    """Returns the saved pooling, such as `gp='max'`, if the library cannot build its networks with it."""
     pools = arguments.all(*_OPTIONS["timm"]["global_pool"]) if library == "torchvision" else ()
     return next((f"{key}={value!r}" for key, value in pools if isinstance(value, str) and value != "avg"), None)
 
 
 def saved_size(arguments: SavedArguments, layer_widths: set[int]) -> tuple[int, int] | None:
-    """The height and width of the network's input. Some scripts call the width of the head's input `input_size`."""
+    """Returns the saved height and width of the network's input, or None.
+
+    Some scripts use `input_size` for the width of the head's input, so a value among `layer_widths` is suspect.
+    """
 
     def size(value: Any) -> tuple[int, int] | None:
         sides = [*value] if isinstance(value, list | tuple) else [value]
@@ -77,7 +80,7 @@ def saved_size(arguments: SavedArguments, layer_widths: set[int]) -> tuple[int, 
 
 
 def saved_recipe(arguments: SavedArguments, size: tuple[int, int] | None) -> dict[str, Any]:
-    """The preprocessing and the activation that the arguments state, under the names of Tripod's model settings."""
+    """Returns the preprocessing and the activation that the arguments state, as Tripod's model settings."""
 
     def first(accepts: Callable[[Any], bool], *keys: str) -> Any:
         key, value = next(((key, value) for key, value in arguments.all(*keys) if accepts(value)), ("", None))
@@ -105,7 +108,7 @@ def saved_recipe(arguments: SavedArguments, size: tuple[int, int] | None) -> dic
 
 
 def unused_arguments(arguments: SavedArguments) -> list[str]:
-    """Each saved argument that was not used although its name suggests that the answer depends on it."""
+    """Returns each saved argument that went unused although its name suggests that it changes the answer."""
     found = (
         f"{key}={value!r}"[:80]
         for key, value in arguments.unused()

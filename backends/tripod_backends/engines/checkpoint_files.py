@@ -59,7 +59,7 @@ def _read_safetensors(path: Path) -> dict[str, Any]:
 
 
 def _harmless() -> list[Any]:
-    """What training scripts store beside the weights, and can be built without running anything."""
+    """Returns the types that training scripts store beside the weights, and that unpickle without running code."""
     numpy_makers: tuple[Any, Any] = np.float64(0).__reduce__()[0], np.empty(0).__reduce__()[0]
     named = [(each, f"numpy.{core}.multiarray.{each.__name__}") for each in numpy_makers for core in ("core", "_core")]
     types = {type(np.dtype(code)) for code in np.typecodes["All"] if code not in "OV"}

@@ -38,7 +38,10 @@ class Weights:
 
 
 def find_weights(saved: Any, expected: Iterable[str]) -> Weights | None:
-    """Returns None if the checkpoint has no tensors at all. `expected` are the keys of the network's state_dict."""
+    """Finds a network's weights among a checkpoint's tensors, or returns None if there are no tensors.
+
+    `expected` are the keys of the network's state_dict.
+    """
     names = {_unwrapped(key): key for key in expected}
     places: dict[str, str] = {}
     tensors: State = {}
@@ -90,12 +93,12 @@ def _rank(prefix: str, count: int, tensors: Mapping[str, torch.Tensor]) -> tuple
 
 
 def is_training_only(key: str) -> bool:
-    """Whether a tensor's name shows it to be a loss, a counter, a teacher or an auxiliary head."""
+    """Returns whether a tensor's name shows it to be a loss, a counter, a teacher or an auxiliary head."""
     return bool(_TRAINING_ONLY.search(key))
 
 
 def layers_in(state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """The weight of each linear or convolutional layer that could take part in an answer, by the layer's prefix."""
+    """Returns the weight of each linear or convolutional layer that could affect an answer, by its prefix."""
     return {
         key.removesuffix("weight"): tensor
         for key, tensor in state.items()

@@ -248,7 +248,7 @@ class _Rebuilder:
         return size
 
     def _settle_pooling(self, expected: State, state: State) -> None:
-        """timm's transformers name their last normalisation `fc_norm` when they pool their tokens."""
+        """Turns on token pooling if the weights have `fc_norm`, timm's name for the last normalisation in that case."""
         if self._library == "timm" and "fc_norm.weight" in state and "fc_norm.weight" not in expected:
             self._options.setdefault("global_pool", "avg")
             self._notes.append("fc_norm.weight shows that the network pools its tokens, which was taken to be a mean")
@@ -338,7 +338,10 @@ def _take_normaliser(weights: Weights) -> dict[str, Any]:
 
 
 def _is_optional(key: str) -> bool:
-    """Inception's auxiliary heads serve only in training, and fine-tuning drops them or leaves them at 1000 classes."""
+    """Returns whether a checkpoint may lack this tensor.
+
+    Inception's auxiliary heads serve only in training, and fine-tuning drops them or leaves them at 1000 classes.
+    """
     return key.lower().startswith("aux") or key.endswith("num_batches_tracked")
 
 

@@ -14,7 +14,7 @@ _LOCAL: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
 
 
 class Backbone(torch.nn.Module):
-    """Gives the pooled output, or the class token where the checkpoint has no trained pooler."""
+    """A network with no head. It gives its pooled output, or its class token if it has no trained pooler."""
 
     def __init__(self, inner: torch.nn.Module, *, pools: bool) -> None:
         super().__init__()
@@ -29,7 +29,10 @@ class Backbone(torch.nn.Module):
 
 
 class ImageTower(torch.nn.Module):
-    """A class's logit is `scale` times the cosine between its words and the image, plus `bias`."""
+    """The image side of CLIP or SigLIP.
+
+    A class's logit is `scale` times the cosine between the class's words and the image, plus `bias`.
+    """
 
     def __init__(self, both: Any) -> None:
         super().__init__()
@@ -76,9 +79,10 @@ def open_transformers(folder: Path, notes: list[str]) -> torch.nn.Module:
 
 
 def _has_head(folder: Path, config: Any) -> bool:
-    """Whether a checkpoint whose config names no `architectures`, as SigLIP 2's does not, is a classifier.
+    """Returns whether a checkpoint is a classifier, when its config names no `architectures`, as in SigLIP 2.
 
-    It is one if its config names classes, or if it has a classifier's tensors that the bare network does not take.
+    It is a classifier if its config names classes, or if it has a classifier's tensors that the bare network does not
+    take.
     """
     import transformers
 

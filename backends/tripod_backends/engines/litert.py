@@ -13,7 +13,10 @@ from tripod_backends.seam import Session
 
 
 class LiteModel:
-    """Takes and gives real numbers, whatever the file's own types. Only a uint8 input is given its bytes."""
+    """Runs a TensorFlow Lite file.
+
+    It takes and gives real numbers whatever the file's own types are, except that a uint8 input takes its bytes.
+    """
 
     def __init__(self, path: Path, threads: int) -> None:
         try:
@@ -27,7 +30,7 @@ class LiteModel:
         self.outputs: list[dict[str, Any]] = self._interpreter.get_output_details()
 
     def last_operator(self) -> str:
-        """Leaving out those that only change the type or the shape."""
+        """Returns the graph's last operator, leaving out those that only change the type or the shape."""
         names = [each["op_name"] for each in self._interpreter._get_ops_details()]
         moves = ("DELEGATE", "QUANTIZE", "DEQUANTIZE", "RESHAPE", "SQUEEZE")
         return next((str(name) for name in reversed(names) if name not in moves), "")

@@ -1,4 +1,4 @@
-"""An engine's session, tied to the adapter that paid for it."""
+"""Ties an engine's session to the adapter whose memory budget it uses."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -11,7 +11,10 @@ from tripod_backends.seam import Session
 
 
 class ManagedSession(Session):
-    """Calls `on_close` once, and `on_failure` after a failed batch so that the adapter can test its device."""
+    """Wraps a session for its adapter.
+
+    It calls `on_close` once, and `on_failure` after a failed batch so that the adapter can test its device.
+    """
 
     def __init__(
         self,

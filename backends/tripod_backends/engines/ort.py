@@ -106,7 +106,7 @@ def translated(doing: str, otherwise: type[BackendError]) -> Iterator[None]:
 
 
 class OrtSession(SharingSession):
-    """On the CPU. Threads that take whole images do so in a second session, of one thread."""
+    """ONNX Runtime on the CPU. Threads that take whole images use a second session, which has one thread."""
 
     engine = "onnxruntime"
 

@@ -1,4 +1,7 @@
-"""Keeps a model as ONNX Runtime optimised it for this processor. Sessions then map its weights, at once and shared."""
+"""Caches a model as ONNX Runtime optimised it for this processor.
+
+Sessions then map its weights into memory, which is quick and lets them share one copy.
+"""
 
 import hashlib
 import shutil
@@ -19,7 +22,10 @@ _GRAPH, _SEAL = "model.onnx", "seal"
 
 
 def optimised(source: Path, write: Callable[[Path], object]) -> Path | None:
-    """The optimised graph, which `write` makes unless a sound one is there. None if the cache cannot be written."""
+    """Returns the path of the optimised graph, or None if the cache cannot be written.
+
+    `write` makes the graph if the cache has no sound copy.
+    """
     key = _FORMAT, str(source.resolve()), onnxruntime.__version__, host.processor_name(), host.processor_flags()
     # Its name begins with that of the source's folder, which tells the service what to drop it with.
     entry = (
@@ -45,7 +51,7 @@ def optimised(source: Path, write: Callable[[Path], object]) -> Path | None:
 
 
 def _seal(source: Path, folder: Path) -> str:
-    """Changes with the source, and with any damage to the entry."""
+    """Returns a text that changes with the source, and with any damage to the cache entry."""
     files = [(path, path.stat()) for path in sorted(folder.iterdir()) if path.name != _SEAL]
     checksum = _checksum(tuple((path, s.st_ino, s.st_size, s.st_ctime_ns) for path, s in files))
     status = source.stat()
@@ -54,7 +60,7 @@ def _seal(source: Path, folder: Path) -> str:
 
 @lru_cache(1024)
 def _checksum(files: tuple[tuple[Path, int, int, int], ...]) -> int:
-    """A worker reads them through once, however often the model comes and goes, unless they are touched."""
+    """Returns the files' CRC. A worker reads unchanged files only once, however often it loads the model."""
     checksum = 0
     for path, *_ in files:
         with path.open("rb") as file:

@@ -23,7 +23,7 @@ _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 class Pipeline:
-    """A module on a device, and the way there for a batch. Pixels are normalised on the device."""
+    """A torch module on a device, with the steps that make its input. Pixels are normalised on the device."""
 
     def __init__(
         self,
@@ -35,7 +35,7 @@ class Pipeline:
         dtype: torch.dtype | None = None,
         channels_last: bool = False,
     ) -> None:
-        """`dtype` replaces the type of a float input."""
+        """Prepares the module's input. `dtype`, if given, replaces the type of a float input."""
         self.module: torch.nn.Module = Classifier(module)
         self.model, self.device, self.fixed_batch, self.channels_last = model, device, fixed_batch, channels_last
         image = model.input
@@ -57,13 +57,13 @@ class Pipeline:
         tensor.copy_(batch.round().clamp(0, 255) if image.dtype == "uint8" else batch)
 
     def forward(self, tensor: torch.Tensor) -> torch.Tensor:
-        """With a `fixed_batch`, the images must be a multiple of it."""
+        """Runs the module. With a `fixed_batch`, the number of images must be a multiple of it."""
         parts = tensor.split(self.fixed_batch) if self.fixed_batch else [tensor]
         scores = [self.module.forward(part).reshape(len(part), self.model.outputs) for part in parts]
         return (torch.cat(scores) if len(scores) > 1 else scores[0]).float()
 
     def compile(self, sizes: Sequence[int]) -> None:
-        """Has batches of these sizes run as compiled code. The module must be a lowered graph."""
+        """Compiles the module for batches of these sizes. The module must be a lowered graph."""
         from tripod_backends.engines.torch_compiled import CompiledModule
 
         # The error is `Unavailable` because the host is the usual cause, and the next start should try again.
@@ -79,7 +79,7 @@ class Pipeline:
 
     @torch.inference_mode()
     def run(self, batch: Batch) -> Scores:
-        """The plain way, which waits for each step."""
+        """Runs a batch without overlapping any step, and returns its scores."""
         whole = padded(batch, self.fixed_batch or 1)
         tensor = self.new_input(len(whole))
         self.fill(tensor, torch.from_numpy(np.require(whole, requirements=["C", "W"])).to(self.device))
@@ -87,7 +87,7 @@ class Pipeline:
 
 
 def module_pipeline(model: Model, device: torch.device) -> Pipeline:
-    """The model's own torch module."""
+    """Returns a pipeline that runs the model's own torch module."""
     assert model.torch is not None
     dtype = None if model.precision == "fp32" else _DTYPES[model.precision]
     with translated(f"loading {model.name}", UnsupportedModel):
@@ -97,7 +97,7 @@ def module_pipeline(model: Model, device: torch.device) -> Pipeline:
 
 
 def graph_pipeline(model: Model, program: Program, device: torch.device) -> Pipeline:
-    """The model's ONNX form, lowered."""
+    """Returns a pipeline that runs the model's lowered ONNX form."""
     dtype, channels_last = _DTYPES[model.precision], model.input.layout == "nchw"
     with translated(f"loading {model.name}", UnsupportedModel):
         module = GraphModule(program, device, dtype)
@@ -105,7 +105,7 @@ def graph_pipeline(model: Model, program: Program, device: torch.device) -> Pipe
 
 
 class TorchSession(Session):
-    """One batch at a time, at any size, as suits a CPU."""
+    """A torch session that runs one batch at a time, at any size, as suits a CPU."""
 
     engine = "torch"
 

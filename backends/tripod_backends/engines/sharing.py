@@ -20,10 +20,11 @@ def can_work_alone(model: Model, threads: int, max_batch: int) -> bool:
 
 
 class Sharing:
-    """Threads take whole images when there are enough, and otherwise share each image's layers for the least latency.
+    """Divides a batch between threads.
 
-    Threads that work alone never wait for each other, which matters while decoders take turns on the same cores. One
-    that finishes early goes on to the next batch.
+    Threads take whole images when there are enough, and otherwise share each image's layers for the least latency.
+    Threads that work alone never wait for each other, which matters while decoders take turns on the same cores. A
+    thread that finishes early goes on to the next batch.
     """
 
     def __init__(self, threads: int, together: Infer, alone: Infer | None = None) -> None:

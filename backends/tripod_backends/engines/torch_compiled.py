@@ -22,7 +22,7 @@ class CompiledModule(torch.nn.Module):
     """Runs compiled code for the batch sizes of `examples`, and `module` itself for others. They share the weights."""
 
     def __init__(self, module: torch.nn.Module, examples: Iterable[Tensor]) -> None:
-        """A later input must have its example's strides."""
+        """Compiles the module for each example. A later input must have the same strides as its example."""
         super().__init__()
         folder = cache_folder().absolute() / "compiled"
         folder.mkdir(parents=True, exist_ok=True)

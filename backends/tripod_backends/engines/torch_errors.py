@@ -1,4 +1,4 @@
-"""torch's errors, as Tripod's."""
+"""Translates torch's errors into Tripod's."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

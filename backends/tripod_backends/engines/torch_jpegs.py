@@ -22,7 +22,10 @@ _Part = tuple[list[int], torch.Tensor]
 
 
 class TorchJpegDecoder:
-    """Does all its work on the device inside `alone`, a context that must wait for that work when it ends."""
+    """Decodes and resizes JPEGs on a torch device.
+
+    All its work there happens inside `alone`, a context manager that must wait for that work when it ends.
+    """
 
     def __init__(
         self, image: ImageInput, device: torch.device, alone: Callable[[], AbstractContextManager[object]] = nullcontext

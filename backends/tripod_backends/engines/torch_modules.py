@@ -25,7 +25,7 @@ class Classifier(torch.nn.Module):
 
 
 class Tapped(Classifier):
-    """Lays the input of one layer behind the scores."""
+    """A classifier that appends the input of one layer to its scores, as the embedding."""
 
     def __init__(self, inner: torch.nn.Module, layer: str) -> None:
         super().__init__(inner)
@@ -40,7 +40,7 @@ class Tapped(Classifier):
 
 
 def pooled(features: torch.Tensor) -> torch.Tensor:
-    """One vector for each image, from a vector, from tokens or from a map."""
+    """Returns one vector for each image, by averaging tokens or a feature map. A vector stays as it is."""
     return features if features.ndim == 2 else features.mean(1 if features.ndim == 3 else (2, 3))
 
 
@@ -57,7 +57,7 @@ def scores_in(output: Any) -> torch.Tensor:
 
 
 def open_module(source: TorchSource, device: torch.device, notes: list[str] | None = None) -> torch.nn.Module:
-    """The model on `device`, in evaluation mode. A hub model's tensors that go unused are named in `notes`."""
+    """Returns the model on `device`, in evaluation mode. A hub model's unused tensors are added to `notes`."""
     if source.format == "torchscript":
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", (DeprecationWarning, FutureWarning))

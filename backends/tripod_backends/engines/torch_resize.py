@@ -154,5 +154,5 @@ def _numbers(count: int, device: torch.device) -> Tensor:
 
 
 def _uploaded(rows: Sequence[NDArray[Any]], dtype: type[np.generic], device: torch.device) -> Tensor:
-    """CUDA has read pageable memory by the time the call returns, so the copy need not wait for the stream."""
+    """Uploads rows without waiting for the stream. CUDA has read pageable memory by the time the call returns."""
     return torch.from_numpy(np.array(rows, dtype)).to(device, non_blocking=True)

@@ -87,7 +87,10 @@ def _single(node: Node, graph: Graph) -> Activation | None:
 
 
 def _find_spelled_out(graph: Graph) -> None:
-    """Every exporter spells GELU and its kin differently, so they are recognised by their values, not their form."""
+    """Finds activations that are spelled out over several nodes.
+
+    Every exporter spells GELU and its kin differently, so they are recognised by their values, not their form.
+    """
     curves: dict[str, tuple[str, Array]] = {}
     for node in graph.nodes:
         variables = [name for name in node.inputs if graph.scalar(name) is None]

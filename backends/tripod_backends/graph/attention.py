@@ -9,7 +9,10 @@ from tripod_backends.graph.ir import NO_ACTIVATION, Array, Graph, Node
 
 
 def fuse_attention(graph: Graph) -> None:
-    """After `fuse`. Attention of any other form stays as separate nodes, which give the same result."""
+    """Fuses each attention in a graph that `fuse` has already been through.
+
+    Attention of any other form stays as separate nodes, which give the same result.
+    """
     uses = graph.uses()
     # Only a value with one reader can vanish into the new node.
     makers = {node.outputs[0]: node for node in graph.nodes if uses[node.outputs[0]] == 1}
@@ -43,7 +46,7 @@ def _fuse_into(last: Node, makers: dict[str, Node], graph: Graph) -> None:
 
 
 def _scores(name: str, makers: dict[str, Node], graph: Graph) -> tuple[Node | None, float, Array | None]:
-    """The product behind `name`, and the scale and the mask that lead from it to `name`."""
+    """Returns the product behind the tensor `name`, and the scale and the mask that are applied to it."""
     name, scale = _unscaled(name, makers, graph)
     node, shape = makers.get(name), graph.shapes[name]
     if node is None or node.activation != NO_ACTIVATION:
@@ -63,7 +66,7 @@ def _scores(name: str, makers: dict[str, Node], graph: Graph) -> tuple[Node | No
 
 
 def _unscaled(name: str, makers: dict[str, Node], graph: Graph) -> tuple[str, float]:
-    """The value that `name` is a positive multiple of, and the factor."""
+    """Returns the tensor that `name` is a positive multiple of, and the factor."""
     node = makers.get(name)
     if node and node.op in ("Mul", "Div") and node.activation == NO_ACTIVATION:
         for value, constant in (node.inputs, node.inputs[::-1])[: 2 if node.op == "Mul" else 1]:

@@ -1,4 +1,4 @@
-"""Which of a graph's outputs holds the scores."""
+"""Finds which of a graph's outputs holds the scores."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -17,7 +17,7 @@ _SCORE_WORDS = ("logit", "prob", "score", "softmax", "pred", "class")
 
 
 def score_output(model: onnx.ModelProto, wanted: str | None, labels: int | None = None) -> str:
-    """`labels` is how many there are, if that is known."""
+    """Returns the name of the output that holds the scores. `labels` is the number of labels, if it is known."""
     outputs = list(model.graph.output)
     listing = ", ".join(map(describe, outputs)) or "none"
     if wanted is not None:
@@ -41,7 +41,10 @@ def score_output(model: onnx.ModelProto, wanted: str | None, labels: int | None 
 
 
 def _likeliest(model: onnx.ModelProto, sizes: Mapping[str, int], labels: int | None) -> list[str]:
-    """Each test narrows the choice, unless it would leave none. Names come last, since they mislead."""
+    """Returns the outputs that are likeliest to be the scores.
+
+    Each test narrows the choice, unless it would leave none. Names are tested last, since they mislead.
+    """
     makers = {name: node for node in model.graph.node for name in node.output}
     weights = {tensor.name for tensor in model.graph.initializer}
     weights |= {name for name, node in makers.items() if node.op_type == "Constant"}
@@ -77,7 +80,7 @@ def _likeliest(model: onnx.ModelProto, sizes: Mapping[str, int], labels: int | N
 
 
 def _read_by_layers(model: onnx.ModelProto, outputs: Sequence[str]) -> set[str]:
-    """The tensors that reach one of those outputs through weights. Features do, and scores do not."""
+    """Returns the tensors that reach one of `outputs` through a layer with weights. Features do; scores do not."""
     needed, early = set(outputs), set[str]()
     for node in reversed(model.graph.node):
         if needed.intersection(node.output) and node.op_type != "Shape":

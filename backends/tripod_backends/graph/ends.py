@@ -1,4 +1,4 @@
-"""What a graph does to its pixels before its first layer, and to its scores after its last."""
+"""Finds what a graph does to its pixels before its first layer, and to its scores after its last."""
 
 from typing import Literal
 
@@ -23,7 +23,10 @@ Line = tuple[float, float]
 
 
 def final_activation(graph: Graph) -> str | None:
-    """`softmax` or `sigmoid`, if the scores are such values: as they are, scaled, picked, joined or averaged."""
+    """Returns `softmax` or `sigmoid` if the graph's scores come from one, or else None.
+
+    The values may have been scaled, picked, joined or averaged afterwards.
+    """
     kinds: dict[str, str | None] = {}
     makers = {name: node for node in graph.nodes for name in node.outputs}
     for node in graph.nodes:
@@ -38,7 +41,7 @@ def final_activation(graph: Graph) -> str | None:
 
 
 def _spells_sigmoid(node: Node, graph: Graph, makers: dict[str, Node]) -> bool:
-    """One over one plus an exponential. torch writes a division as a reciprocal and a product."""
+    """Returns whether a node computes 1 / (1 + exp(x)). torch writes a division as a reciprocal and a product."""
     if node.op != "Reciprocal" and not (node.op == "Div" and graph.scalar(node.inputs[0]) == 1):
         return False
     total = makers.get(node.inputs[-1])
@@ -51,7 +54,7 @@ def _spells_sigmoid(node: Node, graph: Graph, makers: dict[str, Node]) -> bool:
 
 
 def expected_white(graph: Graph) -> Literal[1, 255] | None:
-    """The value of a white pixel, if the graph normalises its pixels itself and so wants them plain."""
+    """Returns the value of a white pixel if the graph normalises its pixels itself, or else None."""
     if (line := _first_scaling(graph)) is None:
         return None
     factor, offset = line
@@ -62,7 +65,7 @@ def expected_white(graph: Graph) -> Literal[1, 255] | None:
 
 
 def _first_scaling(graph: Graph) -> Line | None:
-    """Follows the pixels through all that only moves or scales them, to the first node that does more."""
+    """Returns the factor and the offset that a graph applies to its pixels before its first real layer."""
     lines: dict[str, Line] = {graph.input: (1, 0)}
     for node in graph.nodes:
         if not (known := [lines[name] for name in node.inputs if name in lines]):

@@ -12,7 +12,7 @@ OPERATORS = frozenset({
 
 
 def definition(node: onnx.NodeProto, types: Mapping[str, onnx.TypeProto], opset: int) -> list[onnx.NodeProto] | None:
-    """The nodes that compute what `node` does, each under its name. None if ONNX has no definition for that opset."""
+    """Returns the nodes that compute what `node` does, or None if ONNX has no definition of it for this opset."""
     inputs = [helper.make_value_info(name, kind) for name, kind in types.items()]
     outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
     model = helper.make_model(

@@ -94,7 +94,10 @@ def _make_uniform(node: Node, graph: Graph) -> None:
 
 
 def _find_group_norms(graph: Graph) -> None:
-    """torch exports a group norm as an instance norm between two reshapes, which would each move all the data."""
+    """Turns an instance norm between two reshapes, which is how torch exports a group norm, into one node.
+
+    Each reshape would otherwise move all the data.
+    """
     makers = {node.outputs[0]: node for node in graph.nodes}
     for last in graph.nodes:
         norm = makers.get(last.input(0)) if last.op == "Reshape" else None
@@ -112,7 +115,7 @@ def _find_group_norms(graph: Graph) -> None:
 
 
 def _along(grid: Grid | None, weights: Array, axis: int) -> Grid | None:
-    """The grid with a scale for each output channel, if it varies along no other axis."""
+    """Returns the grid with one scale for each output channel, or None if it varies along another axis."""
     scale = _per_channel(grid.scale, weights.ndim, axis, weights.shape[axis]) if grid else None
     return Grid(scale, grid.zero) if grid and scale is not None else None
 
@@ -122,7 +125,7 @@ def _scaled(grid: Grid | None, factor: Array | float) -> Grid | None:
 
 
 def _per_channel(value: Array, rank: int, axis: int, channels: int) -> Array | None:
-    """The constant as one number for each channel, if it varies along no other axis."""
+    """Returns a constant as one number for each channel, or None if it varies along another axis."""
     shape = (1,) * (rank - value.ndim) + value.shape
     return np.broadcast_to(value.reshape(-1), channels) if shape[axis] == value.size else None
 

@@ -8,7 +8,7 @@ from tripod_backends.graph.views import Storage
 
 
 def halved(program: Program) -> Program:
-    """The input, the scores, biases and the constants of value-by-value steps stay float32."""
+    """Returns the program in float16. The input, the scores, biases and elementwise constants stay float32."""
     wide: set[Storage] = set()
     for step in program.steps:
         if _needs_range(step, wide):
@@ -20,7 +20,10 @@ def halved(program: Program) -> Program:
 
 
 def _needs_range(step: Step, wide: set[Storage]) -> bool:
-    """A layer norm that is spelled out has squares that overflow, and a variance whose epsilon would be lost."""
+    """Returns whether a step's result must stay float32.
+
+    A layer norm that is spelled out has squares that would overflow, and a variance whose epsilon would be lost.
+    """
     if not isinstance(step, Map):
         return isinstance(step, Reduce)
     computed = [view.storage for view in step.operands if not view.storage.fill]

@@ -1,4 +1,4 @@
-"""A graph with every shape known and every constant computed."""
+"""Tripod's own form of a graph, in which every shape is known and every constant is computed."""
 
 import math
 from collections import Counter
@@ -53,13 +53,16 @@ class Node:
     grid: Grid | None = None
 
     def input(self, index: int) -> str:
-        """The name of an optional input; empty when it is absent."""
+        """Returns the name of an optional input, or an empty string if the input is absent."""
         return self.inputs[index] if index < len(self.inputs) else ""
 
 
 @dataclass(slots=True, kw_only=True)
 class Graph:
-    """A tensor is missing from `shapes` only when its shape depends on data or on an unknown operator."""
+    """A graph's nodes, constants and shapes.
+
+    A tensor is missing from `shapes` only when its shape depends on data or on an unknown operator.
+    """
 
     input: str
     output: str
@@ -95,7 +98,7 @@ class Graph:
         return sum(4 * value.size for value in self.constants.values())
 
     def peak_activation_bytes(self) -> int:
-        """The most that is alive at once when the nodes run in order, in fp32."""
+        """Returns the most bytes of fp32 activations that are alive at once when the nodes run in order."""
         uses, live, peak = self.uses(), {self.input}, 0
         for node in self.nodes:
             live.update(node.outputs)

@@ -8,7 +8,10 @@ from tripod_backends.graph.views import Storage
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class MemoryPlan:
-    """Slots are separate buffers, so no sub-buffer alignment applies and none is larger than one tensor."""
+    """Assigns each tensor to a slot.
+
+    Slots are separate buffers, so no sub-buffer alignment applies and no buffer is larger than one tensor.
+    """
 
     constants: Sequence[Storage]
     slot_bytes: Sequence[int]
@@ -16,7 +19,10 @@ class MemoryPlan:
 
 
 def plan_memory(touched: Sequence[Iterable[Storage]]) -> MemoryPlan:
-    """`touched` lists, in order of time, the storage that each launch or transfer reads or writes."""
+    """Plans which tensors share a slot.
+
+    `touched` lists, in order of time, the storage that each launch or transfer reads or writes.
+    """
     lives: dict[Storage, tuple[int, int]] = {}
     for time, storages in enumerate(touched):
         for storage in storages:

@@ -74,5 +74,5 @@ def dequantise_constant(node: Node, graph: Graph) -> bool:
 
 
 def signed_zero(zero: int, dtype: str) -> int:
-    """Everything is kept as int8, since that is what every dot product instruction takes."""
+    """Returns a zero point as int8. Every tensor is kept as int8, which all dot product instructions take."""
     return zero - 128 if dtype == "uint8" else zero

@@ -38,7 +38,7 @@ def modernise(model: onnx.ModelProto) -> tuple[onnx.ModelProto, list[str]]:
 
 
 def keep_only(model: onnx.ModelProto, image: str, scores: str) -> list[str]:
-    """Drops every other output, and all that only they need."""
+    """Drops every output but `scores`, and the nodes that only those outputs need."""
     graph = model.graph
     dropped = [value.name for value in graph.output if value.name != scores]
     needed, unneeded = {scores}, []
@@ -67,7 +67,7 @@ def keep_only(model: onnx.ModelProto, image: str, scores: str) -> list[str]:
 
 
 def add_batch_axis(model: onnx.ModelProto) -> list[str]:
-    """For a model that takes one bare image."""
+    """Gives a batch axis to the input of a model that takes one image without it."""
     (image,) = model.graph.input
     inner, axes = f"{image.name}::single", f"{image.name}::axes"
     for node in model.graph.node:
@@ -83,7 +83,7 @@ def add_batch_axis(model: onnx.ModelProto) -> list[str]:
 
 
 def declare_input(model: onnx.ModelProto, dims: Sequence[int | str | None]) -> None:
-    """Also forgets the other declared shapes, which may hold the old sizes."""
+    """Declares the input's shape, and forgets the other declared shapes, which may hold the old sizes."""
     (image,), (scores,) = model.graph.input, model.graph.output
     image.CopyFrom(helper.make_tensor_value_info(image.name, image.type.tensor_type.elem_type, dims))
     scores.type.tensor_type.ClearField("shape")

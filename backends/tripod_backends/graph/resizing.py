@@ -24,13 +24,14 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
 
 
 class UnknownMode(Exception):
-    """Names an attribute's value that ONNX does not define."""
+    """An attribute has a value that ONNX does not define. The message names it."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class AxisResize:
-    """Each new pixel along `axis` is a weighted sum of old `positions`. Those and `weights` are [new pixels, taps].
+    """The resizing of one axis.
 
+    Each new pixel along `axis` is a weighted sum of old `positions`; those and `weights` are [new pixels, taps].
     `filling` broadcasts to the result and is added to it. It is 0 except where a crop reaches beyond the image.
     """
 
@@ -45,7 +46,10 @@ def has_constant_parameters(node: Node, graph: Graph) -> bool:
 
 
 def resized_shape(node: Node, graph: Graph, inferred: Shape) -> Shape:
-    """Shape inference multiplies in float64, which makes 6 of 10 pixels at a scale of 0.7 where runtimes make 7."""
+    """Returns the shape that runtimes give a resized tensor.
+
+    ONNX's shape inference multiplies in float64, and so makes 6 of 10 pixels at a scale of 0.7 where runtimes make 7.
+    """
     if (scales := _stated_scales(node, graph)) is None:
         return inferred
     old = graph.shapes[node.inputs[0]]
@@ -54,7 +58,10 @@ def resized_shape(node: Node, graph: Graph, inferred: Shape) -> Shape:
 
 
 def axis_resizes(node: Node, graph: Graph) -> Iterator[AxisResize]:
-    """The work of a node with constant parameters and known shapes. Axes that shrink come first, to leave less work."""
+    """Yields the resizing of each axis, for a node with constant parameters and known shapes.
+
+    Axes that shrink come first, to leave less work.
+    """
     old, new, options = graph.shapes[node.inputs[0]], graph.shapes[node.outputs[0]], node.attributes
     axes = _axes(node, old)
     scales = dict(zip(axes, _scales(node, graph, axes), strict=True))
@@ -76,7 +83,7 @@ def axis_resizes(node: Node, graph: Graph) -> Iterator[AxisResize]:
 
 
 def resized_constant(node: Node, graph: Graph) -> Array:
-    """The result of a node whose input is a constant of floats, such as a position embedding."""
+    """Computes a node whose input is a constant of floats, such as a position embedding."""
     values = graph.constants[node.inputs[0]]
     for each in axis_resizes(node, graph):
         matrix = np.zeros((len(each.positions), values.shape[each.axis]))
@@ -90,7 +97,7 @@ def _axes(node: Node, shape: Shape) -> list[int]:
 
 
 def _stated_scales(node: Node, graph: Graph) -> Array | None:
-    """None if the node gives its new sizes instead."""
+    """Returns the scales that a node states, or None if it gives its new sizes instead."""
     if "scales" in node.attributes:
         return np.array(node.attributes["scales"], np.float32)
     scales = graph.constants.get(node.input(1 if graph.opset < 11 else 2))
@@ -98,7 +105,7 @@ def _stated_scales(node: Node, graph: Graph) -> Array | None:
 
 
 def _scales(node: Node, graph: Graph, axes: list[int]) -> Array:
-    """The ratio of new size to old for each of `axes`, before the new size is rounded to a whole number."""
+    """Returns the ratio of new size to old for each of `axes`, before the new size is rounded."""
     if (scales := _stated_scales(node, graph)) is not None:
         return scales
     old = np.array(graph.shapes[node.inputs[0]], np.float32)[axes]
@@ -110,7 +117,7 @@ def _scales(node: Node, graph: Graph, axes: list[int]) -> Array:
 
 
 def _centres(options: Mapping[str, Any], old: int, new: int, scale: float, region: Array | None) -> Array:
-    """Where each new pixel lies among the old ones."""
+    """Returns where each new pixel lies among the old ones."""
     index = np.arange(new, dtype=np.float32)
     match options.get("coordinate_transformation_mode", "half_pixel"):
         case "asymmetric":
@@ -135,7 +142,7 @@ def _centres(options: Mapping[str, Any], old: int, new: int, scale: float, regio
 
 
 def _taps(options: Mapping[str, Any], centres: Array, size: int, scale: float) -> tuple[Array, Array]:
-    """The old pixels that make up each new one, and their weights, both as [new pixels, taps]."""
+    """Returns the old pixels that make up each new one, and their weights, both as [new pixels, taps]."""
     mode = options.get("mode", "nearest")
     if mode == "nearest":
         if (rounding := options.get("nearest_mode", "round_prefer_floor")) not in _ROUNDINGS:

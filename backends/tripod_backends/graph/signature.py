@@ -14,7 +14,7 @@ Dims = tuple[int | None, ...]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DeclaredInput:
-    """None stands for a size that the graph leaves open."""
+    """An input as the graph declares it. In `dims`, None stands for a size that the graph leaves open."""
 
     name: str
     dims: Dims
@@ -54,7 +54,7 @@ def image_input(model: onnx.ModelProto, wanted: str | None) -> DeclaredInput:
 
 
 def layouts_for(dims: Dims) -> list[Layout]:
-    """The layouts that put 1 or 3 on the channel axis, or else those that leave it open."""
+    """Returns the layouts that put 3 or 1 on the channel axis, or else those that leave that axis open."""
     axes: dict[Layout, int | None] = {"nchw": dims[-3], "nhwc": dims[-1]}
     for acceptable in ((3,), (1,), (None,)):
         if found := [layout for layout, size in axes.items() if size in acceptable]:

@@ -19,7 +19,7 @@ _SMALL = 64
 
 
 def specialise(model: onnx.ModelProto, input_shape: Shape) -> Graph:
-    """The model has one input besides its weights. Its first output is kept."""
+    """Returns the graph of a model for one input shape. The model must have one input, and its first output is kept."""
     return _Specialiser(model, input_shape).run()
 
 
@@ -28,7 +28,7 @@ def default_opset(model: onnx.ModelProto) -> int:
 
 
 def real_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
-    """Old exporters list every weight as an input too."""
+    """Returns a model's inputs without its weights, which old exporters list as inputs too."""
     weights = {tensor.name for tensor in model.graph.initializer}
     return [value for value in model.graph.input if value.name not in weights]
 
@@ -106,7 +106,7 @@ class _Specialiser:
             return None
 
     def _types(self, node: Node, proto: onnx.NodeProto) -> dict[str, onnx.TypeProto] | None:
-        """The type of each input, under the name that `proto` uses. None if the shape of any is unknown."""
+        """Returns the type of each input, under the name that `proto` uses, or None if any shape is unknown."""
         graph = self._graph
         if any(name and name not in graph.shapes for name in node.inputs):
             return None
@@ -152,7 +152,10 @@ class _Specialiser:
 
 
 def _without_empty_windows(node: Node, graph: Graph) -> Shape:
-    """Runtimes drop a last window that would start in the padding; shape inference before opset 22 keeps it."""
+    """Returns a pool's shape without a last window that would start in the padding.
+
+    Runtimes drop that window, but shape inference before opset 22 keeps it.
+    """
     before, after = graph.shapes[node.inputs[0]], graph.shapes[node.outputs[0]]
     rank = len(before) - 2
     strides, pads = node.attributes.get("strides", [1] * rank), node.attributes.get("pads", [0] * rank)

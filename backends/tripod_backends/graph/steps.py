@@ -43,7 +43,7 @@ class Step:
         return [value for value in values if isinstance(value, View)]
 
     def moved(self, homes: Mapping[Storage, Storage]) -> Self:
-        """With each of its views on the storage that replaces its own."""
+        """Returns a copy of the step with each storage in `homes` replaced by its new one."""
         views = {field.name: view for field in fields(self) if isinstance(view := getattr(self, field.name), View)}
         changes: dict[str, Any] = {
             name: replace(view, storage=homes[view.storage]) for name, view in views.items() if view.storage in homes
@@ -85,7 +85,7 @@ class Conv(Step):
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class MatMul(Step):
-    """[groups, rows, depth] times [groups, depth, columns]. The last axis of each is contiguous."""
+    """A product of [groups, rows, depth] and [groups, depth, columns]. The last axis of each is contiguous."""
 
     b: View
 
@@ -102,7 +102,7 @@ class Attention(Step):
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Pool(Step):
-    """`op` is max, mean, or mean_with_padding. The data is dense and channels-last."""
+    """Pooling of dense channels-last data. `op` is max, mean or mean_with_padding."""
 
     op: str
     window: Window
@@ -110,7 +110,7 @@ class Pool(Step):
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Reduce(Step):
-    """Dense [outer, count, inner] to [outer, inner]. `op` is sum, mean, max, min or l2."""
+    """A reduction of dense [outer, count, inner] to [outer, inner]. `op` is sum, mean, max, min or l2."""
 
     op: str
     count: int
@@ -119,7 +119,7 @@ class Reduce(Step):
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Resample(Step):
-    """Dense [outer, count, inner] to [outer, results, inner].
+    """A resampling of dense [outer, count, inner] to [outer, results, inner].
 
     Each result is a weighted sum of a few `positions` of the middle axis. Those and `weights` are [results, taps].
     """
@@ -132,7 +132,7 @@ class Resample(Step):
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Softmax(Step):
-    """Over each dense row of `count` values."""
+    """A softmax over each dense row of `count` values."""
 
     count: int
     log: bool
@@ -140,7 +140,7 @@ class Softmax(Step):
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class LayerNorm(Step):
-    """Over each dense row of as many values as `scale` has."""
+    """A layer normalisation over each dense row of as many values as `scale` has."""
 
     scale: Array
     shift: Array

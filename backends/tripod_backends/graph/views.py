@@ -16,7 +16,11 @@ Element = Literal["float32", "float16", "int8"]
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Storage:
-    """`size` elements: a constant that `fill` makes when it is uploaded, or else one set for each batch item."""
+    """A block of `size` elements.
+
+    With `fill` it is a constant, which `fill` makes when it is uploaded. Without, each item of a batch has its own
+    block.
+    """
 
     size: int
     fill: Callable[[], Array] | None = None
@@ -37,7 +41,7 @@ class Storage:
 
 @dataclass(frozen=True, slots=True)
 class View:
-    """An element e of the storage stands for (e - zero) * scale."""
+    """A tensor as strides into a storage. An element e of the storage stands for (e - zero) * scale."""
 
     storage: Storage
     shape: Shape
@@ -48,7 +52,7 @@ class View:
 
     @classmethod
     def new(cls, shape: Shape, order: Sequence[int] | None = None) -> Self:
-        """Fresh storage, with the axes laid out in `order`, outermost first."""
+        """Returns a view of fresh storage, with the axes laid out in `order`, outermost first."""
         return cls(Storage(math.prod(shape)), shape, _dense_strides(shape, order))
 
     @classmethod
@@ -62,7 +66,7 @@ class View:
 
     @property
     def is_plain(self) -> bool:
-        """Its elements are float32 and stand for themselves."""
+        """Whether the view's elements are float32, with no scale or zero point."""
         return (self.storage.element, self.scale, self.zero) == ("float32", 1, 0)
 
     @property
@@ -89,7 +93,7 @@ class View:
         return replace(self, shape=shape, strides=(0,) * (len(shape) - len(own)) + tuple(own))
 
     def reshaped(self, shape: Shape) -> Self | None:
-        """None if the data would have to move."""
+        """Returns the view in another shape, or None if the data would have to move."""
         sizes, (old_strides,) = merged_axes(self.shape, [self.strides])
         strides, left, stride = [], 1, 0
         for size in reversed(shape):
@@ -102,7 +106,10 @@ class View:
         return replace(self, shape=shape, strides=tuple(reversed(strides)))
 
     def order_for_reshape(self, shape: Shape) -> Shape:
-        """The layout nearest to this one from which `shape` is a view. It keeps a channel shuffle channels-last."""
+        """Returns the layout nearest to this one from which `shape` is a view.
+
+        This keeps a channel shuffle channels-last.
+        """
         boundaries = set(itertools.accumulate(shape, operator.mul))
         groups: list[list[int]] = [[]]
         for axis, product in enumerate(itertools.accumulate(self.shape, operator.mul)):
@@ -114,7 +121,7 @@ class View:
 
 
 def merged_axes(shape: Shape, all_strides: Sequence[Shape]) -> tuple[list[int], list[list[int]]]:
-    """The fewest axes that walk several views of one shape together."""
+    """Returns the fewest axes that walk several views of one shape together, as their sizes and strides."""
     sizes: list[int] = []
     merged: list[list[int]] = [[] for _ in all_strides]
     for axis, size in enumerate(shape):

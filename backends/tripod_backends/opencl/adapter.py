@@ -92,7 +92,10 @@ class OpenClAdapter(Adapter):
         return OpenClSession(model, compiled.executable, [*notes, *_notes_on(compiled, model)])
 
     def precisions(self) -> Sequence[str]:
-        """Any device can store halves. They are sure to be faster only on a GPU that also computes with them."""
+        """Lists the precisions, fastest first.
+
+        Any device can store fp16, but it is sure to be faster only on a GPU that also computes with it.
+        """
         traits = self.runtime.traits
         return ("fp16", "fp32") if traits.half_arithmetic and not traits.is_cpu else ("fp32", "fp16")
 
@@ -109,11 +112,11 @@ class OpenClAdapter(Adapter):
         return cards.sensors(self._card) if self._card else {}
 
     def close(self) -> None:
-        """The context goes with its last reference."""
+        """Does nothing, since the OpenCL context is released with its last reference."""
 
 
 def _notes_on(compiled: Compiled, model: Model) -> list[str]:
-    """Which fast paths were taken, where that depends on the driver."""
+    """Returns notes on which fast paths the model takes, where that depends on the driver."""
     notes = [f"the driver refused a launch, so a slower one runs ({each})" for each in compiled.refusals[:1]]
     products = [launch.defines for launch in compiled.schedule.plans[-1].launches if "W_ROW" in launch.defines]
     if model.quantised:
@@ -128,7 +131,7 @@ def _notes_on(compiled: Compiled, model: Model) -> list[str]:
 
 
 def _free_bytes(device: Device, driver_device: cl.Device) -> int:
-    """Core OpenCL cannot tell how much of a card is free. AMD's driver can, and so can NVML."""
+    """Returns a device's free memory. Core OpenCL cannot tell, so AMD's driver or NVML is asked."""
     if device.host_memory:
         return min(device.total_bytes, host.free_bytes())
     card = cards.card_at(device.pci_address)

@@ -1,4 +1,4 @@
-"""Keeps built programs on disk. It takes no lock, so a worker that is killed leaves nothing in the next one's way."""
+"""Caches built programs on disk. It takes no lock, so a worker that is killed leaves nothing in the next one's way."""
 
 import hashlib
 from contextlib import suppress
@@ -15,7 +15,10 @@ _UNKEPT_PLATFORMS = (POCL, "NVIDIA CUDA", "Oclgrind")
 
 
 def built(context: cl.Context, source: str, options: list[str]) -> cl.Program:
-    """A binary that is damaged, or that the driver will not take, is built again from source."""
+    """Returns a built program, from the cache if possible.
+
+    A binary that is damaged, or that the driver will not take, is built again from source.
+    """
     (device,) = context.devices
     if device.platform.name in _UNKEPT_PLATFORMS:
         return _build(cl.Program(context, source), options)

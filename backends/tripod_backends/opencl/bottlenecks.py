@@ -31,7 +31,10 @@ _SPAN = 7
 
 @dataclass(frozen=True, slots=True)
 class Bottleneck:
-    """At least one of the 1 x 1 convolutions is there. With several `slices` of its channels, only the first is."""
+    """A depthwise convolution with a 1 x 1 convolution before it, after it, or both.
+
+    If its channels are cut into several `slices`, it has only the one before.
+    """
 
     expand: Conv | None
     depthwise: Conv
@@ -44,7 +47,7 @@ class Bottleneck:
 
 
 def bottlenecks(program: Program, traits: Traits) -> list[Bottleneck]:
-    """Those that pay, and whose lines fit the device's local memory."""
+    """Returns the bottlenecks that are faster as one launch, and whose lines fit the device's local memory."""
     readers = Counter([program.output.storage, *(view.storage for step in program.steps for view in step.operands)])
 
     def feeds(first: Conv, second: Conv) -> bool:
@@ -94,7 +97,7 @@ def _pointwise(step: Step | None, traits: Traits) -> Conv | None:
 
 
 def _tile(pixels: int, columns: int, traits: Traits) -> tuple[int, int]:
-    """Rows and vectors, by the same reckoning as for `product_vector.cl`."""
+    """Returns the rows and vectors of a tile, by the same cost model as for `product_vector.cl`."""
     registers, vecs = 16 if traits.vector_width == 8 else 32, ceil_div(columns, traits.vector_width)
     tiles = [(r, v) for r in range(1, min(pixels, _SPAN) + 1) for v in range(1, 5) if (r + 1) * v < registers]
 
@@ -107,7 +110,7 @@ def _tile(pixels: int, columns: int, traits: Traits) -> tuple[int, int]:
 
 
 def _panels(step: Conv, channels: slice, vectors: int, width: int) -> Array:
-    """Each starts with its biases."""
+    """Packs a convolution's weights into panels, each of which starts with its biases."""
     matrix = np.concatenate([step.bias[None], step.weights[:, :, 0, 0].T])[:, channels]
     columns = matrix.shape[1]
     starts = np.minimum(np.arange(0, ceil_div(columns, vectors * width) * vectors) * width, columns - width)

@@ -23,7 +23,7 @@ _MOST_UNFLUSHED = 16
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Compiled:
-    """`refusals` says what the driver would not run, so that something slower took its place."""
+    """An executable and its schedule. `refusals` lists what the driver would not run, and a slower launch replaced."""
 
     executable: Executable | PersistentExecutable
     schedule: Schedule
@@ -46,7 +46,10 @@ def lower_model(model: Model) -> Program:
 def compile_program(
     runtime: Runtime, name: str, program: Program, policy: Policy, *, max_items: int, image: ImageInput | None = None
 ) -> Compiled:
-    """Builds, allocates and warms. Under pressure it gives up batch size, then speed, and only then the model."""
+    """Builds, allocates and warms a program.
+
+    When memory is short it first lowers the batch size, then gives up speed, and only then refuses the model.
+    """
     refusals: list[str] = []
     while True:
         try:
@@ -89,7 +92,10 @@ def compile_program(
 def _fitted(
     runtime: Runtime, name: str, program: Program, policy: Policy, wanted: int, image: ImageInput | None
 ) -> tuple[Schedule, int]:
-    """The schedule for the largest batch that fits. Tiles depend on the batch, and memory on the tiles."""
+    """Returns the schedule for the largest batch that fits, and that batch size.
+
+    It takes a loop, since tiles depend on the batch, and memory on the tiles.
+    """
     most_bytes, budget = policy.traits.buffer_bytes, runtime.budget
     while True:
         planned = schedule(program, policy, image, wanted)
@@ -127,7 +133,7 @@ def _persistent(
 def _start(
     runtime: Runtime, name: str, program: Program, planned: Schedule, items: int, image: ImageInput | None
 ) -> tuple[Executable, int]:
-    """A warmed executable, and the number of items that keeps its launches short."""
+    """Returns a warmed executable, and the number of items that keeps its launches short."""
     try:
         return _warmed(runtime, name, program, planned, items, image)
     except Refused as refusal:

@@ -74,7 +74,7 @@ def _describe(index: int, device: cl.Device) -> Device:
 
 
 def _pci_address(device: cl.Device) -> str | None:
-    """Tells when two drivers offer the same card."""
+    """Returns a device's PCI address, which shows when two drivers offer the same card."""
     with suppress(cl.Error, AttributeError, ValueError):
         if "cl_nv_device_attribute_query" in device.extensions:
             return f"{device.pci_domain_id_nv:04x}:{device.pci_bus_id_nv:02x}:{device.pci_slot_id_nv >> 3:02x}"

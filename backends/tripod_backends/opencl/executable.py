@@ -1,4 +1,4 @@
-"""Launches bound to built kernels and allocated buffers."""
+"""Binds a schedule's launches to built kernels and allocated buffers, and runs them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -18,7 +18,10 @@ from tripod_backends.opencl.schedule import IN_FLIGHT, Plan, Schedule
 
 
 class Refused(Exception):
-    """The driver will not build or start one launch. A smaller one may do, or with `lacks_resources` more memory."""
+    """The driver will not build or start one launch.
+
+    A smaller launch may work, or with `lacks_resources` the same launch in more free memory.
+    """
 
     def __init__(self, launch: Launch, reason: str, *, lacks_resources: bool = False) -> None:
         super().__init__(f"layer {launch.layer}, kernel {launch.kernel}: {reason}")
@@ -27,7 +30,7 @@ class Refused(Exception):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class _Bound:
-    """What a launch needs from now on. It holds no Storage, so the host's copy of the weights can be freed."""
+    """A launch with its kernel's arguments set. It holds no Storage, so the host's copy of the weights can be freed."""
 
     label: str
     kernel: cl.Kernel
@@ -41,7 +44,7 @@ class _Bound:
 
 @dataclass(slots=True, kw_only=True)
 class _Route:
-    """One plan on the device. `items` is what its kernels' last argument holds now."""
+    """One plan, bound on the device. `items` is the value that its kernels' last argument holds now."""
 
     most_items: int
     queue: cl.CommandQueue
@@ -58,7 +61,7 @@ class _Route:
 
 
 class Executable:
-    """Owns a schedule's buffers. With `flush_every`, the driver is handed that many launches at a time."""
+    """Runs a schedule, and owns its buffers. With `flush_every`, the driver is handed that many launches at a time."""
 
     def __init__(self, runtime: Runtime, name: str, planned: Schedule, max_items: int) -> None:
         self.max_items = max_items
@@ -134,7 +137,7 @@ class Executable:
         )
 
     def run(self, data: Array, items: int, entry: int = 0) -> Array:
-        """One upload, the launches and one download. Returns [items, output size]."""
+        """Uploads a batch, runs its launches and downloads the result, as [items, output size]."""
         return self.start(data, items, entry)()
 
     def start(self, data: Array, items: int, entry: int = 0) -> Callable[[], Array]:
@@ -163,7 +166,7 @@ class Executable:
         return lambda: result
 
     def _pieces(self, items: int) -> Iterator[tuple[_Route, slice]]:
-        """Each route is set for its part of the batch as it is given."""
+        """Yields a route for each piece of a batch, already set to that piece's size."""
         size = min(self._lanes[0][-1].most_items, ceil_div(items, len(self._lanes)))
         for start, lane in zip(range(0, items, size), cycle(self._lanes)):
             route = next(route for route in lane if size <= route.most_items)
@@ -195,7 +198,9 @@ class Executable:
                 raise Refused(launch, reason, lacks_resources="OUT_OF_" in str(error)) from error
 
     def profile(self, data: Array, items: int) -> list[float]:
-        """The seconds of each launch for a batch, by the device's clock. Waits would idle a CPU's threads."""
+        """Returns the seconds of each launch for a batch, by the device's clock, since waiting would idle a CPU's
+        threads.
+        """
         piece = min(items, self._lanes[0][-1].most_items)
         launches = self._uploaded(data.reshape(items, -1)[:piece], piece, -1)
         with self._runtime.translated("timing a batch"):
@@ -228,7 +233,7 @@ class Executable:
 
 
 def _build(runtime: Runtime, launch: Launch) -> cl.Kernel:
-    """A built kernel's own limits can be far below its device's."""
+    """Builds a launch's kernel, and checks the kernel's own limits, which can be far below its device's."""
     info = cl.kernel_work_group_info
     try:
         kernel = runtime.kernel(launch.file, launch.kernel, launch.defines)

@@ -19,7 +19,7 @@ _SLEPT = 0.9
 
 
 def check_statuses(runtime: Runtime, events: Events) -> None:
-    """A read can succeed after a kernel was aborted, and would then give the scores of the batch before."""
+    """Raises an error if a kernel was aborted. The read can still succeed, with the scores of the batch before."""
     for label, event in events:
         if (status := event.command_execution_status) < 0:
             runtime.prove()
@@ -30,9 +30,10 @@ def check_statuses(runtime: Runtime, events: Events) -> None:
 
 
 class Flights:
-    """Transfers have queues of their own, and go through buffers that no kernel touches.
+    """The batches in flight on a GPU.
 
-    `waiting` holds a batch until the one before it is done with the input. Each batch in flight has one of `results`.
+    Transfers have queues of their own, and go through buffers that no kernel touches. `waiting` holds a batch until the
+    one before it is done with the input. Each batch in flight has one of `results`.
     """
 
     def __init__(self, runtime: Runtime, queue: cl.CommandQueue, waiting: cl.Buffer, results: list[cl.Buffer]) -> None:
@@ -78,7 +79,9 @@ class Flights:
         return collect
 
     def _await(self, event: cl.Event, items: int, started: float) -> None:
-        """NVIDIA's and Intel's drivers spin a core while they wait, so most of the time is slept."""
+        """Waits for a batch, asleep for most of the time, since NVIDIA's and Intel's drivers spin a core while they
+        wait.
+        """
         begun = max(started, self._last_end)
         until = begun + _SLEPT * self._seconds.get(items, 0.0)
         while time.perf_counter() < until and event.command_execution_status > cl.command_execution_status.COMPLETE:

@@ -18,9 +18,10 @@ _TYPES = {"float32": "float", "float16": "half", "int8": "char"}
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Traits:
-    """A GPU's compute unit is 64 to 128 lanes. `local_memory` is false where that is only ordinary memory.
+    """The properties of a device that shape its launches.
 
-    `dot` names the instruction that multiplies four pairs of bytes. There and in `sub_groups`, `plain` is a stand-in
+    A GPU's compute unit is 64 to 128 lanes. `local_memory` is false where local memory is only ordinary memory. `dot`
+    names the instruction that multiplies four pairs of bytes. In `dot` and in `sub_groups`, `plain` is a stand-in
     written in core OpenCL, with which any driver can check the kernels.
     """
 
@@ -39,23 +40,29 @@ class Traits:
     """The processor adds vectors in units of their own, beside those that multiply and add, as AMD's Zen does."""
 
     def width_for(self, count: int) -> int:
-        """The widest vector that divides `count`."""
+        """Returns the widest vector that divides `count`."""
         return math.gcd(self.vector_width, count)
 
     @property
     def light_group(self) -> int:
-        """The work-group for a kernel whose work-items do a few operations each."""
+        """The work-group size for a kernel whose work-items do a few operations each."""
         return min(64, 1 << self.work_items.bit_length() - 1)
 
     @property
     def heavy_group(self) -> int:
-        """For a kernel that loops. CPU drivers would interleave a larger group's loops through memory."""
+        """The work-group size for a kernel that loops.
+
+        CPU drivers would interleave a larger group's loops through memory.
+        """
         return 1 if self.is_cpu else self.light_group
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Launch:
-    """`work_items` gives the size of the range for a number of batch items. `flops` is for one item."""
+    """One launch of a kernel.
+
+    `work_items` gives the size of its range for a number of batch items, and `flops` is for one item.
+    """
 
     layer: str
     file: str
@@ -80,7 +87,7 @@ def each_item(count: int) -> Callable[[int], int]:
 
 
 def formats(**views: View | None) -> Defines:
-    """T_TYPE, T_SCALE and T_ZERO for each tensor T."""
+    """Returns the defines T_TYPE, T_SCALE and T_ZERO for each tensor T."""
     defines: dict[str, int | float | str] = {}
     for name, view in views.items():
         defines[f"{name}_TYPE"] = _TYPES[view.storage.element] if view else "float"
@@ -94,13 +101,13 @@ def whole(storage: Storage, zero: int = 0) -> View:
 
 
 def aligned(width: int, views: Sequence[View | None], *distances: int) -> bool:
-    """Every batch item of each view starts at a multiple of `width` elements, and each distance is one too."""
+    """Returns whether each view's batch items start at multiples of `width` elements, and each distance is one too."""
     starts = [each for view in views if view for each in (view.offset, view.storage.item_stride)]
     return not any(each % width for each in (*starts, *distances))
 
 
 def places(**views: View | None) -> Defines:
-    """T_OFFSET, T_ITEM and the format of each tensor T."""
+    """Returns the defines T_OFFSET and T_ITEM, with those of `formats`, for each tensor T."""
     defines = dict(formats(**views))
     for name, view in views.items():
         defines[f"{name}_OFFSET"] = view.offset if view else 0

@@ -22,7 +22,7 @@ _ROW_TAIL = 16
 
 
 def paired_launches(product: Product, tile: VectorTile, traits: Traits) -> list[Launch]:
-    """The launch that balances the input, and then the product."""
+    """Returns the launch that balances the input, followed by those of the product."""
     make, groups, depth, rows = product.weights, product.groups, product.depth, product.window.pixels
     assert not isinstance(make, View)
     pairs = depth // (3 * traits.vector_width) * traits.vector_width
@@ -63,9 +63,10 @@ def paired_launches(product: Product, tile: VectorTile, traits: Traits) -> list[
 
 
 def channel_factors(weights: Array, pairs: int) -> Array:
-    """What moves from each channel's weights to its inputs, so that an input's size shows how much it matters.
+    """Returns the factor that moves from each channel's weights to its inputs.
 
-    Every other pair also changes one sign. The products of inputs that are all positive would otherwise pile up.
+    An input's size then shows how much it matters. Every other pair also changes one sign, since the products of inputs
+    that are all positive would otherwise pile up.
     """
     factors: Array = np.sqrt(np.einsum("gkc,gkc->gk", weights, weights) / weights.shape[2])
     factors[:, 1:pairs:2] *= -1
@@ -73,7 +74,10 @@ def channel_factors(weights: Array, pairs: int) -> Array:
 
 
 def paired_weights(weights: Array, factors: Array, pairs: int) -> Array:
-    """[group][step][column]: each column's size, the sum of its own pairs, and its weights in the kernel's order."""
+    """Packs weights as [group][step][column].
+
+    Each column has its size, the sum of its own pairs, and then its weights in the kernel's order.
+    """
     groups, depth, columns = weights.shape
     order = np.concatenate([np.arange(3 * pairs).reshape(3, pairs).T.ravel(), np.arange(3 * pairs, depth)])
     packed = np.empty((groups, depth + 2, columns), np.float32)
@@ -86,6 +90,6 @@ def paired_weights(weights: Array, factors: Array, pairs: int) -> Array:
 
 
 def _inverse(values: Array) -> Array:
-    """Zero for a dead channel or column."""
+    """Returns 1 / values, with zero for a dead channel or column."""
     inverse: Array = np.divide(1, values, out=np.zeros_like(values), where=np.abs(values) > 1e-30)
     return inverse

@@ -27,7 +27,7 @@ Place = tuple[int, int]
 
 
 class PersistentExecutable:
-    """Owns a schedule's buffers. Each team of threads has scratch memory for one item."""
+    """Runs a schedule as one launch, and owns its buffers. Each team of threads has scratch memory for one item."""
 
     in_flight = 1
 
@@ -130,11 +130,11 @@ class PersistentExecutable:
 
 
 def _identity(launch: Launch) -> Sequence[str]:
-    """Launches with one identity run the same code."""
+    """Returns a key that is equal for launches that run the same code."""
     return launch.file, launch.kernel, *build_options(launch.defines)
 
 
 def _stage(launch: Launch, part: int, places: Mapping[Storage, Place]) -> list[int]:
-    """A launch's row in the kernel's table of stages."""
+    """Returns a launch's row in the kernel's table of stages."""
     arguments = (places[each] if isinstance(each, Storage) else each.tolist() for each in launch.arguments)
     return [part, launch.work_items(1), *(value for argument in arguments for value in argument)]

@@ -14,9 +14,10 @@ from tripod_backends.opencl.launch import Defines, activation_defines, places, w
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Product:
-    """One launch's arithmetic, in the terms of `product_vector.cl`. Constant `weights` make [group][step][column].
+    """One launch's matrix product, in the terms of `product_vector.cl`.
 
-    For int8 weights they make the integers, and a column's sum of x times (weight - `weight_zero`) has a factor.
+    Constant `weights` are a function that returns [group][step][column]. For int8 weights it returns the integers, and
+    each column's sum of x times (weight - `weight_zero`) is multiplied by that column's factor.
     """
 
     layer: str
@@ -47,7 +48,7 @@ class Product:
 
     @property
     def result_defines(self) -> Defines:
-        """All that a kernel needs to turn sums into y."""
+        """The defines with which a kernel turns its sums into y."""
         return {
             **activation_defines(self.activation),
             **places(Y=self.y, R=self.residual),

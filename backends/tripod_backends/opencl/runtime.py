@@ -31,7 +31,7 @@ class Runtime:
             ) from error
 
     def kernel(self, file: str, name: str, defines: Defines) -> cl.Kernel:
-        """A kernel object of the caller's own, since its arguments cannot be shared between threads."""
+        """Returns a new kernel object for each caller, since a kernel's arguments cannot be shared between threads."""
         options = build_options(defines)
         key = (file, *options)
         if key not in self._programs:
@@ -46,7 +46,7 @@ class Runtime:
             return built(self.context, source, options)
 
     def allocate(self, size_bytes: int) -> cl.Buffer:
-        """The caller has reserved the bytes in the budget."""
+        """Allocates a buffer, whose bytes the caller has already reserved in the budget."""
         return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, size_bytes)
 
     def prove(self) -> None:
@@ -65,7 +65,10 @@ class Runtime:
 
     @contextmanager
     def translated(self, doing: str) -> Iterator[None]:
-        """OUT_OF_RESOURCES can mean a full card, a launch too large, or a dead context, so the context is tried."""
+        """Translates the driver's errors into Tripod's.
+
+        OUT_OF_RESOURCES can mean a full card, a launch that is too large or a dead context, so the context is tested.
+        """
         try:
             yield
         except cl.Error as error:

@@ -43,9 +43,10 @@ def family_for(traits: Traits) -> Family:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Policy:
-    """`tuned` maps a layer's `key` to the name of its fastest variant. `frugal` puts memory before speed.
+    """The choices that shape a schedule.
 
-    With `persistent`, a CPU runs a network as one launch where it can.
+    `tuned` maps a layer's `key` to the name of its fastest variant. `frugal` puts memory before speed. With
+    `persistent`, a CPU runs a network as one launch where it can.
     """
 
     traits: Traits
@@ -58,7 +59,10 @@ class Policy:
     tuned: Mapping[str, str] = field(default_factory=dict)
 
     def batches(self, max_items: int) -> list[int]:
-        """The batch sizes that get a plan. One image needs small tiles to fill a GPU, and a full batch large ones."""
+        """Returns the batch sizes that get a plan.
+
+        One image needs small tiles to fill a GPU, and a full batch large ones.
+        """
         return sorted({1, max_items}) if self.family == "tiled" else [max_items]
 
     def key(self, step: Step, batch: int) -> str:
@@ -78,7 +82,7 @@ class Policy:
         return next((variant for variant in allowed if str(variant) == winner), allowed[0])
 
     def after_refusal(self, launch: Launch, variant: Variant | None) -> Self | None:
-        """The next smaller thing to try; None when there is nothing smaller."""
+        """Returns the next more modest policy after the driver refused a launch, or None if there is none."""
         if launch.defines.get("DOT") or launch.defines.get("HALF_ARITHMETIC"):
             return replace(self, traits=replace(self.traits, dot="", half_arithmetic=False))
         if launch.file == "bottleneck":
@@ -100,7 +104,10 @@ class Choice:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Plan:
-    """The launches for batches of up to `most_items`. `choices` holds the choice that each is part of, if any."""
+    """The launches for batches of up to `most_items`.
+
+    `choices` holds the choice that each launch is part of, if any.
+    """
 
     most_items: int
     launches: Sequence[Launch]
@@ -138,12 +145,12 @@ class Schedule:
         return list(dict.fromkeys(storage for plan in self.plans for storage in plan.memory.constants))
 
     def slot_bytes(self, items: int) -> list[int]:
-        """For one lane."""
+        """Returns the size of each slot of one lane."""
         sizes = ([size * min(items, plan.most_items) for size in plan.memory.slot_bytes] for plan in self.plans)
         return [max(each) for each in itertools.zip_longest(*sizes, fillvalue=0)]
 
     def queue_bytes(self, items: int) -> list[int]:
-        """The buffer where a batch waits its turn, and then one for the scores of each batch in flight."""
+        """Returns the size of the buffer where a batch waits, and then that of the scores of each batch in flight."""
         waiting = max(storage.size_bytes for storage, _ in self.entries)
         in_flight = IN_FLIGHT if self.queued else 1
         return (
@@ -157,7 +164,7 @@ class Schedule:
 
 
 def schedule(program: Program, policy: Policy, image: ImageInput | None = None, max_items: int = 1) -> Schedule:
-    """With `image`, the first entry takes uint8 pixels and the second a ready tensor."""
+    """Returns a program's schedule. With `image`, its first entry takes uint8 pixels and its second a ready tensor."""
     entries, first = [(program.input.storage, 0)], []
     if image:
         pixels = Storage(program.input.size, element="int8")
@@ -202,12 +209,15 @@ def schedule(program: Program, policy: Policy, image: ImageInput | None = None, 
 
 
 def padded_bytes(size_bytes: int) -> int:
-    """The room that a tensor takes in a buffer which it shares with others."""
+    """Returns the bytes that a tensor takes in a buffer which it shares with others."""
     return ceil_div(size_bytes, _BUFFER_ALIGNMENT_BYTES) * _BUFFER_ALIGNMENT_BYTES
 
 
 def _suits_one_launch(plan: Plan, traits: Traits) -> bool:
-    """All the weights have to fit one buffer, and all the teams' scratch memory another."""
+    """Returns whether a plan can run as one launch.
+
+    Its weights have to fit one buffer, and all the teams' scratch memory another.
+    """
     weights = sum(padded_bytes(each.size_bytes) for each in plan.memory.constants)
     scratch = traits.compute_units * sum(map(padded_bytes, plan.memory.slot_bytes))
     return len(plan.launches) >= _FEWEST_PERSISTENT_LAUNCHES and max(weights, scratch) <= traits.buffer_bytes

@@ -1,4 +1,4 @@
-"""What a compiler is given for a launch. Needs no device."""
+"""Builds the source and the options that the driver's compiler is given for a launch. Needs no device."""
 
 import re
 from collections.abc import Sequence
@@ -18,7 +18,10 @@ def kernel_source(file: str) -> str:
 
 
 def _expanded(name: str) -> str:
-    """Drivers differ in how they find included files, and leave them out of the keys of their caches."""
+    """Returns a kernel file with its includes pasted in.
+
+    Drivers differ in how they find included files, and leave them out of the keys of their caches.
+    """
     text = (files(__package__) / "kernels" / name).read_text()
 
     def included(match: re.Match[str]) -> str:
@@ -28,7 +31,7 @@ def _expanded(name: str) -> str:
 
 
 def persistent_source(parts: Sequence[Launch]) -> str:
-    """The program of `persistent.cl`: each launch's file with its own constants and names, and then the calls."""
+    """Returns the source for `persistent.cl`: each launch's file with its own constants and names, then the calls."""
     lines, calls = [f"#define {name}" for name in _AS_FUNCTIONS], []
     for number, launch in enumerate(parts):
         macros, declared = _names(launch.file)
@@ -49,7 +52,7 @@ def persistent_source(parts: Sequence[Launch]) -> str:
 
 @cache
 def _names(file: str) -> tuple[list[str], list[str]]:
-    """The macros that a file defines, and the functions, types and enum constants that it declares."""
+    """Returns the macros that a file defines, and the functions, types and enum constants that it declares."""
     source = kernel_source(file)
     functions = re.findall(r"^(?:INLINE|BODY|kernel) .*?\b([a-z]\w*)\(", source, re.MULTILINE)
     types = re.findall(r"^typedef .*\b(\w+);$", source, re.MULTILINE)

@@ -43,7 +43,10 @@ def _padded(columns: int) -> int:
 
 
 def _for_dots(product: Product) -> Product:
-    """The kernel sums bytes times bytes, so x's scale goes into the factors and its zero point into the bias."""
+    """Adapts a product to a kernel that sums bytes times bytes.
+
+    The scale of x goes into the factors, and its zero point into the bias.
+    """
     assert callable(product.weights) and product.factors is not None and product.bias is not None
     factors = product.factors.astype(np.float64) * product.x.scale
     totals = product.weights().sum(axis=1, dtype=np.float64).reshape(-1)
@@ -56,7 +59,7 @@ def _stores_quads(product: Product) -> bool:
 
 
 def _result_arguments(product: Product, unread: Storage) -> list[Storage]:
-    """An argument that the kernel will not read still has to be some buffer."""
+    """Returns the bias, residual and output buffers. `unread` stands in for any that the kernel does not read."""
     by_column = [each.reshape(product.groups, -1) for each in (product.bias, product.factors) if each is not None]
     padding = (0, 0), (0, -product.columns % 4)
     bias = Storage.holding(np.pad(np.concatenate(by_column), padding)) if by_column else unread

@@ -85,7 +85,7 @@ SMALLEST = GroupTile("direct", 1, 1, 1, 1, 4)
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Work:
-    """For each of `items` and `groups`, [rows, steps] times [steps, columns]."""
+    """The size of a product: for each of `items` and `groups`, [rows, steps] times [steps, columns]."""
 
     groups: int
     rows: int
@@ -104,7 +104,10 @@ class Work:
 
 
 def ranked(work: Work, traits: Traits) -> list[tuple[GroupTile, int]]:
-    """Each tile that suits the device with the best number of parts for it, and then with one. The best comes first."""
+    """Returns the tiles that suit the device, the best first.
+
+    Each is listed with its best number of parts, and also with one part.
+    """
     spreads = work.items * work.groups * work.rows * work.columns * work.steps >= _WORTH_SPREADING
 
     def rank(option: tuple[GroupTile, int]) -> tuple[bool, float]:
@@ -137,7 +140,7 @@ def _parts(work: Work, tile: GroupTile) -> list[int]:
 
 
 def _cost(work: Work, tile: GroupTile, parts: int, traits: Traits) -> float:
-    """The time of the compute unit that has the most work-groups."""
+    """Estimates a tile's time, as that of the compute unit that has the most work-groups."""
     own_rows, own_columns, products = tile.rows_each, 4 * tile.vectors, tile.rows * tile.columns
     inner_loads = {
         "tiled": _LOCAL_LOAD * (own_rows + own_columns),

@@ -34,7 +34,7 @@ class LaunchTime:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Found:
-    """The variants that beat the rules, and those whose output differed."""
+    """The result of a search: the variants that beat the rules' choice, and those whose output differed."""
 
     changed: dict[str, str]
     wrong: list[str]
@@ -44,7 +44,7 @@ class Found:
 
 @dataclass(frozen=True, slots=True)
 class Trials:
-    """One model at one batch size. Each time is the median of `runs`."""
+    """Times the variants of one model at one batch size. Each time is the median of `runs` runs."""
 
     runtime: Runtime
     model: Model
@@ -85,7 +85,11 @@ class Trials:
         progress: Callable[[int, int], None],
         seconds: float,
     ) -> Found:
-        """Round n runs every layer's n-th variant at once. None begins later than `seconds` after the rules' own."""
+        """Finds each layer's fastest variant.
+
+        Round n runs every layer's n-th variant at once, and no round begins later than `seconds` after the round of the
+        rules' own choice.
+        """
         rounds = max(map(len, candidates.values()), default=1)
         progress(0, rounds + 1)
         first, expected = self.measure(rules)

@@ -42,7 +42,10 @@ _LEAST_PRODUCTS = 1 << 23
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Tuning:
-    """`wrong` lists the variants whose output differed, which points to a driver fault."""
+    """The result of tuning a model.
+
+    `wrong` lists the variants whose output differed, which points to a driver fault.
+    """
 
     layers: int
     changed: Mapping[str, str]
@@ -60,7 +63,7 @@ def winners_path(runtime: Runtime, policy: Policy) -> Path:
 
 
 def read_winners(path: Path) -> dict[str, str]:
-    """A damaged file counts as none: the rules are always a safe choice."""
+    """Reads the cached winners. A damaged file counts as empty, since the rules are always a safe choice."""
     try:
         return {str(key): str(value) for key, value in json.loads(path.read_text()).items()}
     except (OSError, ValueError, AttributeError):
@@ -125,7 +128,7 @@ def _load_seconds() -> float:
 
 
 def _heaviest(program: Program, policy: Policy) -> list[Step]:
-    """One step for each of the layer shapes with the most work."""
+    """Returns one step for each of the layer shapes with the most work."""
     steps = {policy.key(step, 1): step for step in program.steps if is_product(step)}
     work: Counter[str] = Counter()
     for step in filter(is_product, program.steps):
@@ -134,7 +137,7 @@ def _heaviest(program: Program, policy: Policy) -> list[Step]:
 
 
 def _candidates(steps: Sequence[Step], policy: Policy, batch: int, most: int) -> dict[str, list[str]]:
-    """The rules' choice, then the best of each other method, and then the rest in the rules' order."""
+    """Lists each layer's variants to try: the rules' choice, the best of each other method, and then the rest."""
     candidates = {}
     for step in steps:
         first, *others = policy.allowed(step, batch)
@@ -148,7 +151,10 @@ def _candidates(steps: Sequence[Step], policy: Policy, batch: int, most: int) ->
 
 
 def _method(variant: Variant) -> tuple[int, str]:
-    """Other kernels are worth a try for the direct sum, and only the best one for Winograd."""
+    """Returns the group in which a variant competes.
+
+    Each kernel of the direct sum is a group, and each Winograd size is one.
+    """
     return variant.winograd, variant.tile.kernel if isinstance(variant.tile, GroupTile) and not variant.winograd else ""
 
 

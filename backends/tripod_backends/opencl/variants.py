@@ -29,7 +29,7 @@ class VectorTile:
 
 @dataclass(frozen=True, slots=True)
 class SparseTile:
-    """What `product_sparse.cl` holds in registers."""
+    """The block of results that `product_sparse.cl` holds in registers."""
 
     rows: int
     vectors: int
@@ -48,7 +48,11 @@ Tile = VectorTile | GroupTile | SparseTile
 
 @dataclass(frozen=True, slots=True)
 class Variant:
-    """`winograd` is the side of its output tile, or 0 for a direct convolution. `parts` splits the sum."""
+    """One way to run a product.
+
+    `winograd` is the side of Winograd's output tile, or 0 for a direct convolution. `parts` is the number of pieces
+    into which the sum is split.
+    """
 
     tile: Tile
     winograd: int = 0
@@ -56,7 +60,7 @@ class Variant:
 
     @property
     def spends_memory(self) -> bool:
-        """It is faster at the price of larger weights or a buffer between its launches."""
+        """Whether the variant gains its speed from larger weights, or from a buffer between its launches."""
         is_paired = isinstance(self.tile, VectorTile) and self.tile.paired
         return bool(self.winograd) or self.parts > 1 or is_paired or isinstance(self.tile, SparseTile)
 
@@ -76,7 +80,7 @@ def is_product(step: Step) -> bool:
 
 
 def signature(step: Step) -> str:
-    """Layers with one signature take the same time, so they are tuned once."""
+    """Returns a key that is equal for layers that take the same time, so that they are tuned once."""
     held = f" {step.x.storage.element} by {_weights_element(step)}".removeprefix(" float32 by float32")
     if isinstance(step, Conv):
         return f"conv {step.weights.shape} groups={step.groups} rectified={step.rectified} {step.window}{held}"
@@ -88,19 +92,22 @@ def _weights_element(step: Step) -> str:
 
 
 def is_plain(step: Step) -> bool:
-    """Winograd and the skipping of zeros are for fp32: they would undo the memory that a narrower type saves."""
+    """Returns whether a step is all fp32. Winograd and the skipping of zeros would undo a narrower type's saving."""
     return _weights_element(step) == "float32" and all(view.is_plain for view in (*step.operands, step.y))
 
 
 def takes_dots(step: Step, traits: Traits) -> bool:
-    """Whether the device can multiply the layer's bytes as they are, four channels at a time."""
+    """Returns whether the device can multiply the layer's bytes as they are, four channels at a time."""
     if not (traits.dot and isinstance(step, Conv) and step.grid and step.grid.zero == 0):
         return False
     return step.x.storage.element == "int8" and aligned(4, [step.x], step.weights.shape[1])
 
 
 def variants_for(step: Step, traits: Traits, family: Family, batch: int = 1) -> list[Variant]:
-    """Everything that can run the step on the device, best guess first. The last needs next to no resources."""
+    """Returns every variant that can run the step on the device, the best guess first.
+
+    The last variant needs next to no resources.
+    """
     found = []
     for winograd in _winograd_order(step, traits, family):
         (groups, rows, columns), depth = _extent(step, winograd), _depth(step, winograd)
@@ -128,7 +135,7 @@ def variants_for(step: Step, traits: Traits, family: Family, batch: int = 1) -> 
 
 
 def _extent(step: Step, winograd: int) -> tuple[int, int, int]:
-    """The groups, rows and columns of the matrix product."""
+    """Returns the groups, rows and columns of a step's matrix product."""
     if not isinstance(step, Conv):
         return step.y.shape[0], step.y.shape[1], step.y.shape[2]
     if winograd:
@@ -168,12 +175,15 @@ def _can_pair(step: Conv, traits: Traits) -> bool:
 
 
 def _pairing_pays(rows: int, columns: int, depth: int) -> bool:
-    """In a smaller product, balancing the input or reading the weights takes longer than the pairs save."""
+    """Returns whether a product is large enough for pairs to save more time than balancing its input takes."""
     return rows >= 100 and columns >= 384 and depth >= 192
 
 
 def _paired_tiles(rows: int, columns: int, traits: Traits) -> list[VectorTile]:
-    """Two rows of weights, two inputs and two sums of the two need registers too."""
+    """Returns the tiles for a paired product, the best first.
+
+    They are smaller than others, since two rows of weights, two inputs and two sums need registers too.
+    """
     shapes = [(7, 3), (6, 3), (5, 3), (4, 4), (7, 2)] if traits.vector_width == 16 else [(4, 2), (3, 2)]
     tiles = [VectorTile(min(r, rows), v, traits.vector_width, paired=True) for r, v in shapes]
 
@@ -197,9 +207,10 @@ def _sparse_tiles(step: Conv, traits: Traits) -> list[SparseTile]:
 
 
 def _skipping_pays(step: Conv, traits: Traits) -> bool:
-    """Listing the values costs as much as multiplying them by a few dozen columns.
+    """Returns whether a convolution is faster if it skips zeros.
 
-    Only AVX2 and AVX-512 have been measured, so with narrower vectors it is left to `tripod tune`.
+    Listing the other values costs as much as multiplying them by a few dozen columns. Only AVX2 and AVX-512 have been
+    measured, so narrower vectors are left to `tripod tune`.
     """
     fewest_columns = 256 if step.window.kernel == (1, 1) else 128
     return traits.vector_width >= 8 and len(step.weights) >= fewest_columns and step.window.pixels >= 16

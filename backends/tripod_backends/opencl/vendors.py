@@ -1,4 +1,4 @@
-"""What a device is, read from its driver in the way that its vendor means it."""
+"""Describes a device from its driver's answers, which each vendor means differently."""
 
 import ctypes
 import re
@@ -27,7 +27,7 @@ def kind_of(device: cl.Device) -> Literal["gpu", "cpu", "accelerator"]:
 
 
 def name_of(device: cl.Device) -> str:
-    """ROCm's own name for a card is its architecture, such as gfx1100."""
+    """Returns a device's name. ROCm names only the architecture, such as gfx1100, so the board's name is added."""
     name = device.name.strip()
     with suppress(cl.Error):
         if _is_rocm(device) and (board := device.board_name_amd.strip()):
@@ -41,7 +41,7 @@ def language_version(device: cl.Device) -> tuple[int, int]:
 
 
 def reported_free_bytes(device: cl.Device) -> int | None:
-    """Only AMD's driver tells, in KiB: first all that is free, then the largest block."""
+    """Returns the free memory that the driver reports, or None. Only AMD's driver reports it, in KiB."""
     with suppress(cl.Error):
         if _is_rocm(device):
             reported: int | list[int] = device.global_free_memory_amd
@@ -50,7 +50,7 @@ def reported_free_bytes(device: cl.Device) -> int | None:
 
 
 def raw_info(device: cl.Device, query: int, kind: type[ctypes.c_uint32 | ctypes.c_size_t]) -> list[int]:
-    """For queries that pyopencl rejects. They go to the loader that it is linked with, and give nothing on failure."""
+    """Sends a query that pyopencl rejects straight to the OpenCL loader. Returns an empty list on failure."""
     values, size = (kind * 16)(), ctypes.c_size_t()
     with suppress(OSError, AttributeError):
         ask = ctypes.CDLL(sys.modules["pyopencl._cl"].__file__).clGetDeviceInfo
@@ -86,13 +86,13 @@ def _is_rocm(device: cl.Device) -> bool:
 
 
 def _architecture(device: cl.Device) -> str:
-    """ROCm's number for it, such as 90a or 1030; empty for other drivers."""
+    """Returns ROCm's number for a card's architecture, such as 90a or 1030, or "" for other drivers."""
     found = re.match(r"gfx([0-9a-f]+)", device.name) if _is_rocm(device) else None
     return found[1] if found else ""
 
 
 def _compute_units(device: cl.Device) -> int:
-    """Intel counts execution units of 8 lanes, and ROCm counts RDNA's units in pairs."""
+    """Returns a device's compute units. Intel counts execution units of 8 lanes, and ROCm counts RDNA's in pairs."""
     if kind_of(device) == "gpu" and device.vendor_id == _INTEL:
         return max(1, device.max_compute_units // _INTEL_UNITS_IN_A_CORE)
     return device.max_compute_units * (2 if len(_architecture(device)) == 4 else 1)

@@ -1,4 +1,4 @@
-"""OpenVINO. Only this package imports it."""
+"""The OpenVINO engine. Only this package imports OpenVINO."""
 
 import sys
 

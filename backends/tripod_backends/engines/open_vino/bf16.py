@@ -24,7 +24,7 @@ _HALF_STEP = 2**-8
 
 
 def round_convolutions(core: Any, graph: Any, model: Model, threads: int) -> None:
-    """Changes only the values of `graph`'s constants, so it costs no time in a request."""
+    """Rounds the graph's convolutions to bf16. Only constants change, so this costs no time in a request."""
     apply_moc_transformations(graph, cf=True)  # Folds batch norm in, which would otherwise undo the rounding.
     layers = [layer for node in graph.get_ordered_ops() if (layer := _layer(node))]
     if not layers:
@@ -40,7 +40,7 @@ def round_convolutions(core: Any, graph: Any, model: Model, threads: int) -> Non
 
 
 def _layer(node: Any) -> tuple[Any, Any] | None:
-    """A convolution over an image and the addition of its bias, if `node` is that addition."""
+    """Returns a convolution and the addition of its bias, if `node` is that addition, or else None."""
     if node.get_type_name() != "Add" or node.get_element_type() != openvino.Type.f32:
         return None
     convolution, bias = (each.get_node() for each in node.input_values())
@@ -54,7 +54,10 @@ def _layer(node: Any) -> tuple[Any, Any] | None:
 
 @np.errstate(over="ignore")  # A tiny mean asks for a vast move, which is clipped.
 def without_offset(weights: Array, bias: Array, means: Array) -> tuple[Array, Array]:
-    """Both in bf16. Weights of the channels with the largest means may round the other way, to cancel the offset."""
+    """Returns the weights and the bias in bf16.
+
+    Weights of the channels with the largest means may round the other way, to cancel the offset.
+    """
     new_weights, new_bias = _nearest(weights), _nearest(bias)
     lost = (bias - new_bias).ravel() + (weights - new_weights).sum(axis=(2, 3)) @ means
     row, column = weights.shape[2] // 2, weights.shape[3] // 2  # The tap that padding reaches least.
@@ -68,6 +71,6 @@ def without_offset(weights: Array, bias: Array, means: Array) -> tuple[Array, Ar
 
 
 def _nearest(values: Array) -> Array:
-    """bf16 is the upper half of a float32. Ties go to the even one."""
+    """Rounds to bf16, which is the upper half of a float32. Ties go to the even value."""
     bits = values.view(np.uint32)
     return ((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000).view(np.float32)

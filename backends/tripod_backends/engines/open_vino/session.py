@@ -73,7 +73,7 @@ class _Streams:
             self._free.put(compiled.create_infer_request())
 
     def warm(self, most: int) -> None:
-        """Kernels are generated for each new batch size, and a request must not be the first to bring one."""
+        """Runs every batch size once, since OpenVINO generates kernels for each new size and no request should wait."""
         # OpenVINO's bindings can deadlock if two threads make a process's first call together.
         self.infer(self._model.input.sample(1))
         with ThreadPoolExecutor(self._count) as pool:

@@ -1,4 +1,6 @@
-"""Each kind of step as a function on torch. None keeps its step, whose weights would then stay on the host too.
+"""Turns each kind of step into a torch function.
+
+No function keeps a reference to its step, or the step's weights would stay on the host too.
 
 Below fp32, a reduction's result is fp32, and so is what follows from it value by value, until a product takes it. That
 keeps a layer norm that is spelled out over several nodes from overflowing.

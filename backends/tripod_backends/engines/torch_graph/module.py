@@ -23,7 +23,7 @@ def program_for(model: Model) -> Program:
 
 
 class GraphModule(torch.nn.Module):
-    """Takes any number of the program's inputs, joined along their first axis. Gives a row for each."""
+    """Runs a program on any number of inputs, joined along their first axis, and gives a row for each."""
 
     def __init__(self, program: Program, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()

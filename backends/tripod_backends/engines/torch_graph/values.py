@@ -1,4 +1,4 @@
-"""Functions of one value, or of two, on torch."""
+"""Elementwise functions of one or two values, on torch."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +11,7 @@ from tripod_backends.graph.ir import Activation
 
 
 def _clip(x: Tensor, low: float, high: float) -> Tensor:
-    """torch refuses a bound that the tensor's type cannot hold."""
+    """Clamps a tensor, with bounds narrowed to its type, since torch refuses a bound that the type cannot hold."""
     most = torch.finfo(x.dtype).max
     return x.clamp(max(low, -most), min(high, most))
 

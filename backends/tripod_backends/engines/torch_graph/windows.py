@@ -68,7 +68,10 @@ def pool(step: Pool, place: Place) -> Layer:
 
 
 def _padded(pixels: Tensor, window: Window, fill: float, most: Pair) -> tuple[Tensor, Pair]:
-    """Channels-last images, and the padding that is left for the operator, which takes at `most` so much."""
+    """Returns the images with any padding that the operator cannot add, and the padding that is left to it.
+
+    `most` is the largest padding that the operator takes.
+    """
     images = pixels.permute(0, 3, 1, 2)
     after = [max(0, _positions(window, axis).max() + 1 - window.input[axis]) for axis in (0, 1)]
     if all(after[axis] <= window.before[axis] <= most[axis] for axis in (0, 1)):
@@ -77,18 +80,18 @@ def _padded(pixels: Tensor, window: Window, fill: float, most: Pair) -> tuple[Te
 
 
 def _pixels(images: Tensor, window: Window) -> Tensor:
-    """Without the windows that only even padding made room for."""
+    """Returns an operator's result as channels-last, without the extra windows that symmetric padding added."""
     return images[:, :, : window.output[0], : window.output[1]].permute(0, 2, 3, 1)
 
 
 def _positions(window: Window, axis: int) -> Array:
-    """Where each output's taps lie in the unpadded input, as [outputs, taps]."""
+    """Returns where each output's taps lie in the unpadded input, as [outputs, taps]."""
     starts = np.arange(window.output[axis]) * window.stride[axis] - window.before[axis]
     return starts[:, None] + np.arange(window.kernel[axis]) * window.dilation[axis]
 
 
 def _counts(window: Window, *, with_padding: bool) -> Array:
-    """How many taps count towards each output's mean."""
+    """Returns how many taps count towards each output's mean."""
 
     def along(axis: int) -> Array:
         positions = _positions(window, axis)

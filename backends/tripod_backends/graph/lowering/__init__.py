@@ -58,12 +58,12 @@ Tripod's own kernels also take those of `quantising`.
 
 
 class UnsupportedNodes(UnsupportedModel):
-    """Its text is only the list of nodes, to which the engine adds its name and the remedy."""
+    """Some nodes cannot be lowered. The message lists them, and the engine adds its name and the remedy."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Program:
-    """The input and the output each fill their storage, the output in row-major order."""
+    """A lowered graph. Its input and its output each fill their storage, the output in row-major order."""
 
     steps: Sequence[Step]
     input: View
@@ -71,7 +71,10 @@ class Program:
 
 
 def lower_file(model: Model, *, for_library: bool = False) -> Program:
-    """The program is for one image, or one wired-in batch, with its channels last. An engine repeats it for each."""
+    """Lowers a model's ONNX file to a program with its channels last.
+
+    The program is for one image, or for one batch of a size that is wired in, and an engine repeats it.
+    """
     assert model.onnx_path is not None
     try:
         proto = onnx.load(model.onnx_path)
@@ -85,10 +88,12 @@ def lower_file(model: Model, *, for_library: bool = False) -> Program:
 
 
 def lower(graph: Graph, input_order: Sequence[int] | None = None, *, for_library: bool = False) -> Program:
-    """Rewrites `graph`. Raises `UnsupportedNodes` with every node that cannot be run, not only the first.
+    """Lowers a graph to a program, and rewrites `graph` on the way.
 
-    A library such as torch pads and divides its work by itself, and has one call for attention. With `for_library`
-    the steps leave those to it, and quantised activations are refused.
+    Raises `UnsupportedNodes` with every node that cannot be run, not only the first.
+
+    A library such as torch pads and divides its work by itself, and has one call for attention. With `for_library` the
+    steps leave those to the library, and quantised activations are refused.
     """
     fuse(graph)
     fuse_attention(graph)

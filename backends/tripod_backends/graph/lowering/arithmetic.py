@@ -61,7 +61,7 @@ def _affine(builder: Builder, node: Node, shape: Shape) -> View:
 
 
 def _cast(builder: Builder, node: Node, shape: Shape) -> View:
-    """To a float type, which everything is held as already. A float16 model is thus computed in float32."""
+    """Lowers a cast to a float type, which needs no step: values are float32 already, even in a float16 model."""
     return builder.view(node.inputs[0])
 
 

@@ -16,7 +16,7 @@ _LONGEST_RESAMPLED = 1 << 24
 
 
 class Unsupported(Exception):
-    """Why one node cannot be lowered, in a few words."""
+    """One node cannot be lowered. The message says why, in a few words."""
 
 
 class Builder:
@@ -41,7 +41,7 @@ class Builder:
         return self.graph.constants[name]
 
     def integers(self, node: Node, attribute: str, index: int) -> list[int] | None:
-        """A list that old opsets give as an attribute and new ones as an input."""
+        """Returns a list that old opsets give as an attribute and new opsets as an input."""
         values = self.constant(node.input(index)) if node.input(index) else node.attributes.get(attribute)
         return None if values is None else [int(value) for value in values]
 
@@ -67,7 +67,10 @@ class Builder:
         return self.add(Map(layer=self.layer, op=op, x=x, b=b, c=c, y=into, activation=activation))
 
     def elementwise(self, op: str, shape: Shape, *operands: View, activation: Activation = NO_ACTIVATION) -> View:
-        """The result takes the layout of the largest computed operand, so nothing is transposed needlessly."""
+        """Adds an elementwise step.
+
+        Its result takes the layout of the largest computed operand, so that nothing is transposed needlessly.
+        """
         lead = max(operands, key=lambda view: (view.storage.fill is None, view.size))
         order = lead.broadcast(shape).order if lead.size > 1 else None
         return self.map(op, *operands, into=View.new(shape, order), activation=activation)
@@ -76,7 +79,7 @@ class Builder:
         return self.map("copy", view, into=View.new(view.shape, order))
 
     def dense(self, view: View, order: Sequence[int] | None = None) -> View:
-        """The view itself if it is already laid out in `order`, else a copy that is."""
+        """Returns the view itself if it is already laid out in `order`, or else a copy that is."""
         return view if view.is_dense(order) else self.copy(view, order)
 
     def reshape(self, view: View, shape: Shape) -> View:

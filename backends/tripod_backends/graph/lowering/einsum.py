@@ -31,13 +31,19 @@ def _einsum(builder: Builder, node: Node, shape: Shape) -> View:
 
 
 def _spelled_out(term: str, rank: int) -> str:
-    """The term with a label for each axis under "...". These are no letters, and are aligned from the right."""
+    """Returns the term with "..." replaced by a label for each axis.
+
+    The new labels are not letters, and are aligned from the right.
+    """
     count = rank - len(term.replace("...", ""))
     return term.replace("...", "".join(map(chr, range(count, 0, -1))))
 
 
 def _labelled(view: View, term: str) -> _Operand:
-    """Axes of size 1 are dropped, so that they broadcast. A repeated label becomes one axis along the diagonal."""
+    """Pairs a view with its labels.
+
+    Axes of size 1 are dropped, so that they broadcast, and a repeated label becomes one axis along the diagonal.
+    """
     sizes: dict[str, int] = {}
     strides: dict[str, int] = {}
     for label, size, stride in zip(_spelled_out(term, len(view.shape)), view.shape, view.strides, strict=True):
@@ -47,7 +53,7 @@ def _labelled(view: View, term: str) -> _Operand:
 
 
 def _summed(builder: Builder, operand: _Operand, kept: Collection[str]) -> _Operand:
-    """The operand summed over every axis whose label is not in `kept`."""
+    """Sums an operand over every axis whose label is not in `kept`."""
     view, labels = operand
     if not (axes := [axis for axis, label in enumerate(labels) if label not in kept]):
         return operand
@@ -56,7 +62,7 @@ def _summed(builder: Builder, operand: _Operand, kept: Collection[str]) -> _Oper
 
 
 def _arranged(builder: Builder, operand: _Operand, *groups: Iterable[str]) -> View:
-    """The operand with one axis for each group of labels."""
+    """Reshapes an operand to one axis for each group of labels."""
     view, labels = operand
     axes = [[labels.index(label) for label in group if label in labels] for group in groups]
     shape = tuple(math.prod(view.shape[axis] for axis in group) for group in axes)
@@ -64,7 +70,7 @@ def _arranged(builder: Builder, operand: _Operand, *groups: Iterable[str]) -> Vi
 
 
 def _contracted(builder: Builder, first: _Operand, second: _Operand, kept: str) -> _Operand:
-    """The product of two operands, summed over every label that is not in `kept`."""
+    """Multiplies two operands, and sums over every label that is not in `kept`."""
     first, second = _summed(builder, first, kept + second[1]), _summed(builder, second, kept + first[1])
     shared = [label for label in first[1] if label in second[1]]
     batch, depth = [label for label in shared if label in kept], [label for label in shared if label not in kept]

@@ -10,7 +10,7 @@ from tripod_backends.graph.views import View
 
 
 def _within(indices: Array, sizes: int | Shape) -> Array:
-    """The indices, with each negative one counted from the start of its axis instead of the end."""
+    """Returns the indices with each negative one counted from the start of its axis instead of the end."""
     limits = np.array(sizes)
     if ((indices < -limits) | (indices >= limits)).any():
         raise Unsupported("an index is out of range")
@@ -18,7 +18,7 @@ def _within(indices: Array, sizes: int | Shape) -> Array:
 
 
 def _rows(builder: Builder, view: View, axes: int) -> View:
-    """The view with its first `axes` axes joined into one."""
+    """Returns the view with its first `axes` axes joined into one."""
     return builder.reshape(view, (math.prod(view.shape[:axes]), *view.shape[axes:]))
 
 
@@ -38,7 +38,7 @@ def _gather_elements(builder: Builder, node: Node, shape: Shape) -> View:
 
 
 def _row_numbers(indices: Array, shape: Shape, batch_axes: int = 0) -> Array:
-    """For each tuple of indices along the last axis, the row that it names once the indexed axes are joined."""
+    """Returns the row that each tuple of indices names, once the indexed axes are joined into one."""
     end = batch_axes + indices.shape[-1]
     batches = np.indices(indices.shape[:-1], sparse=True)[:batch_axes]
     coordinates = np.moveaxis(_within(indices, shape[batch_axes:end]), -1, 0)
@@ -53,7 +53,10 @@ def _gather_nd(builder: Builder, node: Node, shape: Shape) -> View:
 
 
 def _scatter_nd(builder: Builder, node: Node, shape: Shape) -> View:
-    """Assignment to a slice is exported as this. Each row is picked from the old rows followed by the updates."""
+    """Lowers ScatterND, the exported form of assigning to a slice.
+
+    Each row of the result is picked from the old rows followed by the updates.
+    """
     if (reduction := node.attributes.get("reduction", "none")) != "none":
         raise Unsupported(f"reduction {reduction}")
     indices = builder.constant(node.inputs[1])

@@ -23,7 +23,7 @@ def _conv(builder: Builder, node: Node, shape: Shape) -> View:
 
 
 def _transposed_conv(builder: Builder, node: Node, shape: Shape) -> View:
-    """A plain convolution, after the input's pixels have been spread out by the stride with zeros between them."""
+    """Lowers a transposed convolution to a plain one, on pixels that are spread out by the stride with zeros."""
     x, options, rank = builder.view(node.inputs[0]), node.attributes, len(shape) - 2
     kernel, dilations = builder.constant(node.inputs[1]).shape[2:], options.get("dilations", [1] * rank)
     for axis, stride in enumerate(options.get("strides", [1] * rank)):
@@ -92,7 +92,7 @@ def _last_axis_innermost(view: View) -> Shape:
 
 
 def product(builder: Builder, x: View, b: View, into: View | None = None) -> View:
-    """[..., rows, depth] times [..., depth, columns], as [groups, rows, columns]."""
+    """Multiplies [..., rows, depth] by [..., depth, columns], and returns [groups, rows, columns]."""
     outer = np.broadcast_shapes(x.shape[:-2], b.shape[:-2])
 
     def stacked(view: View) -> View:
@@ -122,7 +122,7 @@ def _swapped(view: View) -> View:
 
 
 def _gemm(builder: Builder, node: Node, shape: Shape) -> View:
-    """The rare Gemm that is not a linear layer."""
+    """Lowers the rare Gemm that is not a linear layer."""
     x, b = (
         _swapped(builder.view(name)) if node.attributes.get(flag) else builder.view(name)
         for name, flag in zip(node.inputs, ("transA", "transB"), strict=False)
@@ -154,7 +154,7 @@ def _attention(builder: Builder, node: Node, shape: Shape) -> View:
 
 
 def _attention_in_steps(builder: Builder, node: Node, queries: View, keys: View, values: View, y: View) -> View:
-    """Two products and a softmax. The keys have to be transposed, and are scaled in that same pass."""
+    """Lowers attention to two products and a softmax. The keys are scaled in the pass that transposes them."""
     keys = builder.map("mul", keys, View.of(node.attributes["scale"]), into=View.new(keys.shape))
     shape = (*queries.shape[:-1], keys.shape[-1])
     scores = builder.reshape(product(builder, queries, keys), shape)

@@ -41,7 +41,7 @@ def _written_as_bytes(builder: Builder, view: View, scale: float, zero: int) -> 
 
 
 def _is_only_rounded(builder: Builder, name: str) -> bool:
-    """Nothing else sees the tensor's storage, so the steps that write it can round as they do."""
+    """Returns whether only the rounding reads a tensor, so that the steps that write it can round it themselves."""
     view = builder.views[name]
     return (
         view.is_plain
@@ -58,7 +58,7 @@ def _dequantise(builder: Builder, node: Node, shape: Shape) -> View:
 
 
 def _max_pool(builder: Builder, node: Node, shape: Shape) -> View:
-    """The largest of some bytes is a byte."""
+    """Lowers a max pool. A pool of bytes gives bytes, since it only picks among its inputs."""
     y = reductions.RULES["MaxPool"](builder, node, shape)
     dtype = builder.graph.dtypes[node.outputs[0]].name
     return _written_as_bytes(builder, y, 1.0, signed_zero(0, dtype)) if dtype in ("int8", "uint8") else y

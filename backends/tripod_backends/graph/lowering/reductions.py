@@ -89,7 +89,7 @@ def _layer_norm(builder: Builder, node: Node, shape: Shape) -> View:
 
 
 def _group_norm(builder: Builder, node: Node, shape: Shape) -> View:
-    """Each channel is reduced first and each group afterwards, so that channels-last data stays where it is."""
+    """Lowers a group norm. Each channel is reduced before each group, so channels-last data need not move."""
     x, groups, pixels = builder.view(node.inputs[0]), node.attributes["groups"], range(2, len(shape))
     by_group, by_channel = (shape[0], groups, shape[1] // groups), (*shape[:2], *[1] * len(pixels))
 

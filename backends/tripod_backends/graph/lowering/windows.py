@@ -8,7 +8,10 @@ from tripod_backends.graph.steps import Pair, Window
 
 
 def window_of(node: Node, before: Shape, after: Shape, kernel: Sequence[int]) -> Window:
-    """The window that takes a tensor of shape `before` to `after`. One dimension counts as an image one pixel high."""
+    """Returns the window that takes a tensor of shape `before` to `after`.
+
+    A tensor with one spatial axis counts as an image that is one pixel high.
+    """
     rank = len(before) - 2
     if rank > 2:
         raise Unsupported(f"{rank} spatial dimensions")
