@@ -93,6 +93,7 @@ def _wanted(summary: DeviceSummary, server_snapshot: ServerSnapshot, routes: Rou
 
 def details(prepared: Prepared) -> schemas.ModelDetails:
     image, span = prepared.model.input, prepared.embedding
+    by_label = {prepared.labels[index]: each for index, each in prepared.thresholds.by_index(prepared.labels).items()}
     tensor = None if prepared.is_backbone else prepared.metadata.features
     return {
         "input": {"name": image.name, "shape": [-1, *image.shape(1)[1:]], "layout": image.layout, "dtype": image.dtype},
@@ -100,6 +101,7 @@ def details(prepared: Prepared) -> schemas.ModelDetails:
         "labelled": "labels" in prepared.recipe.values,
         "takes_words": prepared.words is not None,
         "min_score": prepared.min_score,
+        "min_score_by_label": dict(prepared.thresholds.by_name) if prepared.words else by_label,
         "embedding": {"tensor": tensor or prepared.metadata.output_name, "size": span[1] - span[0]} if span else None,
         "recipe": {
             key: {"value": each["value"], "origin": each["origin"]} for key, each in prepared.recipe.described().items()

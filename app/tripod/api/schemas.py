@@ -171,7 +171,8 @@ class ModelDetails(_Exact, total=False):
     classes: int
     labelled: Annotated[bool, Field(description="Whether its classes have names")]
     takes_words: Annotated[bool, Field(description="Whether any words may be its classes")]
-    min_score: float | None
+    min_score: Annotated[float | None, Field(description="The threshold of the labels that have none of their own")]
+    min_score_by_label: dict[str, float]
     embedding: EmbeddingSource | None
     recipe: dict[str, RecipeValue]
     repairs: list[str]

@@ -10,12 +10,13 @@ from cachetools import LRUCache
 from tripod.errors import RequestError
 from tripod.inference.output_options import OutputOptions, listed_classes
 from tripod.models.class_names import class_index, plain
+from tripod.models.thresholds import Thresholds
 from tripod.models.words import Words
 from tripod.supervisor.fronts import SupervisorHandle
 from tripod.supervisor.routes import ServedModel
 from tripod.text import nearest
 from tripod.worker.messages import Outcome, Output
-from tripod.worker.scores import activated, best
+from tripod.worker.scores import activated
 from tripod_backends import Scores
 
 _MOST_CACHED_BYTES = 32 << 20
@@ -23,6 +24,9 @@ _MOST_CACHED_BYTES = 32 << 20
 _PHRASES_AT_ONCE = 16
 
 _index_of = lru_cache(16)(class_index)
+
+Least = float | Sequence[float] | None
+"""The lowest score that is kept: one for all classes, or one for each."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,17 +58,21 @@ class Heads:
         prepared = model.prepared
         if options.embed:
             return Head((), "embedding")
-        least = prepared.min_score if options.min_score is None else options.min_score
         if prepared.words:
             classes = _words_for(model, options, raw=raw)
             matrix = self._matrices.get((prepared.words, classes))
-            return None if matrix is None else _by_words(model, classes, matrix, None if raw else options.top_k, least)
+            if matrix is None:
+                return None
+            return _by_words(model, classes, matrix, None if raw else options.top_k, _least(model, options, classes))
         if raw:
             return Head(prepared.labels, "raw")
+        least = _least(model, options, prepared.labels)
         if options.classes:
             return _keeping(prepared.labels, indices_of(model, options.classes), options.top_k, least)
         if least is None or not options.top_k:
             return Head(prepared.labels, options.top_k or "scores")
+        if isinstance(least, Sequence):  # A class below the `top_k` best may pass where those do not.
+            return _keeping(prepared.labels, range(prepared.classes), options.top_k, least)
         return Head(prepared.labels, options.top_k, lambda outcome: _at_least(outcome, least))
 
     async def learn(self, model: ServedModel, options: OutputOptions, *, raw: bool = False) -> Head:
@@ -129,9 +137,20 @@ def _words_for(model: ServedModel, options: OutputOptions, *, raw: bool) -> tupl
     return classes
 
 
-def _by_words(
-    model: ServedModel, classes: Sequence[str], matrix: Scores, top_k: int | None, least: float | None
-) -> Head:
+def _least(model: ServedModel, options: OutputOptions, labels: Sequence[str]) -> Least:
+    """A request's `min_score` replaces all of the model's thresholds."""
+    if options.min_score is not None:
+        return options.min_score
+    own = model.prepared.thresholds
+    return _for_each(own.others, tuple(own.by_name.items()), tuple(labels)) if own.by_name else own.others
+
+
+@lru_cache(16)
+def _for_each(others: float | None, by_name: tuple[tuple[str, float], ...], labels: tuple[str, ...]) -> list[float]:
+    return Thresholds(others, dict(by_name)).for_each(labels)
+
+
+def _by_words(model: ServedModel, classes: Sequence[str], matrix: Scores, top_k: int | None, least: Least) -> Head:
     words, activation = model.prepared.words, model.prepared.activation
     assert words is not None
 
@@ -141,12 +160,13 @@ def _by_words(
         if top_k is None:
             return logits.astype("<f4").tobytes()
         scores: Scores = activated(logits[None], activation)[0]
-        return _at_least(best(scores, top_k), least) if top_k else list(scores.tolist())
+        listed: list[float] = scores.tolist()
+        return _best_kept(listed, range(len(listed)), top_k, least) if top_k else listed
 
     return Head(classes, "embedding", finish)
 
 
-def _keeping(labels: Sequence[str], indices: list[int], top_k: int, least: float | None) -> Head:
+def _keeping(labels: Sequence[str], indices: Sequence[int], top_k: int, least: Least) -> Head:
     """Return a head that keeps only the classes at `indices`.
 
     Their scores are not normalised again, so all are low for an image that shows none of them.
@@ -154,15 +174,22 @@ def _keeping(labels: Sequence[str], indices: list[int], top_k: int, least: float
 
     def finish(outcome: Outcome) -> Outcome:
         assert isinstance(outcome, list)
-        if not top_k:
-            return [outcome[index] for index in indices]
-        ranked = sorted(indices, key=lambda index: (-outcome[index], index))[:top_k]
-        return _at_least((ranked, [outcome[index] for index in ranked]), least)
+        return _best_kept(outcome, indices, top_k, least) if top_k else [outcome[index] for index in indices]
 
     return Head(labels, "scores", finish)
 
 
-def _at_least(outcome: Outcome, least: float | None) -> Outcome:
+def _best_kept(scores: Sequence[float], indices: Sequence[int], top_k: int, least: Least) -> Outcome:
+    """Rank the classes at `indices` that reach their thresholds. Ties go to the lower index."""
+    if isinstance(least, Sequence):
+        indices = [index for index in indices if scores[index] >= least[index]]
+    elif least is not None:
+        indices = [index for index in indices if scores[index] >= least]
+    ranked = sorted(sorted(indices), key=scores.__getitem__, reverse=True)[:top_k]
+    return ranked, [scores[index] for index in ranked]
+
+
+def _at_least(outcome: Outcome, least: float) -> Outcome:
     assert isinstance(outcome, tuple)
-    count = sum(least is None or score >= least for score in outcome[1])
+    count = sum(score >= least for score in outcome[1])
     return outcome[0][:count], outcome[1][:count]

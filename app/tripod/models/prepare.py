@@ -20,6 +20,7 @@ from tripod.models.pruning import Lease
 from tripod.models.recipe import Recipe, settle
 from tripod.models.settings import read_settings
 from tripod.models.sources import GRAPHS, Source, locate
+from tripod.models.thresholds import Thresholds
 from tripod.models.triton import CONFIG, Signature, position_in
 from tripod.models.words import DEFAULT_PROMPT, MOST_CLASSES, Words
 from tripod.processes.frames import Bug
@@ -63,8 +64,13 @@ class Prepared:
         return self.embedding == (0, self.metadata.outputs)
 
     @property
+    def thresholds(self) -> Thresholds:
+        return Thresholds.of(self.recipe.values.get("min_score"))
+
+    @property
     def min_score(self) -> float | None:
-        return self.recipe.values.get("min_score")
+        """The threshold of the labels that have none of their own."""
+        return self.thresholds.others
 
 
 async def prepare(
@@ -112,6 +118,11 @@ async def prepare(
         if own_labels := labels.pop(metadata.output_name, None):
             metadata = dataclasses.replace(metadata, hints=[*metadata.hints, (CONFIG, {"labels": own_labels})])
         prepared = assemble(name, source, metadata, entry / MODEL_FILE, settings)
+        if not prepared.words and (unknown := prepared.thresholds.unknown_name(prepared.labels)):
+            # The versions that share a settings file need not have the same classes.
+            if merged["min_score"] != own[0].get("min_score"):
+                raise UserError(f"{unknown}; correct the name, or remove it")
+            notes = [*notes, f"{unknown}, so that threshold has no effect on this version"]
     except UserError as error:
         raise type(error)(f"{name}: {error}") from error
     return dataclasses.replace(prepared, lease=lease, other_labels=labels, notes=[*prepared.notes, *notes])

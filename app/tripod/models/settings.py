@@ -39,7 +39,7 @@ class ModelSettings(AnyCase):
     mean: Channels | None = None
     std: Channels | None = None
     activation: Literal["softmax", "sigmoid", "none"] | None = None
-    min_score: FiniteFloat | None = None
+    min_score: FiniteFloat | dict[str, FiniteFloat] | None = None
     prompt: Annotated[str, Field(max_length=200)] | None = None
     embedding: Annotated[str, Field(min_length=1)] | Literal[False] | None = None
 

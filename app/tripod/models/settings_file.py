@@ -24,6 +24,9 @@ def write_settings(path: Path, values: Mapping[str, Any], table: str | None = No
             key = key.replace("_", "-")
         if isinstance(value, tuple | list):
             value = tomlkit.item(list(value)).multiline(len(value) > 8)
+        elif isinstance(value, Mapping):
+            (inline := tomlkit.inline_table()).update(value)
+            value = inline
         section[key] = value
     try:
         path.write_text(tomlkit.dumps(document), encoding="utf-8")

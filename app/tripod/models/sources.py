@@ -26,7 +26,7 @@ class Source:
     folder: Path | None = None
     settings_path: Path | None = None
     shared_settings_path: Path | None = None
-    """The settings of all a model's versions, where this one also has its own."""
+    """The settings of all a model's versions. It is also the `settings_path` of a version that has none of its own."""
 
     def files(self) -> list[Path]:
         """All that decides what the model computes, except ONNX external data."""
@@ -106,7 +106,7 @@ def locate_version(folder: Path, version: str, filename: str | None) -> Source:
         own,
         folder=place if has_hub_files else folder,
         settings_path=own.settings_path or shared,
-        shared_settings_path=own.settings_path and shared,
+        shared_settings_path=shared,
     )
 
 
