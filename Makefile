@@ -84,7 +84,7 @@ $(VENV)/.run: $(VENV)/.base
 
 $(VENV)/.dev: $(VENV)/.base constraints.txt
 	@echo "Installing torch and the test tools, which takes a few minutes"
-	$(PINNED) -e '.[torch,openvino,grpc,tflite,keras]' --group dev
+	$(PINNED) -e '.[torch,openvino,grpc,tflite,keras,video,parquet,otel]' --group dev
 	touch $@
 
 $(VENV)/.bench: $(VENV)/.dev
