@@ -30,7 +30,7 @@ class UserError(Exception):
 
 
 class CacheFull(UserError):
-    """An importer could not write, which is no fault of the model."""
+    """An importer could not write to the cache, which is no fault of the model."""
 
 
 class RequestError(Exception):

@@ -31,7 +31,7 @@ class _Json(logging.Formatter):
 
 
 class _Stderr(logging.Handler):
-    """Looks the stream up each time, so that lines stay above a progress bar."""
+    """Writes to standard error, which it looks up for each line so that lines stay above a progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if sys.stderr is None:

@@ -16,7 +16,7 @@ def run(work: Coroutine[Any, Any, T]) -> T:
 
 
 async def together(*steps: Coroutine[Any, Any, None]) -> None:
-    """The first failure stops the rest, and is raised as itself."""
+    """Runs coroutines at the same time. The first failure cancels the rest, and is raised without a group."""
     try:
         async with asyncio.TaskGroup() as group:
             for step in steps:

@@ -37,7 +37,7 @@ def ray_app(args: Mapping[str, Any]) -> Any:
         return _application(given, bool(resources["num_gpus"]))
 
     class Replica:
-        """Tells Ray when to replace it."""
+        """One Ray Serve replica, whose health check tells Ray when to replace it."""
 
         def __init__(self) -> None:
             self._last_ready = time.monotonic()
@@ -68,7 +68,7 @@ def _application(given: Mapping[str, Any], has_gpu: bool) -> Any:
 
 
 def _problem() -> tuple[bool, str] | None:
-    """Whether the replica is past hope, and why it is not ready."""
+    """Returns None if the replica is ready. Otherwise returns whether it cannot recover, and the reason."""
     service = _services[-1]
     if service.front.is_ready:
         return None

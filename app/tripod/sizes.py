@@ -1,4 +1,4 @@
-"""Sizes as people write them."""
+"""Reads sizes and memory limits as people write them."""
 
 import re
 from dataclasses import dataclass

@@ -52,7 +52,7 @@ def _warn_once(note: str) -> None:
 
 
 def user_path(text: str) -> Path:
-    """`Path.expanduser` would raise for a user with no home, and for a file whose name begins with a tilde."""
+    """Expands `~` in a path. Unlike `Path.expanduser`, it never raises for a name that begins with a tilde."""
     return Path(os.path.expanduser(text))
 
 
@@ -86,7 +86,7 @@ def printable(text: str) -> str:
 
 
 def shown(value: object) -> str:
-    """A setting's value as a person would write it."""
+    """Returns a setting's value as a person would write it."""
     if isinstance(value, tuple | list):
         return ", ".join(map(shown, value))
     if isinstance(value, int) and value >= 1 << 20 and value % (1 << 20) == 0:

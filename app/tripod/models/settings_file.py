@@ -11,7 +11,7 @@ from tripod.text import read_text
 
 
 def write_settings(path: Path, values: Mapping[str, Any], table: str | None = None) -> None:
-    """With `table`, the values go under `[models.<table>]`."""
+    """Writes values into a TOML file. With `table`, they go under `[models.<table>]`."""
     try:
         document = tomlkit.parse(read_text(path) if path.exists() else "")
     except ValueError as error:

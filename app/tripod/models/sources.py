@@ -19,7 +19,11 @@ _HUB_FILES = ("config.json", "preprocessor_config.json", "processor_config.json"
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Source:
-    """`path` is a file, or the folder of a transformers or timm model. `folder` holds hub files, if there are any."""
+    """Where a model's files are.
+
+    `path` is a file, or the folder of a transformers or timm model. `folder` holds the hub's config files, if there are
+    any.
+    """
 
     format: FileFormat | Literal["transformers", "timm"]
     path: Path
@@ -29,19 +33,19 @@ class Source:
     """The settings of all a model's versions. It is also the `settings_path` of a version that has none of its own."""
 
     def files(self) -> list[Path]:
-        """All that decides what the model computes, except ONNX external data."""
+        """Returns every file that decides what the model computes, except ONNX external data."""
         found = [self.path] if self.path.is_file() else _weight_files(self.path)
         described = [self.folder / name for name in _HUB_FILES if self.folder]
         return found + [path for path in (*described, self.label_file) if path and path.is_file()]
 
     @property
     def label_file(self) -> Path | None:
-        """The one that Teachable Machine puts beside each of its exports."""
+        """The label file that Teachable Machine puts beside each of its exports, if there is one."""
         is_export = self.path.name in ("keras_model.h5", "keras_Model.h5", "model_unquant.tflite", "model.tflite")
         return _existing(self.path.with_name("labels.txt")) if is_export else None
 
     def processor_config(self) -> dict[str, Any]:
-        """transformers 5 keeps it inside another file, and prefers that."""
+        """Returns the image processor's config. transformers 5 nests it in another file, and prefers that copy."""
         nested = self.hub_file("processor_config.json").get("image_processor")
         return nested if isinstance(nested, dict) else self.hub_file("preprocessor_config.json")
 
@@ -60,7 +64,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def split_name(argument: str) -> tuple[str | None, str]:
-    """`NAME=SOURCE` as its two parts. An existing path is never split."""
+    """Splits `NAME=SOURCE` into its two parts. An existing path is never split."""
     name, equals, location = argument.partition("=")
     if not equals or user_path(argument).exists() or "/" in name:
         return None, argument
@@ -75,7 +79,7 @@ def default_name(location: str) -> str:
 
 
 def locate(location: str) -> Source:
-    """May download."""
+    """Returns the source that a path or a hub id stands for, and downloads a hub model if it has to."""
     path = user_path(location)
     if not path.exists():
         if not hub.HUB_ID.fullmatch(location) or path.suffix in SUFFIXES:
@@ -96,7 +100,7 @@ def locate(location: str) -> Source:
 
 
 def locate_version(folder: Path, version: str, filename: str | None) -> Source:
-    """What a version's folder does not say, its model's may."""
+    """Returns the source of one version. The model's folder supplies the files that the version's folder lacks."""
     folder = folder.absolute()
     place = folder / version
     own = locate(str(place / filename)) if filename and (place / filename).exists() else _in_folder(place)
@@ -159,7 +163,7 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 def numbered(folder: Path) -> list[Path]:
-    """The folders that could be versions, highest first."""
+    """Returns the numbered folders, which could be versions, highest first."""
     found = (each for each in folder.glob("[0-9]*") if each.name.isascii() and each.name.isdecimal() and each.is_dir())
     return sorted(found, key=lambda each: (-int(each.name), each.name))
 
@@ -174,12 +178,16 @@ def _files_in(*places: Path) -> list[Path]:
 
 
 def _own_files(folder: Path) -> list[Path]:
-    """Also where the hub keeps the file, and where Triton keeps one that has external data."""
+    """Returns the model files in a folder.
+
+    It also looks in `onnx/`, where the hub keeps them, and in `model.onnx/`, where Triton keeps a model with external
+    data.
+    """
     return _files_in(folder, folder / "onnx", *[folder / "model.onnx"] * folder.name.isdecimal())
 
 
 def model_files(folder: Path) -> list[Path]:
-    """Its own, or else those of its highest version."""
+    """Returns a folder's own model files, or else those of its highest version."""
     return next(filter(None, map(_own_files, (folder, *numbered(folder)))), [])
 
 
@@ -193,7 +201,10 @@ def holds_version(folder: Path, filename: str | None) -> bool:
 
 
 def _is_servable(path: Path) -> bool:
-    """A file under a name of the operator's choosing may as well be another backend's."""
+    """Returns whether a path holds a model that Tripod can serve.
+
+    A file that config.pbtxt names may be meant for another Triton backend.
+    """
     try:
         return bool(_own_files(path) if path.is_dir() else sniff(path))
     except UserError:
@@ -201,7 +212,7 @@ def _is_servable(path: Path) -> bool:
 
 
 def _usual_files(folder: Path) -> int:
-    """TensorFlow's files count only where there are no others."""
+    """Counts the model files in a folder. TensorFlow's files count only where there are no others."""
     found = [path for path in folder.glob("*") if is_model_file(path)]
     return len([path for path in found if path.suffix.lower() not in TENSORFLOW] or found)
 

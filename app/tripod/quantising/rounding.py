@@ -47,7 +47,7 @@ class Moments:
 
 
 def refine(original: onnx.ModelProto, quantised: onnx.ModelProto, feeds: Iterable[Mapping[str, Array]]) -> None:
-    """Changes the integers of `quantised`, which ONNX Runtime made from `original`, and none of its scales."""
+    """Rounds the weights of `quantised`, which ONNX Runtime made from `original`, more exactly. No scale changes."""
     floats, stored = ({each.name: each for each in model.graph.initializer} for model in (original, quantised))
     uses = Counter(name for node in original.graph.node for name in node.input)
 

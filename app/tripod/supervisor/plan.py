@@ -1,4 +1,4 @@
-"""Which devices serve a model, and with how much memory. Pure decisions."""
+"""Decides which devices serve a model, and with how much memory. Pure functions."""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -24,7 +24,7 @@ class Selection:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Choice:
-    """A device with a `problem` is wanted but unavailable."""
+    """The devices that were chosen for a model. A device with a `problem` is wanted but unavailable."""
 
     primary: tuple[Device, ...]
     fallback: tuple[Device, ...]
@@ -87,7 +87,7 @@ def _named(selector: str, inventory: Inventory) -> Device:
 
 
 def _gpus(inventory: Inventory) -> list[Device]:
-    """What `auto` takes, and the GPUs that it would have taken if they worked."""
+    """Returns the GPUs that `auto` takes, and those that it would have taken if they worked."""
     cuda = [device for device in inventory.devices if device.backend == "cuda"]
     if any(not device.problem for device in cuda):
         return cuda
@@ -109,7 +109,7 @@ def _pool(device: Device) -> str:
 
 
 def limits(choices: Collection[Choice], texts: Sequence[str], inventory: Inventory) -> dict[str, Limits]:
-    """By device id. Devices that draw on the same memory divide it, and one default share of it."""
+    """Returns each device's memory limits, by its id. Devices that draw on the same memory divide it."""
     devices = _distinct(device for each in choices for device in each.devices if not device.problem)
     primary = {device.id for each in choices for device in each.primary}
     sizes: dict[str, int] = {}

@@ -39,7 +39,7 @@ class Placement:
 
     @property
     def expected(self) -> bool:
-        """Whether it is worth waiting for."""
+        """Whether the model is ready on this device, or will be soon enough for a request to wait."""
         return self.phase in ("ready", "loading") and self.device_phase in ("ready", "recovering")
 
     @property
@@ -65,7 +65,7 @@ def placement(state: DeviceState, key: str) -> Placement:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ServedModel:
-    """A model and its placements, at one moment. Its `key` tells it from its replacement."""
+    """A model and its placements, at one moment. Its `key` differs from that of any model that replaces it."""
 
     key: str
     name: str
@@ -83,7 +83,7 @@ class ServedModel:
 
     @property
     def has_failed(self) -> bool:
-        """Whether every device has tried it, in vain."""
+        """Whether the model has failed on every one of its devices."""
         return all(each.phase in ("failed", "unused") for each in self.placements)
 
     @property
@@ -92,7 +92,7 @@ class ServedModel:
 
     @property
     def answering(self) -> list[Placement]:
-        """Those that take a request which names no device."""
+        """The placements that take a request which names no device."""
         return [each for each in self.placements if each.ready and not (each.fallback and self.on_primary)]
 
     @property
@@ -110,7 +110,7 @@ class ServedModel:
         return frozenset(device.id for device in found)
 
     def embedders(self, pin: Pin) -> Pin:
-        """That pin, without the devices on which it gives no embedding. Raises if none is left."""
+        """Returns the pinned devices on which the model gives an embedding. Raises if there are none."""
         if self.prepared.embedding is None:
             cause = (
                 "it has no ONNX form" if self.prepared.metadata.no_onnx else "no features were found before its head"
@@ -135,7 +135,7 @@ class ServedModel:
         )
 
     def unavailable(self, pin: Pin) -> RequestError | None:
-        """The refusal, if no device is worth waiting for."""
+        """Returns the error for a request if no device is worth waiting for, or else None."""
         placements = [each for each in self.placements if pin is None or each.device.id in pin]
         if any(each.expected for each in placements):
             return None
@@ -145,7 +145,7 @@ class ServedModel:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class VersionRoute:
-    """`key` is set while it is placed. `reason` says why it is not ready, `failure` what is wrong with its files."""
+    """One version. `key` is set while it is loaded, `reason` says why it is not ready, `failure` why it is broken."""
 
     name: str
     version: str
@@ -157,20 +157,20 @@ class VersionRoute:
 
     @property
     def answers(self) -> bool:
-        """If need be, once it has been loaded."""
+        """Whether the version can answer a request, if need be after it has been loaded."""
         return self.state in ("ready", "loading", "on_disk")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ModelRoute:
-    """`versions` are lowest first. Unless the model has `numbered` folders, its only one is "1"."""
+    """One model's `versions`, lowest first. Unless the model has `numbered` folders, its only version is "1"."""
 
     default: VersionRoute
     versions: Mapping[str, VersionRoute]
     numbered: bool
 
     def version(self, asked: str | None) -> VersionRoute:
-        """Clients say "1" for a model whose versions they do not know."""
+        """Returns the version that a request asks for. Clients say "1" when they do not know a model's versions."""
         if asked and asked in self.versions:
             return self.versions[asked]
         if not asked or asked == "1":
@@ -216,7 +216,7 @@ class Routes:
         raise RequestError("bad_request", f"several models are served; add ?model= with one of {names}")
 
     def version(self, name: str | None, asked: str | None) -> VersionRoute:
-        """One that is placed, or that a request may load."""
+        """Returns a version that is loaded, or that a request may load. Raises `RequestError` for any other."""
         route = self.model(name).version(asked)
         if route.state == "failed" and not route.key:
             again = "Once that is mended, send the server SIGHUP or load the model"

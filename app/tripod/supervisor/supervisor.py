@@ -1,4 +1,4 @@
-"""Decides which models are served, and answers for that to the fronts. It sees no image."""
+"""The supervisor, which decides where models run and answers the fronts' questions about them. It sees no image."""
 
 import asyncio
 import logging
@@ -33,7 +33,7 @@ class Supervisor:
     """Owns the devices and the models, and turns what the fronts and the operator ask for into their events."""
 
     def __init__(self, settings: Settings, entries: Sequence[catalogue.Entry] = ()) -> None:
-        """With `entries`, only those are served, and unwanted devices are not even listed."""
+        """With `entries`, the supervisor serves only those models, and does not list devices that they do not want."""
         self._settings, self._entries = settings, entries
         self.fleet: Fleet = Fleet(settings, lambda: self._models.send("devices_changed"))
         self.fronts = Publisher(self.fleet)
@@ -51,7 +51,7 @@ class Supervisor:
         return self.fronts.routes
 
     async def start(self) -> None:
-        """Raises `UserError`. Call `stop` in either case."""
+        """Opens the devices and loads the first models, or raises `UserError`. Call `stop` in either case."""
         settings, fleet, models = self._settings, self.fleet, self._models
         found = catalogue.Catalogue.of(self._entries) if self._entries else catalogue.at_start(settings)
         report_skipped(models, found)
@@ -139,14 +139,14 @@ class Supervisor:
             await self._models.ask(Wanted(route.name, route.version, "import"))[0]
 
     async def load_on_demand(self, name: str, version: str | None) -> None:
-        """Any number of callers cause one load, which goes on even if they all leave."""
+        """Loads a version for a request. Any number of callers cause one load, which goes on even if they all leave."""
         reply = await self._models.ask(Wanted(name, version, "load"))[0]
         if reply.error:
             raise RequestError("no_device", reply.error)
         self.routes.version(name, version)
 
     async def load(self, name: str, version: str | None) -> ServedModel:
-        """A client gives a name only. It is looked up among what the operator served, and never used as a path."""
+        """Loads a model for a client. The name is looked up among what the operator serves, never used as a path."""
         self._check_control()
         return await asyncio.shield(self._spawn(self._load(name, version)))
 

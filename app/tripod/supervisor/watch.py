@@ -29,7 +29,7 @@ def report_skipped(models: ModelRunner, catalogue: Catalogue) -> None:
 
 
 def _being_written(files: Collection[Path]) -> set[Path]:
-    """Those that a process of this host has open for writing, as far as this user may see."""
+    """Returns the files that a process of this host has open for writing, as far as this user may see."""
     written = {
         file.path
         for process in psutil.process_iter(["open_files"])
@@ -49,7 +49,10 @@ class FolderWatcher:
         self._problem: str | None = None
 
     async def look(self, *, at_once: bool) -> list[Change]:
-        """`at_once` also tries again what has failed. Otherwise a model must be as it was at the last look."""
+        """Returns the changes to models whose files have come to rest.
+
+        `at_once` does not wait, and retries failures.
+        """
         try:
             if missing := [folder for folder in self._folders if not folder.is_dir()]:
                 raise UserError(f"{missing[0]} has gone; mount it again")

@@ -24,7 +24,7 @@ def disagreement(name: str, device_id: str, loaded: Loaded, reference: Reference
 
 
 def compare(assignments: Mapping[str, Assignment], *, auto: bool) -> dict[str, Compared]:
-    """One model's assignments, and the verdicts on them, by device id. The cpu is the reference, where it has one."""
+    """Returns a verdict on each of one model's devices, by device id. The cpu is the reference if it has the model."""
     working = {name: each.loaded for name, each in assignments.items() if each.phase == "ready" and each.loaded}
     if not working:
         return {}

@@ -123,7 +123,7 @@ def _batch_limited(state: DeviceState, limit: BatchLimit) -> Decision:
 
 
 def _tuning_news(state: DeviceState, key: str, loaded: Loaded) -> list[Command]:
-    """The log's lines for what autotuning has found since the model was last reported on."""
+    """Returns log lines for what autotuning has found since the model was last reported on."""
     model = state.assignments.get(key)
     if model is None or model.loaded is None:
         return []
@@ -164,7 +164,7 @@ def _lost(state: DeviceState, lost: events.Lost) -> Decision:
 
 
 def _not_ready(state: DeviceState, reason: str) -> Decision:
-    """A new worker has come to nothing."""
+    """Handles a new worker that failed before it became ready."""
     device_id, is_news = state.device.id, reason != state.reason
     state = replace(_workerless(state), reason=reason, attempts=state.attempts + 1)
     if not state.started:

@@ -16,14 +16,14 @@ class Wanted:
 
 @dataclass(frozen=True, slots=True)
 class Started:
-    """Its first models, which share the memory fairly."""
+    """The device is given its first models, which share its memory fairly."""
 
     assignments: Sequence[Assignment]
 
 
 @dataclass(frozen=True, slots=True)
 class Assigned:
-    """One more model, to be loaded while the others go on answering."""
+    """The device is given one more model, to load while the others go on answering."""
 
     assignment: Assignment
 
@@ -45,7 +45,7 @@ class Withdrawn:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Compared:
-    """What came of comparing a model's devices. With `left_out`, it is not to run here, for that reason."""
+    """A model's devices have been compared. With `left_out`, the model is not to run here, for that reason."""
 
     key: str
     reference: Reference
@@ -55,7 +55,7 @@ class Compared:
 
 @dataclass(frozen=True, slots=True)
 class Stopped:
-    """The last event that has any effect."""
+    """The device is no longer needed. Later events have no effect."""
 
     reason: str
 
@@ -70,14 +70,14 @@ class Opened:
 
 @dataclass(frozen=True, slots=True)
 class NotOpened:
-    """A new worker could not."""
+    """A new worker could not open the device."""
 
     reason: str
 
 
 @dataclass(frozen=True, slots=True)
 class Lost:
-    """The open worker has gone. With a `memo`, a load spoilt it, and the next can do better."""
+    """The worker has gone. With a `memo`, a load broke it, and the next load can avoid the cause."""
 
     reason: str
     memo: LoadState | None = None
@@ -93,7 +93,7 @@ class LoadDone:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LoadRefused:
-    """It has not, and the worker is unharmed."""
+    """The model that was being loaded was refused, and the worker is unharmed."""
 
     reason: str
     short_bytes: int | None = None
@@ -102,7 +102,7 @@ class LoadRefused:
 
 @dataclass(frozen=True, slots=True)
 class UnloadDone:
-    """Its memory is free."""
+    """The model that was being unloaded has given its memory back."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,7 +124,7 @@ class Open:
 
 @dataclass(frozen=True, slots=True)
 class Load:
-    """Answered by `LoadDone`, `LoadRefused` or `Lost`."""
+    """Load a model in the worker. Answered by `LoadDone`, `LoadRefused` or `Lost`."""
 
     key: str
     load_request: LoadRequest
@@ -133,7 +133,7 @@ class Load:
 
 @dataclass(frozen=True, slots=True)
 class Unload:
-    """Answered by `UnloadDone` or `Lost`."""
+    """Unload a model from the worker. Answered by `UnloadDone` or `Lost`."""
 
     key: str
     seconds: float
@@ -154,7 +154,7 @@ class Close:
 
 @dataclass(frozen=True, slots=True)
 class Log:
-    """Tell the operator."""
+    """Write a line to the operator's log."""
 
     level: int
     text: str

@@ -48,13 +48,13 @@ class Fleet:
         self._change.set()
 
     async def until(self, condition: Callable[[DeviceState], bool]) -> None:
-        """Waits until it holds for every device."""
+        """Waits until the condition holds for every device."""
         while not all(map(condition, self.states.values())):
             self._change.clear()
             await self._change.wait()
 
     async def planned(self) -> list[Device]:
-        """The devices of the first plan, which is made before any is open."""
+        """Returns the usable devices of the first plan, which is made before any device is open."""
         while not self.states:
             self._change.clear()
             await self._change.wait()
@@ -68,7 +68,7 @@ class Fleet:
         }
 
     async def open(self, selections: Collection[plan.Selection], *, list_all: bool) -> None:
-        """A device that is listed may still fail to open. It then has a problem, and the plan is made again."""
+        """Lists and opens the wanted devices. If a listed device fails to open, the plan is made again without it."""
         wanted = {backend for selection in selections for backend in selection.backends()}
         self.inventory = await discover(wanted)
         # The other backends are only listed, so neither their time nor a hung driver may hold up the start.

@@ -38,7 +38,7 @@ def fill(state: DeviceState) -> DeviceState:
 
 
 def without(state: DeviceState, key: str) -> DeviceState:
-    """Drops the loads that are planned for that model."""
+    """Drops the planned loads of one model."""
     agenda = tuple(step for step in state.agenda if not (isinstance(step, LoadStep | GrowStep) and step.key == key))
     return replace(state, agenda=agenda)
 
@@ -64,7 +64,7 @@ def _first(state: DeviceState, *steps: Step) -> DeviceState:
 
 
 def _over_again(state: DeviceState, review: ReviewStep) -> list[Step]:
-    """Every model fits at batch 1 before any grows. That costs extra loads, so only if memory proves short."""
+    """If memory proved short, returns steps that reload every model at batch size 1 before any batch grows."""
     if not state.short_of_memory or len(review.loads) < 2:
         return []
     return [
@@ -129,7 +129,7 @@ def concluded(state: DeviceState, result: events.LoadDone | events.LoadRefused) 
 
 
 def blamed(state: DeviceState, lost: events.Lost) -> DeviceState:
-    """Counts the loss against the model that was being loaded, if any."""
+    """Counts the loss of a worker against the model that was being loaded, if any."""
     step = state.step
     if not isinstance(step, LoadStep) or (model := state.assignments.get(step.key)) is None or model.phase == "unused":
         return state

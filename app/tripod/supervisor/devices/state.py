@@ -15,7 +15,7 @@ ModelPhase = Literal["loading", "ready", "failed", "unused"]
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Deployment:
-    """A model that is to be served. Its `key` tells it from its replacement."""
+    """An imported model that is to be served. Its `key` differs from that of any model that replaces it."""
 
     key: str
     entry: Entry
@@ -60,30 +60,30 @@ class Assignment:
 
     @property
     def least_bytes(self) -> int:
-        """It cannot be loaded in less, even at a lower precision."""
+        """The least memory that the model could be loaded in, even at a lower precision."""
         return self.deployment.prepared.model.weight_bytes // 2
 
     @property
     def bytes_per_image(self) -> int:
-        """About what each image of its largest batch costs."""
+        """An estimate of the memory that each image of the model's largest batch takes."""
         model = self.deployment.prepared.model
         measured = (self.loaded.size_bytes - model.weight_bytes) // self.loaded.max_batch if self.loaded else 0
         return max(1, model.activation_bytes_per_image, measured)
 
     def needs_sizing_again(self, free_bytes: int) -> bool:
-        """Whether its batch size was measured in at most half of the memory that it could have now."""
+        """Returns whether the batch size was measured in at most half of the memory that the model could have now."""
         if not (self.memo.tuned_batch and self.loaded and self.memo.tuned_batch < self.wanted_batch):
             return False
         return 0 < 2 * self.sized_in_bytes <= free_bytes + self.loaded.size_bytes
 
     def can_grow(self, free_bytes: int) -> bool:
-        """To twice the size, or to the size that is wanted."""
+        """Returns whether the batch has memory to double, or to reach the size that is wanted."""
         return 0 < min(self.max_batch, self.wanted_batch - self.max_batch) * self.bytes_per_image <= free_bytes
 
 
 @dataclass(frozen=True, slots=True)
 class LoadStep:
-    """With `or_least`, a model that does not fit is loaded again for batches of one. A new worker is not `trusted`."""
+    """Loads a model; with `or_least`, at batch size 1 if it does not fit. A new worker's load is not `trusted`."""
 
     key: str
     max_batch: int
@@ -125,7 +125,7 @@ Step = LoadStep | UnloadStep | GrowStep | ReviewStep | FinishStep
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DeviceState:
-    """`worker` numbers the open worker among all this server's. `step` is what it is doing, `agenda` what follows."""
+    """One device. `worker` is its open worker's number, `step` what it is doing, and `agenda` what follows."""
 
     device: Device
     limits: Limits
@@ -152,13 +152,13 @@ class DeviceState:
         return max(0, self.status.memory.limit_bytes - self.status.memory.used_bytes) if self.status else 0
 
     def with_model(self, key: str, **changes: Any) -> Self:
-        """A model that has been withdrawn meanwhile stays so."""
+        """Returns the state with one assignment changed. A model that was withdrawn meanwhile stays withdrawn."""
         if key not in self.assignments:
             return self
         return replace(self, assignments={**self.assignments, key: replace(self.assignments[key], **changes)})
 
     def is_working_on(self, key: str) -> bool:
-        """If the worker was lost, whether a model loads is known once the next has tried."""
+        """Returns whether the device still has a step to take for a model, now or once its lost worker is replaced."""
         if any(getattr(step, "key", None) == key for step in (self.step, *self.agenda)):
             return True
         return self.phase == "recovering" and key in self.assignments and self.assignments[key].phase != "failed"

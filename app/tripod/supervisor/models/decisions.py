@@ -66,7 +66,7 @@ def _react(draft: Draft, event: events.Event) -> None:
 
 
 def _awaited(state: State, waiter: events.Wanted) -> Version | None:
-    """The version that a caller still waits for, or None if the routes will give that caller its answer."""
+    """Returns the version that a caller still waits for, or None if the routes now hold the caller's answer."""
     version = state.find(waiter.name, waiter.number)
     if version is None or version.is_routed or version.is_broken or (waiter.need == "import" and version.deployment):
         return None

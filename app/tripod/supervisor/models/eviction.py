@@ -42,7 +42,7 @@ class Wait:
 
 
 def uses(state: State, busy: Collection[int]) -> dict[str, Use]:
-    """The use of every version that holds memory, by key. A version is never evicted before it has been ready."""
+    """Returns the use of every version that holds memory, by key. No version is evicted before it has been ready."""
     return {
         each.key: Use(
             used_at=BUSY if each.id in busy or each.phase == "loading" else each.used_at,
@@ -55,7 +55,7 @@ def uses(state: State, busy: Collection[int]) -> dict[str, Use]:
 
 
 def belongs_on_disk(state: State, world: World, version: Version) -> bool:
-    """Whether a primary device has no memory for a version now, but could make room for it when a request comes."""
+    """Returns whether a version that does not fit a primary device now could fit after an eviction."""
     short = world.short(version.key, fallback=False)
     if any(version.no_room.values()) or state.is_pinned(version):
         return False
@@ -75,7 +75,7 @@ def _needed_bytes(state: DeviceState, model: Assignment) -> int:
 
 
 def could_fit(state: DeviceState, key: str, uses: Mapping[str, Use], replaces: str | None = None) -> bool:
-    """Whether the other models could give up enough memory for this one. If not, none of them is disturbed."""
+    """Returns whether the other models could give up enough memory for this one. If not, none is disturbed."""
     others = {other: each for other, each in _loaded(state, uses).items() if other != key}
     staying = [each for other, each in others.items() if uses[other].pinned and other != replaces]
     if len(staying) == len(others) and not any(map(_spare_bytes, staying)):
@@ -87,7 +87,7 @@ def could_fit(state: DeviceState, key: str, uses: Mapping[str, Use], replaces: s
 def next_step(
     state: DeviceState, key: str, uses: Mapping[str, Use], now: float, replaces: str | None = None
 ) -> Resize | Evict | Wait | None:
-    """Cut batches if that can be enough, or evict the model that this one `replaces`, or the least recently used."""
+    """Chooses how to free memory: cut batches, or evict the model that this one `replaces` or the least recent."""
     if not could_fit(state, key, uses, replaces):
         return None
     others = {other: each for other, each in _loaded(state, uses).items() if other != key}
@@ -105,7 +105,7 @@ def next_step(
 
 
 def growth(state: DeviceState, uses: Mapping[str, Use]) -> Resize | None:
-    """The most recently used model whose batches were cut for want of memory, if there is now room for much larger."""
+    """Returns a resize for the most recently used model whose batches were cut, if far larger ones now fit."""
     cramped = [
         key
         for key, each in _loaded(state, uses).items()

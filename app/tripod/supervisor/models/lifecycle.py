@@ -17,7 +17,7 @@ from tripod.supervisor.routes import ServedModel
 
 
 class Draft:
-    """The next state and its commands, while one call of `decide` works them out. It changes nothing it was given."""
+    """The next state and its commands, while one call of `decide` works them out. The old state is never changed."""
 
     def __init__(self, state: State, world: World) -> None:
         self.state, self.world = state, world
@@ -91,7 +91,7 @@ class Draft:
             self.tell(name, device_events.Started([each[name] for each in plans if name in each]))
 
     def assignments(self, version: Version) -> dict[str, Assignment]:
-        """What each of a version's devices is asked to load, by device id."""
+        """Returns what each of a version's devices is asked to load, by device id."""
         assert version.deployment is not None
         choice, found = self.world.choice(version.entry), {}
         for device in choice.devices:
@@ -198,7 +198,7 @@ class Draft:
                 self.update(versions={key: each for key, each in self.state.versions.items() if key != version.id})
 
     def review_default(self, name: str, model: Model | None = None) -> None:
-        """Store a model, with a sound version in place of a broken default, and without a roll-back that has ended."""
+        """Store a model, replacing a broken default by a sound version, and forgetting a rollback that has ended."""
         if (model := model or self.state.models.get(name)) is None:
             return
         versions = {number: self.state.versions[each] for number, each in model.versions.items()}

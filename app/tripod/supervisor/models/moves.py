@@ -1,4 +1,4 @@
-"""Each device's queue of loads, and the room that is made for them. No queue waits for another device's."""
+"""Each device's queue of loads, and the evictions that free memory for them. No queue waits for another device's."""
 
 from collections.abc import Collection
 from logging import INFO
@@ -40,7 +40,7 @@ def advance(draft: Draft, device_id: str, busy: Collection[int] | None = None) -
 
 
 def _may_run_on_a_primary(draft: Draft, version: Version) -> bool:
-    """If so, a fallback only stands by, and no model gives way to a standby."""
+    """Returns whether a version may yet run on a primary device. If so, no fallback evicts a model for it."""
     for device_id in (device.id for device in draft.world.choice(version.entry).primary):
         is_queued = any(move.version_id == version.id for move in draft.state.queues.get(device_id, ()))
         if is_queued or draft.world.devices[device_id].is_working_on(version.key):

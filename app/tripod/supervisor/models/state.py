@@ -42,7 +42,7 @@ class Version:
 
     @property
     def is_routed(self) -> bool:
-        """Whether new requests go to its devices. For a refused version they get each device's reason."""
+        """Whether new requests go to the version's devices. For a refused version they get each device's reason."""
         return self.phase in ("ready", "refused")
 
 
@@ -79,7 +79,7 @@ class Move:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class State:
-    """`versions` also holds the candidates of changes, and retired versions until they are out of memory."""
+    """Every model and version. `versions` includes candidates, and retired versions until they are unloaded."""
 
     idle_seconds: float | None = None
     versions: Mapping[int, Version] = field(default_factory=dict)
@@ -95,7 +95,7 @@ class State:
     short_of_memory_at: float = float("-inf")
 
     def find(self, name: str, number: str | None = None) -> Version | None:
-        """The version that a request means. Clients say "1" for a model whose versions they do not know."""
+        """Returns the version that a request means. Clients say "1" for a model whose versions they do not know."""
         model = self.models.get(name)
         if model is None or (number not in model.versions and number not in (None, "", "1")):
             return None
@@ -108,7 +108,7 @@ class State:
         return {each.candidate: change for change, each in self.changes.items() if each.candidate is not None}
 
     def needs(self) -> dict[int, Need]:
-        """The most that any caller needs of each version, by id."""
+        """Returns the most that any waiting caller needs of each version, by id."""
         waiters = sorted(self.waiters, key=lambda each: (each.need != "import", each.need == "load"))
         needs = {found.id: each.need for each in waiters if (found := self.find(each.name, each.number))}
         return needs | dict.fromkeys(self.candidates(), "load")
@@ -124,7 +124,7 @@ class World:
     started: bool
 
     def choice(self, entry: Entry) -> Choice:
-        """A model's devices, without those that were closed because every model was faster elsewhere."""
+        """Returns a model's devices, without those that were closed because every model was faster elsewhere."""
         choice = self.choices[entry.selection]
         primary, fallback = (
             tuple(device for device in devices if self.devices[device.id].phase != "unused")
@@ -133,7 +133,7 @@ class World:
         return replace(choice, primary=primary or fallback, fallback=fallback if primary else ())
 
     def troubles(self, entry: Entry, *working: str) -> str | None:
-        """Why none of a model's devices is in a `working` phase, or None if one is."""
+        """Returns why none of a model's devices is in a `working` phase, or None if one is."""
         states = [self.devices[device.id] for device in self.choice(entry).devices]
         if any(state.phase in working for state in states):
             return None
@@ -143,7 +143,7 @@ class World:
         return {name: state.assignments[key] for name, state in self.devices.items() if key in state.assignments}
 
     def short(self, key: str, *, fallback: bool) -> list[str]:
-        """The primary or fallback devices that have no memory for a model."""
+        """Returns the primary devices, or the fallback devices, that have no memory for a model."""
         found = self.assignments(key).items()
         return [name for name, each in found if each.short_bytes is not None and each.fallback == fallback]
 

@@ -36,7 +36,7 @@ def routes(state: State, world: World) -> Routes:
 def _shown(
     world: World, version: Version, model: ServedModel | None, *, is_coming: bool
 ) -> tuple[ShownState, str | None, bool]:
-    """The state that users see, the reason why it is not ready, and whether a primary device would take a request."""
+    """Returns the state that users see, why it is not ready, and whether a primary device would take a request."""
     if version.is_broken:
         return "failed", version.failure, False
     if not world.started:
