@@ -91,7 +91,7 @@ class CpuAdapter(Adapter):
                 max_batch //= 2
 
     def _measured(self, model: Model, create: Callable[[int], Session], max_batch: int, estimate_bytes: int) -> Session:
-        """Creates a session, and charges the budget with the estimate or with the process's growth, if that is larger."""
+        """Creates a session, and charges the budget with the estimate, or with the measured growth if larger."""
         known = (
             model.memo.measured_memory
             if model.memo.measured_memory and model.memo.measured_memory[0] >= max_batch
