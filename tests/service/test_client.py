@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import json
 import subprocess
 import sys
 import time
@@ -13,8 +14,9 @@ import pytest
 
 from tests.support import graphs
 from tests.support.pictures import encoded, flat, picture
-from tests.support.processes import serving
+from tests.support.processes import serving, tripod
 from tripod import AsyncClient, Classifier, Client, RequestError, UserError
+from tripod.cli.remote import server_from
 from tripod.client import retries
 from tripod.client.batches import File
 from tripod.client.endpoint import Endpoint
@@ -122,6 +124,25 @@ def test_a_long_list_is_split_to_the_servers_limits_and_keeps_its_order(call, lo
 def test_a_version_is_asked_for(call):
     found = [call("classify", flat(1), top_k=0, given={"model": "pets", "version": each}) for each in (1, "2", None)]
     assert [len(result["scores"]) for [result] in found] == [5, 6, 6]
+
+
+def test_the_command_asks_for_a_version_and_trusts_a_private_ca(strict, folder):
+    flags = "--server", strict.url, "--api-key", KEY, "--ca-file", folder / "ca.pem", "--version", 1
+    body = json.loads(tripod("classify", "-", "--json", "--top-k", 0, *flags, input=flat(1)).stdout)
+    assert body["version"] == "1" and len(body["results"][0]["scores"]) == 5
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ((None, None, "2", None, {}), "--version needs a running server"),
+        ((None, None, None, "ca.pem", {}), "--ca-file needs a running server"),
+        ((NOWHERE, None, None, None, {"max_batch": "4"}), "--max-batch has no effect with --server"),
+    ],
+)
+def test_a_flag_that_would_do_nothing_is_refused(arguments, cause):
+    with pytest.raises(UserError, match=cause):
+        server_from(*arguments)
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,10 @@ from typing import Annotated, Any
 import typer
 
 from tripod.cli.images import FLAGS, FromList, ImagesArgument, RegionFlag
-from tripod.cli.options import MODEL_FLAGS, settings_from, with_settings
-from tripod.errors import UserError
+from tripod.cli.options import settings_from, with_settings
+from tripod.cli.remote import CaFileFlag, ServerFlag, VersionFlag, server_from
 from tripod.inference.output_options import OutputOptions, classes_from, regions_from, score_from
-from tripod.jobs.classify import Format, Server, classify_files
+from tripod.jobs.classify import Format, classify_files
 from tripod.jobs.inputs import named_images
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,9 @@ def classify(
     sort_into: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Link or copy each image into a folder named by its label.")
     ] = None,
-    server: Annotated[str | None, typer.Option(metavar="URL", help="Use a running Tripod.")] = None,
+    server: ServerFlag = None,
+    version: VersionFlag = None,
+    ca_file: CaFileFlag = None,
     **flags: Any,
 ) -> None:
     """Classify images. A bad file is reported, the rest go on, and the exit status is then 1.
@@ -58,9 +60,6 @@ def classify(
         regions=regions_from(region or None, settings.max_images),
     )
     names = named_images(images, from_list)
-    server_flags = *MODEL_FLAGS, "precision", "engine", "memory_limit", "max_batch", "fallback"
-    if server and (local := [key for key in server_flags if flags[key]]):
-        raise UserError(f"--{local[0].replace('_', '-')} has no effect with --server; give it to tripod serve")
     done = classify_files(
         settings,
         names,
@@ -69,7 +68,7 @@ def classify(
         output_format=Format.JSON if as_json else output_format,
         resume=resume,
         sort_into=sort_into,
-        server=Server(url=server, model=model, devices=flags["device"] or ()) if server else None,
+        server=server_from(server, model, version, ca_file, flags),
     )
     if done.placed:
         log.info("In %s: %s", sort_into, ", ".join(f"{count} {how}" for how, count in done.placed.items()))

@@ -6,7 +6,7 @@ import sys
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, aclosing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
@@ -15,14 +15,15 @@ from typing import Any
 from tripod import loop
 from tripod.api import reports
 from tripod.config import Settings
-from tripod.errors import RequestError, UserError
+from tripod.errors import UserError
 from tripod.evaluation.confusion import NONE_OF_THESE
 from tripod.inference.heads import caveats
 from tripod.inference.output_options import OutputOptions
 from tripod.inference.service import Service
-from tripod.inference.stream import classify_all, head_for, in_order
+from tripod.inference.stream import classify_all, head_for
 from tripod.jobs.inputs import sources
 from tripod.jobs.origin import Origin, fingerprint
+from tripod.jobs.remote import Server, remote_results
 from tripod.jobs.resume import Progress, cut, only_writer, progress_in
 from tripod.jobs.sorting import Sorter
 from tripod.jobs.writers import WRITERS, Heading, Table
@@ -42,15 +43,6 @@ class Format(StrEnum):
     JSON = "json"
     JSONL = "jsonl"
     CSV = "csv"
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Server:
-    """A running Tripod to send the images to, and the model and devices to ask it for."""
-
-    url: str
-    model: str | None = None
-    devices: Sequence[str] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -96,9 +88,8 @@ def classify_files(
     with only_writer(output):
         progress = _progress(output, names, chosen, options, resume=resume)
         if server:
-            query = {"model": server.model, "device": ",".join(server.devices) or None}
-            query["version"] = (progress.origin and progress.origin.version) or None
-            results = _remote(settings, server.url, query, options, progress.left)
+            version = server.version or (progress.origin and progress.origin.version) or None
+            results = remote_results(settings, replace(server, version=version), options, sources(progress.left))
         else:
             results = _local(settings, options, progress.left, has_origin=is_resumable)
         if progress.origin:
@@ -162,19 +153,6 @@ async def _local(settings: Settings, options: OutputOptions, names: Sequence[str
             log.warning("%s", warning)
         async for results in classify_all(front, model, sources(names), head, regions=options.regions):
             yield heading, reports.parts(None, results, head.labels, options)
-
-
-async def _remote(
-    settings: Settings, url: str, query: dict[str, Any], options: OutputOptions, names: Sequence[str]
-) -> Results:
-    """Classify the images on the server at `url`."""
-    from tripod.jobs.remote import CONNECTIONS, Remote
-
-    async with Remote(url, settings.key(), query, options, settings.request_timeout) as remote:
-        async for found in in_order(sources(names), remote.classify, CONNECTIONS, settings.max_body):
-            if isinstance(found, RequestError):
-                found = reports.parts(None, [found] * len(options.parts), (), options)
-            yield remote.heading, found
 
 
 async def _of_one_model(results: Results, earlier: Origin, output: Path | None) -> Results:
