@@ -10,8 +10,8 @@ from PIL import Image
 from tests.support import graphs
 from tests.support.processes import tripod
 from tripod import Classifier
-from tripod.evaluation.confusion import Judged, threshold
-from tripod.teaching import nearness
+from tripod.evaluation.confusion import Judged
+from tripod.evaluation.min_score import threshold
 
 TINTS = {"red": (230, 30, 30), "=green ü": (30, 230, 30), "pink": (230, 30, 230)}
 
@@ -89,15 +89,6 @@ def test_embed_replaces_no_other_file(folder):
     np.savez(folder / "mine.npz", weights=[1])
     done = tripod("embed", "examples/red", "--model", "net.onnx", "-o", "mine.npz", cwd=folder)
     assert "did not write it" in done.stderr and np.load(folder / "mine.npz")["weights"] == [1]
-
-
-def test_held_out_evidence_is_that_of_a_head_without_the_example():
-    vectors = nearness.balanced(np.random.default_rng(0).standard_normal((12, 6)), [2, 4])
-    classes = np.arange(12) % 3
-    head = nearness.fit(vectors, classes)
-    kernel = np.exp(head.gamma * (vectors @ vectors.T - 1))
-    weights = np.linalg.solve(kernel[1:, 1:] + 0.1 * np.eye(11), np.eye(3)[classes[1:]])
-    np.testing.assert_allclose(head.held_out[0], kernel[0, 1:] @ weights, atol=1e-4)
 
 
 def test_embed_writes_vectors_with_their_names(folder):

@@ -7,7 +7,21 @@ from typing import Annotated
 
 import typer
 
-from tripod.cli import bench, cache, classify, devices, doctor, embed, evaluate, inspect, quantize, serve, teach, tune
+from tripod.cli import (
+    bench,
+    cache,
+    classify,
+    compare,
+    devices,
+    doctor,
+    embed,
+    evaluate,
+    inspect,
+    quantize,
+    serve,
+    teach,
+    tune,
+)
 from tripod.cli.options import ByTopic
 from tripod.errors import RequestError, UserError
 from tripod.processes import system
@@ -39,6 +53,7 @@ app.command()(inspect.inspect)
 app.command()(devices.devices)
 app.command()(doctor.doctor)
 app.command("eval")(evaluate.evaluate)
+app.command()(compare.compare)
 app.command()(quantize.quantize)
 app.command()(tune.tune)
 app.command()(bench.bench)

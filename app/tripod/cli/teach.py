@@ -5,27 +5,32 @@ from typing import Annotated, Any
 
 import typer
 
+from tripod.cli.findings import ReportFlag, print_classes, print_first
 from tripod.cli.images import FLAGS
 from tripod.cli.options import JsonFlag, settings_from, with_settings
 from tripod.cli.output import print_confusion, print_json, print_table
 from tripod.errors import UserError
 from tripod.inference.output_options import classes_from, listed_classes
-from tripod.jobs.teach import teach_model
+from tripod.jobs.teach import summary, teach_model
 from tripod_backends.toolkit import size_text
-
-_MOST_SUSPECTS = 20
 
 
 @with_settings(*FLAGS)
 def teach(
     backbone: Annotated[str, typer.Argument(metavar="BACKBONE", help="A model file, a folder or a hub id.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The ONNX file to write.")],
-    folder: Annotated[
-        Path | None, typer.Argument(metavar="[FOLDER]", help="Holds a folder of examples for each class.")
+    examples: Annotated[
+        Path | None,
+        typer.Argument(metavar="[EXAMPLES]", help="A folder with a folder for each class, or a CSV of name,label."),
     ] = None,
     classes: Annotated[
         list[str] | None, typer.Option(metavar="A,B", help="Words in place of examples, for CLIP or SigLIP.")
     ] = None,
+    resize: Annotated[
+        str | None,
+        typer.Option(metavar="HOW", help="crop, or squash or pad to keep the edges. Without it, as the backbone does."),
+    ] = None,
+    report_path: ReportFlag = None,
     as_json: JsonFlag = False,
     **flags: Any,
 ) -> None:
@@ -34,13 +39,14 @@ def teach(
     \b
     Examples:
       tripod teach facebook/dinov2-small examples/ -o mine.onnx
+      tripod teach facebook/dinov2-small corrected.csv -o mine.onnx --resize squash --report mine.html
       tripod teach google/siglip-base-patch16-224 --classes cat,dog,fox -o pets.onnx
     """
     settings = settings_from(flags, model=[backbone])
-    if bool(folder) == bool(classes or settings.labels):
-        raise UserError("give either a folder with a folder of examples for each class, or --classes a,b,c")
+    if bool(examples) == bool(classes or settings.labels):
+        raise UserError("give either examples, as a folder for each class or a CSV file, or --classes a,b,c")
     words = listed_classes(classes_from(classes)) if classes else []
-    report = teach_model(settings, folder, words, output)
+    report = teach_model(settings, examples, words, output, resize=resize, report_path=report_path)
     if as_json:
         print_json(report)
     else:
@@ -57,17 +63,8 @@ def _print(report: dict[str, Any], output: Path) -> None:
         )
         print_table(None, [*rows, ("min_score", report.get("min_score", advice))])
         return
-    kept = report["accuracy_with_min_score"]
-    rows += [
-        ("embedded on", ", ".join(report["devices"])),
-        ("accuracy", f"{report['accuracy']:.1%}, cross-validated by leaving out each example in turn"),
-        ("min_score", f'{report["min_score"]:g}, under which the answer is "none of these"; with it, {kept:.1%}'),
-    ]
-    print_table(None, rows)
+    print_table(None, [*rows, *summary(report)])
     print()
     print_confusion(report["confusion"])
-    if suspects := report["suspects"]:
-        print()
-        print_table(("may be mislabelled", "class", "looks like"), [[*s.values()] for s in suspects[:_MOST_SUSPECTS]])
-    if len(suspects) > _MOST_SUSPECTS:
-        print(f"and {len(suspects) - _MOST_SUSPECTS} more, which --json gives")
+    print_classes(report["by_class"], ("images", "scenes"))
+    print_first(("may be mislabelled", "class", "looks like"), [[*each.values()] for each in report["suspects"]])

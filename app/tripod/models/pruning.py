@@ -88,7 +88,7 @@ class Lease:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Item:
-    """One cache entry: an imported model with its optimised copies, or leftovers that belong to no model."""
+    """One cache entry: an imported model with its optimised copies and vectors, or leftovers of no model."""
 
     folders: tuple[Path, ...]
     source: str
@@ -126,7 +126,7 @@ def items() -> list[Item]:
     """Returns the cache's entries, the least recently used first."""
     root = cache_folder()
     groups = {entry.name: [entry] for entry in root.glob("models/*") if entry.is_dir()}
-    for copy in root.glob("optimised/*"):
+    for copy in (*root.glob("optimised/*"), *root.glob("vectors/*")):
         groups.setdefault(copy.name.partition("-")[0], []).append(copy)
     found = []
     for folders in groups.values():

@@ -11,10 +11,8 @@ from tripod.errors import UserError
 from tripod.models.importers.extension import Extension
 from tripod.models.prepare import Prepared
 from tripod.teaching.lessons import Linear, embedding_parts
-from tripod.teaching.nearness import Nearness
+from tripod.teaching.nearness import LEAST_EVIDENCE, Nearness
 from tripod_backends.toolkit.onnx_files import repair
-
-_LEAST_EVIDENCE = 1e-3
 
 
 class Writer:
@@ -36,7 +34,7 @@ class Writer:
             nearness = new.node("Exp", _layer(new, vector, head.gamma * head.examples, -head.gamma))
             evidence = new.node("Relu", _layer(new, nearness, head.weights.T / head.cut, 0))
             # The square of the evidence is the odds, so scores neither saturate nor tie.
-            logarithm = new.node("Log", new.node("Add", evidence, _number(new, _LEAST_EVIDENCE)))
+            logarithm = new.node("Log", new.node("Add", evidence, _number(new, LEAST_EVIDENCE)))
             scores = new.node("Sigmoid", new.node("Mul", logarithm, _number(new, 2)), name="scores")
         new.end(scores)
         repair.keep_only(model, backbone.metadata.input_name, scores)

@@ -1,7 +1,6 @@
-"""Learns a head from a folder for each class, or from words."""
+"""Learns a head from labelled examples, or from words."""
 
-import logging
-import unicodedata
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,18 +9,15 @@ from typing import Any
 import numpy as np
 
 from tripod.errors import UserError
-from tripod.evaluation.confusion import NONE_OF_THESE, Judged, confusion
-from tripod.images.files import images_in
-from tripod.inference.front import Front
+from tripod.evaluation.confusion import NONE_OF_THESE, Judged
+from tripod.evaluation.labelled import Labelled, read_labelled, require_labels
 from tripod.inference.heads import word_vectors
-from tripod.inference.vectors import embed_all
 from tripod.models.prepare import Prepared
-from tripod.models.sources import listed
+from tripod.progress import progress_bar
 from tripod.supervisor.supervisor import Supervisor
-from tripod.teaching import nearness
-from tripod.text import printable
-
-log = logging.getLogger(__name__)
+from tripod.teaching import nearness, validation
+from tripod.teaching.scenes import scenes_of
+from tripod.teaching.vector_cache import Embedded
 
 MOST_EXAMPLES = 10_000
 _FEWEST = 2
@@ -41,12 +37,16 @@ class Linear:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Lesson:
-    """A fitted head with its backbone, the settings that the new model needs, and a report for the user."""
+    """A fitted head with its backbone, the settings that the new model needs, and a report for the user.
+
+    `held_out` judges each example by its best class, in a head that was fitted without its scene.
+    """
 
     backbone: Prepared
     head: nearness.Nearness | Linear
     settings: Mapping[str, Any]
     report: Mapping[str, Any]
+    held_out: Sequence[Judged] = ()
 
 
 def embedding_parts(backbone: Prepared) -> list[int]:
@@ -59,63 +59,59 @@ def embedding_parts(backbone: Prepared) -> list[int]:
     )
 
 
-def examples_in(folder: Path) -> dict[str, list[str]]:
-    """Return the image files in each subfolder, by class. Raises `UserError` if there are too few or too many."""
-    entries = [each for each in listed(folder) if not each.name.startswith(".") and each.name != "__MACOSX"]
-    found: dict[str, list[str]] = {}
-    for each in filter(Path.is_dir, entries):
-        found.setdefault(printable(unicodedata.normalize("NFC", each.name)), []).extend(images_in(each))
-    if loose := [each.name for each in entries if not each.is_dir()]:
-        log.info("Passing over %d files that are in no class's folder, such as %s", len(loose), loose[0])
-    if len(found) < _FEWEST:
-        raise UserError(f"{folder} holds {len(found)} folders; give it one for each class, and at least {_FEWEST}")
-    _check_counts({name: len(files) for name, files in found.items()})
-    if (total := sum(map(len, found.values()))) > MOST_EXAMPLES:
+def examples_in(source: Path) -> Labelled:
+    """Read a folder for each class, or a CSV file. Raises `UserError` if there are too few or too many examples."""
+    examples = require_labels(read_labelled(source))
+    if (total := len(examples.labels)) > MOST_EXAMPLES:
         raise UserError(
-            f"{folder} holds {total} examples, and the limit is {MOST_EXAMPLES}; a few dozen a class will do"
+            f"{source} holds {total} examples, and the limit is {MOST_EXAMPLES}; a few dozen a class will do"
         )
-    return found
+    _counts(examples, [*examples.labels])
+    return examples
 
 
-def _check_counts(counts: Mapping[str, int]) -> None:
-    for name, count in counts.items():
+def _counts(examples: Labelled, usable: Sequence[str]) -> dict[str, int]:
+    """Return each class's number of usable images, with "none of these" last. Raises `UserError` for too few."""
+    found = Counter(examples.labels[name] for name in usable)
+    counts = {label: found[label] for label in examples.classes if label != NONE_OF_THESE}
+    if not counts or len(counts) + (found[NONE_OF_THESE] >= _FEWEST) < _FEWEST:
+        raise UserError(
+            f"{examples.source} has examples of just {' and '.join(map(repr, examples.classes))}; give at least "
+            f"{_FEWEST} classes, or one class and {_FEWEST} or more images of {NONE_OF_THESE!r}"
+        )
+    for label, count in counts.items():
         if count < _FEWEST:
             raise UserError(
-                f"the class {name} has {count} usable images; give at least {_FEWEST}, and better 5 or more"
+                f"the class {label} has {count} usable images; give at least {_FEWEST}, and better 5 or more"
             )
+    return counts | ({NONE_OF_THESE: found[NONE_OF_THESE]} if found[NONE_OF_THESE] else {})
 
 
-async def from_examples(front: Front, examples: Mapping[str, Sequence[str]]) -> Lesson:
-    """Embed the examples and fit a head to them. The report's accuracy leaves out each example in turn."""
-    labels, backbone = list(examples), front.pinned().prepared
-    names = [name for files in examples.values() for name in files]
-    vectors = await embed_all(front, names, map(Path, names))
-    places = [each.place for each in vectors]
-    classes = np.repeat(range(len(labels)), [*map(len, examples.values())])[places]
-    counts = dict(zip(labels, np.bincount(classes, minlength=len(labels)).tolist(), strict=True))
-    _check_counts(counts)
-    head = nearness.fit(
-        nearness.balanced(np.stack([each.values for each in vectors]), embedding_parts(backbone)), classes
-    )
-    best, is_answered = head.held_out.argmax(axis=1), head.held_out.max(axis=1) >= head.cut
-    given = np.where(is_answered, best, len(labels))
-    judged = [Judged(int(actual), int(found), 0) for actual, found in zip(classes, given, strict=True)]
-    is_doubtful = is_answered & (head.held_out[range(len(classes)), classes] < head.cut)
+def from_examples(backbone: Prepared, examples: Labelled, embedded: Embedded) -> Lesson:
+    """Fit a head to the examples' vectors. Its `min_score` and its report come from leaving out each scene in turn."""
+    counts = _counts(examples, embedded.names)
+    labels, numbers = [each for each in counts if each != NONE_OF_THESE], {each: n for n, each in enumerate(counts)}
+    classes = np.array([numbers[examples.labels[name]] for name in embedded.names])
+    vectors = nearness.balanced(embedded.vectors, embedding_parts(backbone))
+    with progress_bar("Fitting", len(classes)) as advance:
+        folds = validation.Folds.of(scenes_of(vectors), classes, none=len(labels))
+        head = nearness.fit(vectors, classes[:, None] == np.arange(len(labels)), folds.numbers, advance)
     report = {
         "classes": counts,
-        "failed": len(names) - len(vectors),
-        "devices": sorted({each.device for each in vectors}),
-        "accuracy": float(np.mean(best == classes)),
-        "accuracy_with_min_score": float(np.mean(given == classes)),
+        "failed": len(examples.labels) - len(classes),
+        "skipped": len(examples.unlabelled),
+        "embedded": len(classes) - embedded.cached,
+        "cached": embedded.cached,
+        "devices": embedded.devices,
         "min_score": nearness.MIN_SCORE,
-        "confusion": confusion(judged, [*labels, NONE_OF_THESE]),
-        "suspects": [
-            {"name": names[places[row]], "class": labels[classes[row]], "looks_like": labels[best[row]]}
-            for row in sorted(np.flatnonzero(is_doubtful), key=lambda row: -head.held_out[row].max())
-        ],
+        **validation.findings(head, embedded.names, classes, labels, folds),
     }
     return Lesson(
-        backbone=backbone, head=head, settings={"min_score": nearness.MIN_SCORE, "labels": labels}, report=report
+        backbone=backbone,
+        head=head,
+        settings={"min_score": nearness.MIN_SCORE, "labels": labels},
+        report=report,
+        held_out=validation.best_classes(head, classes),
     )
 
 
@@ -129,7 +125,7 @@ async def from_words(supervisor: Supervisor, backbone: Prepared, classes: Sequen
     if len(classes) < 2 and backbone.activation == "softmax":
         raise UserError('a softmax over one class is always 1; add another, such as "something else"')
     head = Linear(words.scale * await word_vectors(supervisor, words, classes), words.bias)
-    least = {} if backbone.min_score is None else {"min_score": backbone.min_score}
+    least = {key: value for key, value in backbone.recipe.values.items() if key == "min_score"}
     settings = {"activation": backbone.activation, **least, "labels": list(classes)}
     return Lesson(
         backbone=backbone, head=head, settings=settings, report={"classes": dict.fromkeys(classes, 0), **least}

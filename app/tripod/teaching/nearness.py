@@ -1,12 +1,15 @@
 """A head that scores a class by nearness to its examples: kernel ridge regression on unit vectors.
 
-A linear head has an opinion on every image. This one falls to zero far from the examples, and so can abstain.
+A linear head has an opinion on every image. This one's evidence shrinks far from the examples, so it can abstain.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+
+from tripod.teaching.cholesky import inverse_factor, solve
+from tripod.teaching.scenes import mean_distance
 
 MIN_SCORE = 0.5
 # At the mean distance between two examples, nearness has fallen to exp(-_SHARPNESS). More refuses more.
@@ -14,6 +17,7 @@ _SHARPNESS = 2.25
 _RIDGE = 0.1
 _LEAST_DISTANCE = 1e-3
 _LEAST_CUT = 0.02
+LEAST_EVIDENCE = 1e-3
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -21,7 +25,8 @@ class Nearness:
     """A fitted head, which scores each class by an image's nearness to the examples.
 
     An image's evidence is `exp(gamma * (examples @ image - 1)) @ weights`, and evidence of `cut` scores `MIN_SCORE`.
-    `held_out` is each example's evidence from a head that was fitted without it.
+    `held_out` is each example's evidence from a head that was fitted without its scene, and `held_out_alone` from
+    one that was fitted without just that example.
     """
 
     examples: np.ndarray
@@ -29,10 +34,16 @@ class Nearness:
     weights: np.ndarray
     cut: float
     held_out: np.ndarray
+    held_out_alone: np.ndarray
 
     @property
     def classes(self) -> int:
         return int(self.weights.shape[1])
+
+    def scores(self, evidence: np.ndarray) -> np.ndarray:
+        """Return the scores that the written model gives for this evidence."""
+        odds = (np.maximum(evidence / self.cut, 0) + LEAST_EVIDENCE) ** 2
+        return np.asarray(odds / (1 + odds))
 
 
 def balanced(vectors: np.ndarray, sizes: Sequence[int]) -> np.ndarray:
@@ -42,23 +53,64 @@ def balanced(vectors: np.ndarray, sizes: Sequence[int]) -> np.ndarray:
     return np.asarray(np.concatenate(units, axis=1) / len(sizes) ** 0.5, np.float32)
 
 
-def fit(examples: np.ndarray, classes: np.ndarray) -> Nearness:
-    count, targets = len(examples), np.eye(classes.max() + 1, dtype=np.float32)[classes]
-    kernel = examples @ examples.T - 1
-    gamma = _SHARPNESS / max(-float(kernel.sum(dtype=np.float64)) / (count * (count - 1)), _LEAST_DISTANCE)
-    np.exp(gamma * kernel, out=kernel)
-    kernel[np.diag_indices(count)] += _RIDGE
-    inverse = np.linalg.inv(kernel)
-    weights = inverse @ targets
-    held_out = targets - weights / np.diag(inverse)[:, None]  # Leaving one out has this closed form.
-    own, rival = held_out[targets > 0], np.where(targets > 0, -np.inf, held_out).max(axis=1)
-    return Nearness(examples=examples, gamma=gamma, weights=weights, cut=_cut(own, rival), held_out=held_out)
+def fit(
+    examples: np.ndarray,
+    targets: np.ndarray,
+    scenes: np.ndarray,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> Nearness:
+    """Fit a head. A row of `targets` is true for the example's class, and all false for "none of these".
 
-
-def _cut(own: np.ndarray, rival: np.ndarray) -> float:
-    """Return the threshold that lies as many deviations below the own class's mean evidence as above its best rival's.
-
-    There are no images from outside the classes, so the other classes' examples stand in for them.
+    Examples with the same number in `scenes` are left out together.
     """
+    count, order = len(examples), np.argsort(scenes, kind="stable")
+    examples, wanted = examples[order], targets[order].astype(np.float32)  # Each scene is now one run of rows.
+    gamma = _SHARPNESS / max(mean_distance(examples), _LEAST_DISTANCE)
+
+    def kernel_rows(start: int, stop: int) -> np.ndarray:
+        progress(start**3 // count**2, count)  # The work so far grows with the cube of the rows.
+        rows: np.ndarray = np.exp(gamma * (examples[start:stop] @ examples[:stop].T - 1))
+        rows[range(stop - start), range(start, stop)] = 1 + _RIDGE
+        return rows
+
+    factor = inverse_factor(kernel_rows, count)
+    weights = solve(factor, wanted)
+    # Leaving a set of examples out has a closed form, which needs only that set's block of the kernel's inverse.
+    alone = wanted - weights / np.einsum("ij,ij->j", factor, factor)[:, None]
+    together = alone.copy()
+    _, starts, sizes = np.unique(scenes[order], return_index=True, return_counts=True)
+    for start, stop in zip(starts[sizes > 1], (starts + sizes)[sizes > 1], strict=True):
+        together[start:stop] = wanted[start:stop] - solve(
+            _block_factor(factor[start:, start:stop]), weights[start:stop]
+        )
+    held_out, held_out_alone = (each[np.argsort(order)] for each in (together, alone))
+    return Nearness(
+        examples=examples,
+        gamma=gamma,
+        weights=weights,
+        cut=_cut(held_out, targets),
+        held_out=held_out,
+        held_out_alone=held_out_alone,
+    )
+
+
+def _block_factor(columns: np.ndarray) -> np.ndarray:
+    return inverse_factor(lambda start, stop: columns[:, start:stop].T @ columns[:, :stop], columns.shape[1])
+
+
+def _cut(evidence: np.ndarray, targets: np.ndarray) -> float:
+    """Return the evidence that parts the examples' own classes from the classes that they should not get.
+
+    The other classes' examples stand in for images from outside the classes. Examples of "none of these" are such
+    images, and they can raise the cut.
+    """
+    own, is_none = evidence[targets], ~targets.any(axis=1)
+    rivals = np.where(targets, -np.inf, evidence).max(axis=1)
+    groups = [group for group in (rivals[~is_none], rivals[is_none]) if len(group) > 1 and np.isfinite(group).all()]
+    return max(_LEAST_CUT, *(_between(own, group) for group in groups))
+
+
+def _between(own: np.ndarray, rival: np.ndarray) -> float:
+    """Return the value that lies as many deviations below the mean of `own` as above the mean of `rival`."""
     above, below = float(own.std()) + 1e-3, float(rival.std()) + 1e-3
-    return max((float(own.mean()) * below + float(rival.mean()) * above) / (above + below), _LEAST_CUT)
+    return (float(own.mean()) * below + float(rival.mean()) * above) / (above + below)
