@@ -1,4 +1,4 @@
-"""Every setting, once. Flags, `TRIPOD_*` variables, the keys of the TOML file and the manual all follow from it."""
+"""Declares every setting once. The flags, the `TRIPOD_*` variables and the config file's keys follow from that."""
 
 import logging
 import os
@@ -28,7 +28,7 @@ def _listed(value: Any) -> Any:
 
 
 def _sources(value: Any) -> Any:
-    """A path may hold a comma."""
+    """Keep the path of an existing model whole, since a path may hold a comma."""
     return (str(value),) if isinstance(value, str | Path) and Path(value).exists() else value
 
 
@@ -50,7 +50,7 @@ BatchSize = Annotated[int, Field(ge=1, le=1024)]
 
 
 class ModelTable(ModelSettings):
-    """One `[models.NAME]` table."""
+    """The settings of one model, from a `[models.NAME]` table of the config file."""
 
     source: str | None = None
     devices: Names | None = None
@@ -105,6 +105,7 @@ class Settings(AnyCase, BaseSettings):
     )
     api_key: SecretStr | None = _about(None, "A key that clients must send as a bearer token or in X-API-Key.")
     api_key_file: Path | None = _about(None, "A file that holds the key.")
+    access_file: Path | None = _about(None, "A TOML file of named keys and their rights, which `tripod key` writes.")
     tls_cert: Path | None = _about(None, "A PEM certificate chain; turns HTTPS on.")
     tls_key: Path | None = _about(None, "Its private key, unless the certificate's file holds it.")
     cors_origin: Names = _about((), "Web origins whose pages may call the server.")
@@ -136,6 +137,7 @@ class Settings(AnyCase, BaseSettings):
     log_format: Literal["text", "json"] = _about("text", "text or json.")
     log_level: Literal["debug", "info", "warning", "error"] = _about("info", "debug, info, warning or error.")
     access_log: bool = _about(False, "Log every request, not only failures and refusals.")
+    prediction_log: Path | None = _about(None, "A file that gets a JSON line for each result, without its pixels.")
 
     tables: Mapping[str, ModelTable] = Field({}, exclude=True)
 
@@ -148,7 +150,7 @@ class Settings(AnyCase, BaseSettings):
         dotenv_settings: PydanticBaseSettingsSource,
         file_secret_settings: PydanticBaseSettingsSource,
     ) -> tuple[PydanticBaseSettingsSource, ...]:
-        """`load_settings` merges the sources, since the file's own name can come from the other two."""
+        """Turn pydantic's own sources off. `load_settings` merges them, as flags and variables can name the file."""
         return (init_settings,)
 
     @model_validator(mode="after")
@@ -159,7 +161,13 @@ class Settings(AnyCase, BaseSettings):
             raise ValueError("api_key is empty; give a key or leave it out")
         return self
 
+    @property
+    def needs_key(self) -> bool:
+        """Whether the server admits only requests that hold an API key."""
+        return any(each is not None for each in (self.api_key, self.api_key_file, self.access_file))
+
     def key(self) -> str | None:
+        """Return the key that `api_key` gives, or that `api_key_file` holds now."""
         if self.api_key is not None:
             return self.api_key.get_secret_value().strip()
         if self.api_key_file is None:
@@ -184,14 +192,14 @@ TOPICS = {
     "request_timeout": "Limits",
     "ready": "Readiness and logs",
 }
-"""The first key of each run of `KEYS` that has one topic."""
+"""The headings of `--help`. Each is given for the first of the settings in `KEYS` that it covers."""
 _OTHER_VARIABLES = ("config", "cache_dir", "opencl_kernels", "opencl_tune_seconds")
 # What Kubernetes and Docker set for each service whose name begins with tripod.
 _SERVICE_LINK = re.compile(r"TRIPOD_(\w+_)?(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_(TCP|UDP|SCTP)(_\w+)?)")
 
 
 def load_settings(flags: Mapping[str, Any]) -> Settings:
-    """Flags win, then variables, then the file that `config` or TRIPOD_CONFIG names."""
+    """Merge the settings: flags win over variables, and those over the file that `config` or TRIPOD_CONFIG names."""
     given = {key: value for key, value in flags.items() if value is not None}
     path = given.pop("config", None) or os.environ.get("TRIPOD_CONFIG")
     values: dict[str, Any] = {}
@@ -223,7 +231,7 @@ def _from_environment() -> dict[str, Any]:
 
 
 def _from_file(path: Path) -> dict[str, Any]:
-    """Paths in the file are relative to it."""
+    """Read the settings in a config file. Paths in the file are relative to its folder."""
     values = {key.replace("-", "_"): value for key, value in read_toml(path).items()}
     folder = path.absolute().parent
     tables = values.pop("models", {})
@@ -233,9 +241,11 @@ def _from_file(path: Path) -> dict[str, Any]:
     def near(location: Any) -> Any:
         return str(folder / location) if isinstance(location, str) and (folder / location).exists() else location
 
-    for key in ("labels", "api_key_file", "tls_cert", "tls_key", "model"):
+    for key in ("labels", "api_key_file", "access_file", "tls_cert", "tls_key", "model"):
         if key in values and (key, values[key]) != ("labels", "imagenet"):
             values[key] = [*map(near, values[key])] if isinstance(values[key], list) else near(values[key])
+    if isinstance(values.get("prediction_log"), str):  # `near` would not find a log that has yet to be created.
+        values["prediction_log"] = folder / values["prediction_log"]
     values["tables"] = {
         name: ModelTable.parse({**table, "source": near(table.get("source"))}, f"{path}, [models.{name}]", folder)
         for name, table in tables.items()

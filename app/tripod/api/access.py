@@ -8,8 +8,9 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tripod.api import pages
-from tripod.api.calls import CLIENT_LEFT, ApiKey, Call
+from tripod.api.calls import CLIENT_LEFT, Call
 from tripod.api.problems import error_response, own_path
+from tripod.errors import RequestError
 from tripod.inference.front import Front
 
 _PUBLIC = frozenset({"/", "/health/live", "/health/ready", "/v2/health/live", "/v2/health/ready", "/ping"})
@@ -18,12 +19,11 @@ _PAGES = frozenset({"/docs", "/openapi.json"})
 
 
 class AccessMiddleware:
-    """Refuses a request that lacks the API key, records every request, and turns a bug into an error response."""
+    """Refuses a request that lacks a valid API key, records every request, and turns a bug into an error response."""
 
     def __init__(self, app: ASGIApp, front: Front) -> None:
         self._app = app
         self._front = front
-        self._key = ApiKey(front.settings.key())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -44,10 +44,10 @@ class AccessMiddleware:
             await send(message)
 
         try:
-            if self._allowed(path, headers):
+            if (refusal := _authenticate(call, path, headers)) is None:
                 await self._app(scope, receive, send_marked)
             else:
-                response = error_response(scope, ApiKey.refusal())
+                response = error_response(scope, refusal)
                 if path == "/docs" and b"text/html" in headers.get(b"accept", b""):
                     response = await pages.docs()  # The page is empty until it has asked for the key.
                     response.status_code, response.headers["WWW-Authenticate"] = 401, "Bearer"
@@ -69,11 +69,18 @@ class AccessMiddleware:
             route = getattr(scope.get("route"), "path", "other")
             call.end(route, scope["method"], scope["path"], is_timed=scope["method"] in ("POST", "PUT"))
 
-    def _allowed(self, path: str, headers: dict[bytes, bytes]) -> bool:
-        if path in _PUBLIC or self._key.admits(headers) or path.startswith("/static/"):
-            return True
+
+def _authenticate(call: Call, path: str, headers: dict[bytes, bytes]) -> RequestError | None:
+    """Give a request the rights of its key. Returns the refusal if its path needs a key and it has none."""
+    if path in _PUBLIC or path.startswith("/static/"):
+        return None
+    if path in _PAGES:
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
         with suppress(ValueError):
-            if scheme.lower() == b"basic" and path in _PAGES:
-                return self._key.matches(base64.b64decode(token).partition(b":")[2])
-        return False
+            if scheme.lower() == b"basic":
+                headers = {**headers, b"authorization": b"Bearer " + base64.b64decode(token).partition(b":")[2]}
+    try:
+        call.authenticate(headers)
+    except RequestError as refusal:
+        return refusal.with_traceback(None)
+    return None

@@ -32,7 +32,6 @@ def create_app(front: Front) -> FastAPI:
     app.state.front = front
     for module in (classify, status, metrics, rest, torchserve, pages):
         app.include_router(module.router)
-    keyed = front.settings.key() is not None
     app.add_middleware(_Shortcut)
     app.add_middleware(AccessMiddleware, front=front)
     if origins := front.settings.cors_origin:
@@ -50,7 +49,7 @@ def create_app(front: Front) -> FastAPI:
 
     @cache
     def openapi() -> dict[str, Any]:
-        return describe(app, keyed=keyed)
+        return describe(app, keyed=front.settings.needs_key)
 
     app.openapi = openapi  # type: ignore[method-assign]
     return app

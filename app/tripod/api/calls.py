@@ -1,24 +1,24 @@
-"""What a request needs on any protocol: the API key, its id, its place within the limits, and its record."""
+"""What a request has on any protocol: its id, its key's rights, its place within the limits, and its log line."""
 
-import hashlib
-import hmac
 import logging
 import os
 import re
 import time
 from collections import Counter
 from collections.abc import Mapping
+from typing import overload
 
 from tripod.errors import Code, RequestError
 from tripod.inference.admission import Ticket
 from tripod.inference.front import Front
-from tripod.supervisor.routes import ServedModel
+from tripod.inference.keys import NOBODY
+from tripod.supervisor.routes import Routes, ServedModel, UnknownModel, listing
 
 log = logging.getLogger(__name__)
 
 CLIENT_LEFT = 499
 _REQUEST_ID = re.compile(rb"[\w.:/+=-]{1,128}")
-_REFUSALS = ("too_large", "unauthorized", "queue_full")
+_REFUSALS = ("too_large", "unauthorized", "forbidden", "queue_full")
 _REFUSAL_SECONDS = 10
 _next_line: dict[Code | None, float] = {}
 _left_out: Counter[Code | None] = Counter()
@@ -36,44 +36,64 @@ def _is_due(code: Code | None) -> bool:
     return True
 
 
-class ApiKey:
-    """Checks the key that a request offers. If the server has no key, every request is admitted."""
-
-    def __init__(self, key: str | None) -> None:
-        self._digest = hashlib.sha256(key.encode()).digest() if key else None
-
-    def matches(self, offered: bytes) -> bool:
-        # Comparing digests hides the key's length too.
-        return self._digest is None or hmac.compare_digest(hashlib.sha256(offered).digest(), self._digest)
-
-    def admits(self, headers: Mapping[bytes, bytes]) -> bool:
-        if self.matches(headers.get(b"x-api-key", b"")):
-            return True
-        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-        return scheme.lower() == b"bearer" and self.matches(token.strip())
-
-    @staticmethod
-    def refusal() -> RequestError:
-        detail = "this server needs its API key; send it as Authorization: Bearer KEY, or in X-API-Key"
-        return RequestError("unauthorized", detail)
-
-
 class Call:
-    """Tracks one request on any protocol: its id, admission ticket, model and outcome.
+    """Tracks one request on any protocol: its id, API key, admission ticket, model and outcome.
 
     `status` is an HTTP status, for gRPC too.
     """
 
-    __slots__ = ("_started", "_ticket", "error", "front", "id", "model", "status")
+    __slots__ = ("_started", "_ticket", "error", "front", "id", "key", "model", "status")
 
     def __init__(self, front: Front, given_id: bytes) -> None:
         self.front, self._started = front, time.monotonic()
         self.id = given_id.decode() if _REQUEST_ID.fullmatch(given_id) else os.urandom(8).hex()
+        self.key = NOBODY
         self.status = CLIENT_LEFT
         self.error: tuple[Code, str] | None = None
         self.model: tuple[str, str] | None = None
         """The name and version of the model that the metrics count this request under."""
         self._ticket: Ticket | None = None
+
+    def authenticate(self, headers: Mapping[bytes, bytes]) -> None:
+        """Give the request the rights of the key in its headers. Raises `RequestError` if it has no valid key."""
+        if (key := self.front.keys.identify(headers)) is None:
+            detail = "this server needs its API key; send it as Authorization: Bearer KEY, or in X-API-Key"
+            raise RequestError("unauthorized", detail)
+        self.key = key
+
+    @property
+    def routes(self) -> Routes:
+        """The routes of the models that the request's key may use. Every list of models is made from these."""
+        return self.front.routes if self.key.models is None else self.front.routes.only(self.key.models)
+
+    @overload
+    def permit(self, name: str) -> str: ...
+    @overload
+    def permit(self, name: None) -> str | None: ...
+    def permit(self, name: str | None) -> str | None:
+        """Return the name of the model to use, or raise `RequestError` if the request's key may not use that model.
+
+        A request that names no model gets its key's only one. A refusal does not tell whether the model exists.
+        """
+        if (allowed := self.key.models) is None or name in allowed:
+            return name
+        if not name and allowed:
+            return next(iter(allowed)) if len(allowed) == 1 else self.routes.model(None).default.name
+        raise RequestError(
+            "forbidden",
+            f"the key {self.key.name} may not use {f'the model {name[:100]!r}' if name else 'any model'}; its models "
+            f"are: {listing(sorted(allowed))}. Use another key, or add the model to this one in the --access-file",
+        )
+
+    def permit_control(self, name: str) -> str:
+        """Return the name of the model to load or unload, or raise `RequestError` if the request's key may not."""
+        if not self.key.control:
+            raise RequestError(
+                "forbidden",
+                f"the key {self.key.name} may not load or unload models; use another key, or give this one "
+                "control = true in the --access-file",
+            )
+        return self.permit(name)
 
     def enter(self) -> Ticket:
         """Return the request's admission ticket, taking one if it has none. `end` releases the ticket."""
@@ -83,11 +103,20 @@ class Call:
     def select_model(self, name: str | None, version: str | None) -> ServedModel | None:
         """Record which model the request is for, and return that model if it is loaded.
 
-        Raises `RequestError` if no such model or version is served.
+        Raises `RequestError` if no such model or version is served, or if the request's key may not use it.
         """
+        name = self.permit(name)
         route = self.front.routes.model(name).version(version)
         self.model = route.name, route.version
         return self.front.loaded(name, version)
+
+    def refuse(self, error: RequestError) -> RequestError:
+        """Record the error that ends the request, and return that error as the client is to read it."""
+        if isinstance(error, UnknownModel):
+            names = listing([name for name in error.names if self.key.allows(name)])
+            error = RequestError(error.code, f"{error.detail}; {error.lead_in}: {names}")
+        self.error = error.code, error.detail
+        return error
 
     def bug(self) -> RequestError:
         """Log the exception that is being handled, and return the error to send to the client."""
@@ -112,6 +141,8 @@ class Call:
         if serious or access_log or (code in _REFUSALS and _is_due(code)):
             fields = {"request_id": self.id, "method": method, "path": path, "status": status}
             fields["ms"] = round(seconds * 1000, 1)
+            if self.key.name:
+                fields["key"] = self.key.name
             if left_out := _left_out.pop(code, 0):
                 fields["not_logged"] = left_out
             log.log(

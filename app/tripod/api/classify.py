@@ -1,11 +1,9 @@
-"""Tripod's own routes for images."""
-
-import itertools
+"""Tripod's own routes for images: classify, embed, explain and preview."""
 
 import orjson
 from fastapi import APIRouter, Request, Response
 
-from tripod.api import answers, parameters, reports, schemas
+from tripod.api import answers, parameters, schemas
 from tripod.api.body import while_client_waits
 from tripod.api.intake import Classified, call_of, classify_upload, device_headers, front_of, read_uploads, received
 from tripod.api.openapi import BINARY, IMAGE_ERRORS, documented, for_images
@@ -34,8 +32,7 @@ async def embed(request: Request) -> Response:
 
 
 async def _rendered(request: Request, done: Classified) -> Response:
-    parts = zip(itertools.product(done.names, done.options.parts), done.results, strict=True)
-    results = (reports.result(name, result, done.labels, region) for (name, region), result in parts)
+    results = (result for _, result in done.rendered())
     body: dict[str, object] = {"model": done.model.name, "version": done.model.version}
     if done.warnings:
         body["warnings"] = done.warnings
@@ -58,7 +55,8 @@ async def explain(request: Request) -> Response:
         raise RequestError("bad_request", "this route takes one image and at most one region; send each by itself")
     if isinstance(file, Unreadable):
         raise file.error
-    async with while_client_waits(request), front.holding(given.text("model"), given.text("version"), ticket) as model:
+    name = call_of(request).permit(given.text("model"))
+    async with while_client_waits(request), front.holding(name, given.text("version"), ticket) as model:
         call_of(request).model = model.name, model.version
         pin = model.pin(given.text("device"))
         found = await masking.explain(front, model, file, options, given.text("class"), pin, ticket)
@@ -93,7 +91,7 @@ async def explain(request: Request) -> Response:
 async def preview(request: Request) -> Response:
     """The first image, or its first region, as the model sees it: upright, cropped and resized."""
     front, query = front_of(request), request.query_params
-    model = await front.described(query.get("model"), query.get("version"))
+    model = await front.described(call_of(request).permit(query.get("model")), query.get("version"))
     framing, ticket = model.prepared.framing, call_of(request).enter()
     (file, *_), in_body = await read_uploads(request, ticket)
     if isinstance(file, Unreadable):

@@ -1,19 +1,21 @@
 """Takes an HTTP request with image files from its upload to its results, for each protocol that accepts files."""
 
-from collections.abc import Collection, Sequence
+import itertools
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from starlette.requests import Request
 
-from tripod.api import answers
+from tripod.api import answers, reports, schemas
 from tripod.api.body import parsed, read_body, while_client_waits
 from tripod.api.calls import Call
 from tripod.api.parameters import Parameters
+from tripod.api.predictions import Recorder
 from tripod.api.uploads import Body, find_images
 from tripod.errors import RequestError
 from tripod.inference.admission import Ticket
 from tripod.inference.front import Front
-from tripod.inference.heads import caveats
+from tripod.inference.heads import caveats, indices_of
 from tripod.inference.output_options import OutputOptions, check_parts
 from tripod.inference.request import Answer, Result, Upload
 from tripod.inference.request import Request as Inference
@@ -31,6 +33,11 @@ class Classified:
     results: Sequence[Result]
     warnings: Sequence[str]
     is_large: bool
+
+    def rendered(self) -> Iterator[tuple[int, schemas.ImageResult]]:
+        """Yield each result as `/v1/classify` gives it, after the place of its file in the request."""
+        parts = zip(itertools.product(enumerate(self.names), self.options.parts), self.results, strict=True)
+        return ((place, reports.result(name, each, self.labels, region)) for ((place, name), region), each in parts)
 
 
 def front_of(request: Request) -> Front:
@@ -79,7 +86,7 @@ async def classify_upload(
         raise RequestError("bad_request", "this route takes one image; send several to /v1/classify")
     options = parameters.output_options(front.settings.max_images, embed=embed)
     check_parts(parts := len(uploads) * len(options.parts), front.settings.max_images)
-    name, version = parameters.text("model"), parameters.text("version")
+    name, version = call.permit(parameters.text("model")), parameters.text("version")
     async with while_client_waits(request), front.holding(name, version, ticket) as model:
         call.model = model.name, model.version
         head = await front.head(model, options, ticket)
@@ -103,7 +110,15 @@ async def classify_upload(
     if everything_failed:
         raise RequestError(errors[0].code, errors[0].detail)
     names, warnings = [upload.name for upload in uploads], [*parameters.warnings, *caveats(model, options)]
-    return Classified(model, options, head.labels, names, results, warnings, answer_bytes > answers.SMALL_BYTES)
+    done = Classified(model, options, head.labels, names, results, warnings, answer_bytes > answers.SMALL_BYTES)
+    if not embed:
+        are_words = bool(options.classes and model.prepared.words)
+        kept = indices_of(model, options.classes) if options.classes and not (are_words or options.top_k) else ()
+        recorder = Recorder(call, model, head.labels, kept)
+        recorder.count(results, are_own_labels=not are_words)
+        if front.prediction_log:
+            await recorder.log(uploads, done.rendered())
+    return done
 
 
 def device_headers(model: ServedModel, found: Sequence[Answer]) -> dict[str, str]:

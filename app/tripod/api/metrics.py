@@ -10,10 +10,11 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from tripod.api.intake import front_of
+from tripod.api.intake import call_of, front_of
 from tripod.api.openapi import documented
 from tripod.errors import Code
 from tripod.inference.front import Front
+from tripod.inference.keys import ANYONE, Key
 from tripod.inference.metrics import DECODER_RESTARTS
 from tripod.supervisor.fronts import Series, ServerSnapshot
 
@@ -26,12 +27,19 @@ _NO_ERRORS: dict[Series, float] = {
 
 
 class ServerCollector(Collector):
-    """A Prometheus collector for one snapshot of the whole server's metrics."""
+    """A Prometheus collector for one snapshot of the whole server's metrics, as far as `key` may see them."""
 
-    def __init__(self, front: Front, server_snapshot: ServerSnapshot) -> None:
-        self._front, self._server_snapshot = front, server_snapshot
+    def __init__(self, front: Front, server_snapshot: ServerSnapshot, key: Key = ANYONE) -> None:
+        self._front, self._server_snapshot, self._key = front, server_snapshot, key
 
     def collect(self) -> Iterator[Metric]:
+        for family in self._families():
+            family.samples = [
+                each for each in family.samples if "model" not in each.labels or self._key.allows(each.labels["model"])
+            ]
+            yield family
+
+    def _families(self) -> Iterator[Metric]:
         front, server_snapshot, metrics_snapshot = (
             self._front,
             self._server_snapshot,
@@ -88,7 +96,7 @@ class ServerCollector(Collector):
 
 @router.get("/metrics", response_class=PlainTextResponse, **documented(None))
 async def metrics(request: Request) -> Response:
-    """Prometheus text."""
+    """The server's metrics, in Prometheus's text format."""
     front = front_of(request)
-    text = generate_latest(ServerCollector(front, await front.supervisor.server_snapshot()))
+    text = generate_latest(ServerCollector(front, await front.supervisor.server_snapshot(), call_of(request).key))
     return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")

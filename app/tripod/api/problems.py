@@ -69,7 +69,7 @@ def error_response(scope: Scope, error: RequestError) -> Response:
     protocol = protocol_of(own_path(scope))
     status = status_of(error.code, protocol)
     if call := scope.get("tripod.call"):
-        call.error = error.code, error.detail
+        error = call.refuse(error)
     headers = {}
     if error.code in ("queue_full", "no_device"):
         headers["Retry-After"] = "1"

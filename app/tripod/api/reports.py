@@ -6,9 +6,9 @@ from typing import Any, cast
 import numpy as np
 
 from tripod.api import schemas
+from tripod.api.calls import Call
 from tripod.errors import RequestError
 from tripod.images.regions import Region
-from tripod.inference.front import Front
 from tripod.inference.metrics import images_on
 from tripod.inference.output_options import OutputOptions
 from tripod.inference.request import Result
@@ -18,8 +18,8 @@ from tripod.supervisor.routes import ModelRoute, Routes, ServedModel
 from tripod_backends import Device
 
 
-async def health(front: Front) -> schemas.Health:
-    server_snapshot, routes = await front.supervisor.server_snapshot(), front.routes
+async def health(call: Call) -> schemas.Health:
+    server_snapshot, routes = await call.front.supervisor.server_snapshot(), call.routes
     failed: list[schemas.FailedModel] = [
         {"name": each.name, "version": each.version, "reason": each.failure}
         for model in routes.models.values()
@@ -30,7 +30,7 @@ async def health(front: Front) -> schemas.Health:
         each.phase != "failed" for model in routes.placed() for each in model.placements
     )
     return {
-        "status": "down" if not front.is_ready else "ok" if sound and not failed else "degraded",
+        "status": "down" if not call.front.is_ready else "ok" if sound and not failed else "degraded",
         "starting": not (routes.started or routes.draining),
         "devices": devices(server_snapshot, routes),
         "failed_models": failed,

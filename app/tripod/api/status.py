@@ -1,9 +1,9 @@
-"""Health, devices and models. Nothing here waits for a device, except loading and unloading."""
+"""The routes for health, devices and models. None waits for a device, except those that load and unload."""
 
 from fastapi import APIRouter, Request, Response
 
 from tripod.api import reports, schemas
-from tripod.api.intake import front_of
+from tripod.api.intake import call_of, front_of
 from tripod.api.openapi import CONTROL_ERRORS, MODEL_ERRORS, VERSION_IN_QUERY, documented
 from tripod.api.problems import json_response
 from tripod.errors import RequestError
@@ -42,17 +42,15 @@ async def ready(request: Request) -> Response:
 @router.get("/health", **documented(schemas.Health, also=503))
 async def health(request: Request) -> Response:
     """`degraded` is ready, but a wanted device is not, a model is missing from one, or a model is broken."""
-    body = await reports.health(front_of(request))
+    body = await reports.health(call_of(request))
     return json_response(body, 503 if body["status"] == "down" else 200)
 
 
 @router.get("/v1/devices", **documented(schemas.Devices))
 async def devices(request: Request) -> Response:
     """Every device, used or not."""
-    front = front_of(request)
-    return json_response(
-        schemas.Devices(devices=reports.devices(await front.supervisor.server_snapshot(), front.routes))
-    )
+    server_snapshot = await front_of(request).supervisor.server_snapshot()
+    return json_response(schemas.Devices(devices=reports.devices(server_snapshot, call_of(request).routes)))
 
 
 @router.get("/v1/models", **documented(schemas.Models))
@@ -61,13 +59,14 @@ async def models(request: Request) -> Response:
     front = front_of(request)
     waiting = any(not model.default.key for model in front.routes.models.values())
     on_disk = await front.supervisor.imported() if waiting and front.routes.started else []
-    return json_response(reports.models(front.routes, on_disk))
+    return json_response(reports.models(call_of(request).routes, on_disk))
 
 
 @router.get("/v1/models/{name}", **documented(schemas.Model, MODEL_ERRORS, parameters=[VERSION_IN_QUERY]))
 async def model(request: Request, name: str) -> Response:
     """One model's versions and state, and the input, recipe and devices of one of them."""
     front, version, served = front_of(request), request.query_params.get("version"), None
+    call_of(request).permit(name)
     try:
         served = await front.described(name, version)
     except RequestError as error:
@@ -79,12 +78,12 @@ async def model(request: Request, name: str) -> Response:
 @router.post("/v1/models/{name}/load", **documented(schemas.Model, CONTROL_ERRORS, parameters=[VERSION_IN_QUERY]))
 async def load(request: Request, name: str) -> Response:
     """Load a model as its files are now, and make that version the default. Needs --allow-model-control."""
-    served = await control_of(request).load(name, request.query_params.get("version"))
+    served = await control_of(request).load(call_of(request).permit_control(name), request.query_params.get("version"))
     return json_response(reports.model(front_of(request).routes.model(name), served.version, served))
 
 
 @router.post("/v1/models/{name}/unload", **documented(schemas.Unloaded, CONTROL_ERRORS))
 async def unload(request: Request, name: str) -> Response:
     """Finish a model's accepted work and free its memory. Needs --allow-model-control."""
-    await control_of(request).unload(name)
+    await control_of(request).unload(call_of(request).permit_control(name))
     return json_response(schemas.Unloaded(name=name))

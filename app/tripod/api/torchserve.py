@@ -1,9 +1,9 @@
-"""TorchServe's inference API."""
+"""The routes of TorchServe's inference API."""
 
 from fastapi import APIRouter, Request, Response
 
 from tripod.api import schemas
-from tripod.api.intake import classify_upload, device_headers, front_of
+from tripod.api.intake import call_of, classify_upload, device_headers, front_of
 from tripod.api.openapi import IMAGE_ERRORS, documented, for_images, parameter
 from tripod.api.parameters import Parameters
 from tripod.api.problems import json_response
@@ -17,7 +17,7 @@ _PAGE = 100
 
 @router.get("/ping", **documented(schemas.Status, protocol="torchserve", public=True, also=500))
 async def ping(request: Request) -> Response:
-    """Readiness."""
+    """200 while the server should be sent traffic."""
     if front_of(request).is_ready:
         return json_response(schemas.Status(status="Healthy"))
     return json_response(schemas.Status(status="Unhealthy"), 500)
@@ -40,7 +40,7 @@ async def models(request: Request) -> Response:
     limit, start = (request.query_params.get(*each) for each in (("limit", str(_PAGE)), ("next_page_token", "0")))
     if not all(each.isascii() and each.isdecimal() and len(each) < 100 for each in (limit, start)) or not int(limit):
         raise RequestError("bad_request", "limit must be a whole number above 0, and next_page_token as it was given")
-    names = sorted(name for name, model in front_of(request).routes.models.items() if model.default.answers)
+    names = sorted(name for name, model in call_of(request).routes.models.items() if model.default.answers)
     end = int(start) + int(limit)
     body = schemas.TorchServeModels(models=[{"modelName": name, "modelUrl": name} for name in names[int(start) : end]])
     if end < len(names):
@@ -50,6 +50,7 @@ async def models(request: Request) -> Response:
 
 async def predict(request: Request, model: str) -> Response:
     """The five best labels of one image, with their scores. Headers name the device and the version."""
+    call_of(request).permit(model)
     # An archive's version, such as 2.0, is in no folder's name unless someone has put it there.
     version = request.path_params.get("version") if front_of(request).routes.model(model).numbered else None
     given = {"version": version and version.removesuffix(".0"), "device": request.query_params.get("device")}

@@ -15,11 +15,13 @@ from tripod.images.jpeg import device_frame
 from tripod.inference.admission import Admission, Ticket
 from tripod.inference.decoders import pool_for
 from tripod.inference.heads import Head, Heads
+from tripod.inference.keys import Keyring
 from tripod.inference.leases import Leases
 from tripod.inference.link import Job
 from tripod.inference.metrics import Metrics
 from tripod.inference.other_sizes import OtherSizes
 from tripod.inference.output_options import OutputOptions
+from tripod.inference.prediction_log import PredictionLog
 from tripod.inference.request import Answer, ImageFile, Pixels, Request, Result, Tensor, Unreadable, Upload
 from tripod.inference.router import Router
 from tripod.loop import together
@@ -53,6 +55,9 @@ class Front:
         self.heads = Heads(supervisor)
         self.other_sizes = OtherSizes(settings.decode_memory)
         self.routes = Routes()
+        # Whatever puts this front on a network gives it the keys, and the log if one is asked for.
+        self.keys = Keyring(is_required=settings.needs_key)
+        self.prediction_log: PredictionLog | None = None
         self._arena = Arena(context.arena_file, settings.max_queue_bytes // context.fronts)
         self._router = Router(self.metrics)
         self._numbers = itertools.count()

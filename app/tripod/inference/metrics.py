@@ -8,6 +8,7 @@ from functools import cache
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import Metric
 
+from tripod.inference.label_counts import FAMILY, LabelCounts
 from tripod.inference.request import Answer
 from tripod.supervisor.fronts import MetricsSnapshot, Series
 
@@ -53,6 +54,12 @@ class Metrics:
                 "tripod_model_request_seconds", "Time for an answer", model, registry=registry, buckets=_SECONDS
             ).labels
         )
+        # A dict counts labels several times as fast, so this Counter only describes the family.
+        Counter(FAMILY, "Results by best label; an empty one is none of these", [*model, "label"], registry=registry)
+        self.labels = LabelCounts()
+        self.dropped_lines = Counter(
+            "tripod_prediction_log_dropped_lines", "Lines that the prediction log could not take", registry=registry
+        )
         self._statistics: defaultdict[tuple[str, str, str], float] = defaultdict(float)
         self._latest: dict[tuple[str, str], float] = {}
 
@@ -96,7 +103,7 @@ class Metrics:
         self._statistics[model, version, f"batches of {size} seconds"] += seconds
 
     def metrics_snapshot(self, decoder_restarts: int, waiting: Mapping[str, int]) -> MetricsSnapshot:
-        counts: dict[Series, float] = {DECODER_RESTARTS: decoder_restarts}
+        counts: dict[Series, float] = {DECODER_RESTARTS: decoder_restarts, **self.labels.series()}
         created: dict[Series, float] = {}
         for family in self._registry.collect():
             for sample in family.samples:

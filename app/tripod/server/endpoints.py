@@ -6,6 +6,8 @@ import socket
 from typing import TYPE_CHECKING
 
 from tripod.inference.front import Front
+from tripod.inference.keys import read_keys
+from tripod.inference.prediction_log import PredictionLog
 from tripod.server.http import HttpServer
 
 if TYPE_CHECKING:
@@ -22,6 +24,9 @@ class Endpoints:
 
     async def build(self) -> None:
         """Create the servers, which accept nothing yet. Raises `UserError` for a bad certificate or gRPC port."""
+        self._front.keys = read_keys(self._front.settings)
+        if path := self._front.settings.prediction_log:
+            self._front.prediction_log = PredictionLog(path, self._front.metrics.dropped_lines.inc)
         await self._http.build()
         if self._front.settings.grpc_port is not None:
             # Children never use gRPC, and its handlers for a fork would stop its threads for each that is started.
@@ -45,3 +50,5 @@ class Endpoints:
     async def stop(self) -> None:
         """Stop accepting connections, and wait until the accepted requests are answered."""
         await asyncio.gather(self._http.stop(), *([self._grpc.stop()] if self._grpc else []))
+        if self._front.prediction_log:
+            await self._front.prediction_log.close()

@@ -16,6 +16,7 @@ from pydantic import SecretStr
 
 from tripod.config import Settings
 from tripod.errors import UserError
+from tripod.inference import prediction_log
 from tripod.loop import together
 from tripod.server.fronts import Fronts, open_fronts
 from tripod.server.systemd import Notifier
@@ -61,7 +62,7 @@ def _reserve(settings: Settings, listener: socket.socket) -> socket.socket:
 
 
 def warn_if_open(address: str, settings: Settings) -> None:
-    if not ipaddress.ip_address(address).is_loopback and settings.key() is None:
+    if not ipaddress.ip_address(address).is_loopback and not settings.needs_key:
         log.warning("Listening beyond loopback with no key: anyone who can reach this host may use it; set --api-key")
 
 
@@ -69,6 +70,8 @@ async def serve(settings: Settings) -> int:
     """Run the server until a signal or `--exit-on-fallback` stops it, and return the exit status."""
     if key := settings.key():  # Its file is read once, so that a front started later asks for the same.
         settings = settings.model_copy(update={"api_key": SecretStr(key)})
+    if settings.prediction_log:
+        prediction_log.check(settings.prediction_log)
     systemd = Notifier()
     listener = _listen(settings)
     address, port = listener.getsockname()[:2]
@@ -142,7 +145,7 @@ def _defaults(supervisor: Supervisor) -> list[VersionRoute]:
 def _greet(settings: Settings, supervisor: Supervisor, url: str) -> None:
     names = [each.name for each in _defaults(supervisor) if each.answers]
     query = f"?model={quote(names[0])}" if names and len(supervisor.routes.models) > 1 else ""
-    key = ' -H "Authorization: Bearer $TRIPOD_API_KEY"' if settings.key() else ""
+    key = ' -H "Authorization: Bearer $TRIPOD_API_KEY"' if settings.needs_key else ""
     log.info("Ready. Open %s, or try: curl%s --data-binary @photo.jpg '%s/v1/classify%s'", url, key, url, query)
 
 

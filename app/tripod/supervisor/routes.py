@@ -1,7 +1,7 @@
 """What the supervisor publishes to the fronts: which models there are, and where each can run now."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from tripod.errors import RequestError
@@ -17,6 +17,17 @@ _MOST_NAMES = 50
 
 Pin = frozenset[str] | None
 """The ids of the devices that a request will accept, or None to leave the choice to the server."""
+
+
+class UnknownModel(RequestError):
+    """No model has the name that was asked for.
+
+    The `names` that exist stay out of `detail`, because a client is told only of those that its key may use.
+    """
+
+    def __init__(self, detail: str, lead_in: str, names: Sequence[str]) -> None:
+        super().__init__("model_not_found", detail)
+        self.args, self.lead_in, self.names = (detail, lead_in, names), lead_in, names
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -199,6 +210,15 @@ class Routes:
         versions = (each for model in self.models.values() for each in model.versions.values())
         return [self.by_key[each.key] for each in versions if each.key]
 
+    def only(self, names: Collection[str]) -> "Routes":
+        """Returns these routes as they would be if no other models existed."""
+        return replace(
+            self,
+            models={name: model for name, model in self.models.items() if name in names},
+            by_key={key: model for key, model in self.by_key.items() if model.name in names},
+            skipped={name: reason for name, reason in self.skipped.items() if name in names},
+        )
+
     def model(self, name: str | None) -> ModelRoute:
         if not self.started:
             raise RequestError("no_device", "the server is still loading; wait until /health/ready answers 200")
@@ -210,10 +230,10 @@ class Routes:
                 return found[0]
         if name and name in self.skipped:
             raise RequestError("model_not_found", f"{name} is not served: {self.skipped[name]}")
-        names = listing([name for name, model in self.models.items() if model.default.answers])
+        names = [name for name, model in self.models.items() if model.default.answers]
         if name or not self.models:
-            raise RequestError("model_not_found", f"no model is called {name!r}; those served are: {names}")
-        raise RequestError("bad_request", f"several models are served; add ?model= with one of {names}")
+            raise UnknownModel(f"no model is called {name!r}", "those served are", names)
+        raise RequestError("bad_request", f"several models are served; add ?model= with one of {listing(names)}")
 
     def version(self, name: str | None, asked: str | None) -> VersionRoute:
         """Returns a version that is loaded, or that a request may load. Raises `RequestError` for any other."""

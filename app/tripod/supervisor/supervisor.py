@@ -17,7 +17,7 @@ from tripod.supervisor.models.events import Change, Imported, Started, Wanted
 from tripod.supervisor.models.runner import ModelRunner
 from tripod.supervisor.models.state import State, Version
 from tripod.supervisor.publisher import Publisher
-from tripod.supervisor.routes import Routes, ServedModel, listing
+from tripod.supervisor.routes import Routes, ServedModel, UnknownModel, listing
 from tripod.supervisor.text_encoder import TextEncoder
 from tripod.supervisor.watch import FolderWatcher, report_skipped
 
@@ -154,8 +154,9 @@ class Supervisor:
         async with self._scanning:
             found = await self._on_disk()
         if (listed := found.models.get(name)) is None:
-            why = found.skipped.get(name) or f"it has: {listing([*found.models])}"
-            raise RequestError("model_not_found", f"the served folder has no {name!r}; {why}")
+            if why := found.skipped.get(name):
+                raise RequestError("model_not_found", f"the served folder has no {name!r}; {why}")
+            raise UnknownModel(f"the served folder has no {name!r}", "it has", [*found.models])
         if version and version not in listed.versions:
             numbers = listing(sorted(listed.versions, key=int))
             raise RequestError("model_not_found", f"{name} has no version {version[:40]!r}; it has: {numbers}")

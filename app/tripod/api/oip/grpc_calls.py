@@ -27,7 +27,7 @@ class Method:
 
     request: str
     answer: str
-    run: Callable[[Front, Any], Awaitable[Any]]
+    run: Callable[[Call, Any], Awaitable[Any]]
     public: bool = False
 
 
@@ -59,56 +59,57 @@ def health(front: Front, name: str) -> str:
     return "SERVING" if front.is_ready else "NOT_SERVING"
 
 
-async def _check(front: Front, request: Any) -> object:
-    if (status := health(front, request.service)) == "SERVICE_UNKNOWN":
+async def _check(call: Call, request: Any) -> object:
+    if (status := health(call.front, request.service)) == "SERVICE_UNKNOWN":
         raise RequestError("not_found", f"there is no such service; ask for none, or for {INFERENCE}")
     return {"status": status}
 
 
-async def _live(front: Front, request: Any) -> object:
+async def _live(call: Call, request: Any) -> object:
     return {"holds": True}
 
 
-async def _ready(front: Front, request: Any) -> object:
-    return {"holds": front.is_ready}
+async def _ready(call: Call, request: Any) -> object:
+    return {"holds": call.front.is_ready}
 
 
-async def _model_ready(front: Front, request: Any) -> object:
+async def _model_ready(call: Call, request: Any) -> object:
+    name = call.permit(request.name)
     try:
-        service.check_ready(front, request.name, request.version)
+        service.check_ready(call.front, name, request.version)
     except RequestError:
         return {"holds": False}
     return {"holds": True}
 
 
-async def _server(front: Front, request: Any) -> object:
+async def _server(call: Call, request: Any) -> object:
     return service.server()
 
 
-async def _metadata(front: Front, request: Any) -> object:
-    return await service.metadata(front, request.name, request.version or None)
+async def _metadata(call: Call, request: Any) -> object:
+    return await service.metadata(call.front, call.permit(request.name), request.version or None)
 
 
-async def _config(front: Front, request: Any) -> object:
-    return {"config": await service.config(front, request.name, request.version or None)}
+async def _config(call: Call, request: Any) -> object:
+    return {"config": await service.config(call.front, call.permit(request.name), request.version or None)}
 
 
-async def _statistics(front: Front, request: Any) -> object:
-    return await statistics(front, request.name, request.version)
+async def _statistics(call: Call, request: Any) -> object:
+    return await statistics(call, request.name, request.version)
 
 
-async def _index(front: Front, request: Any) -> object:
-    return {"models": await service.index(front, only_ready=request.ready)}
+async def _index(call: Call, request: Any) -> object:
+    return {"models": await service.index(call, only_ready=request.ready)}
 
 
-async def _load(front: Front, request: Any) -> object:
+async def _load(call: Call, request: Any) -> object:
     service.refuse_overrides(len(request.parameters))
-    await front.supervisor.load(request.model_name, None)
+    await call.front.supervisor.load(call.permit_control(request.model_name), None)
     return {}
 
 
-async def _unload(front: Front, request: Any) -> object:
-    await front.supervisor.unload(request.model_name)
+async def _unload(call: Call, request: Any) -> object:
+    await call.front.supervisor.unload(call.permit_control(request.model_name))
     return {}
 
 

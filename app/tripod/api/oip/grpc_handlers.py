@@ -10,7 +10,7 @@ from typing import Any
 import grpc
 
 from tripod.api.answers import SMALL_BYTES
-from tripod.api.calls import ApiKey, Call
+from tripod.api.calls import Call
 from tripod.api.oip import grpc_calls
 from tripod.api.oip.grpc_calls import HEALTH, INFERENCE, METHODS, Method, decoded
 from tripod.api.problems import status_of
@@ -53,7 +53,6 @@ class Handlers:
 
     def __init__(self, front: Front, stopping: asyncio.Event) -> None:
         self._front, self._settings, self._stopping = front, front.settings, stopping
-        self._key = ApiKey(front.settings.key())
         self._readers = asyncio.Semaphore(_READERS)
 
     def services(self) -> list[Any]:
@@ -82,8 +81,8 @@ class Handlers:
         call = self._begin(path, headers := _headers(context))
         context.set_trailing_metadata((("x-request-id", call.id),))
         try:
-            if path not in _PUBLIC and not self._key.admits(headers):
-                raise ApiKey.refusal()
+            if path not in _PUBLIC:
+                call.authenticate(headers)
             answer = await work(call, context)
         except grpc.aio.BaseError:  # Its client has gone.
             raise asyncio.CancelledError from None
@@ -96,7 +95,7 @@ class Handlers:
     async def _unary(self, method: Method, call: Call, context: Any) -> bytes:
         if len(data := await _read(context, self._settings.upload_timeout)) > SMALL_BYTES:
             raise RequestError("too_large", "this method's request may hold 1 MiB; send only names")
-        fields = await method.run(call.front, decoded(method.request, data))
+        fields = await method.run(call, decoded(method.request, data))
         return bytes(message(f"inference.{method.answer}")(**fields).SerializeToString())
 
     async def _infer(self, call: Call, context: Any) -> bytes:
@@ -133,7 +132,7 @@ class Handlers:
 
         They run concurrently, so that they can share batches, and are answered in order.
         """
-        if not self._key.admits(headers := _headers(context)):
+        if self._front.keys.identify(headers := _headers(context)) is None:
             await self._guarded(_STREAM, self._infer, requests, context)
             return
         answering: deque[asyncio.Task[None]] = deque()
@@ -173,6 +172,7 @@ class Handlers:
         """Answers one request of a stream after the one `before` it. Raises `RequestError` to end the stream."""
         call, answer, refusal = self._begin(_STREAM, headers), message("inference.StreamResponse")(), None
         try:
+            call.authenticate(headers)  # The key may have been withdrawn since the stream began.
             request, last = grpc_calls.infer_request(data)
             answer.infer_response.id = request.id
             answer.infer_response.CopyFrom(await grpc_calls.infer(call, request, last, len(data)))
@@ -182,7 +182,7 @@ class Handlers:
         answer.infer_response.parameters["triton_final_response"].bool_param = True
         if before:
             await before
-        if refusal and headers.get(b"triton_grpc_error", b"").lower() == b"true":
+        if refusal and (refusal.code == "unauthorized" or headers.get(b"triton_grpc_error", b"").lower() == b"true"):
             raise RequestError(refusal.code, refusal.detail)
         try:
             async with asyncio.timeout(seconds := self._settings.request_timeout):
@@ -206,10 +206,10 @@ def _set_status(context: Any, refusal: RequestError) -> None:
 
 
 def _noted(call: Call, error: Exception) -> RequestError:
-    refusal = error if isinstance(error, RequestError) else call.bug()
+    refusal = call.refuse(error if isinstance(error, RequestError) else call.bug())
     # The frames hold the request's message, and the error would otherwise keep them until a collection.
     error.__traceback__ = error.__context__ = error.__cause__ = None
-    call.status, call.error = status_of(refusal.code, "oip"), (refusal.code, refusal.detail)
+    call.status = status_of(refusal.code, "oip")
     return refusal
 
 

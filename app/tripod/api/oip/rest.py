@@ -59,7 +59,7 @@ _INFER_BODY = {
 
 
 def _model_route(method: str, suffix: str, answer: Any, errors: Sequence[Code], **extra: Any) -> Callable[[Any], Any]:
-    """Registers a route with and without a version."""
+    """Return a decorator that registers a model's route, both with and without a version in its path."""
     name, versioned = parameter("name", "The model.", "path"), parameter("version", "A version folder's name.", "path")
 
     def register(handler: Any) -> Any:
@@ -72,7 +72,8 @@ def _model_route(method: str, suffix: str, answer: Any, errors: Sequence[Code], 
 
 
 def _named(request: Request) -> tuple[str, str | None]:
-    return request.path_params["name"], request.path_params.get("version")
+    """Return the model and the version in a request's path. Raises `RequestError` if its key may not use them."""
+    return call_of(request).permit(str(request.path_params["name"])), request.path_params.get("version")
 
 
 @router.get("", **documented(schemas.OipServer, protocol="oip"))
@@ -83,13 +84,13 @@ async def server() -> Response:
 
 @router.get("/health/live", **documented(schemas.OipHealth, protocol="oip", public=True))
 async def live(request: Request) -> Response:
-    """Liveness."""
+    """200 while the server runs, also during loading."""
     return json_response(schemas.OipHealth(live=True, ready=front_of(request).is_ready))
 
 
 @router.get("/health/ready", **documented(schemas.OipHealth, protocol="oip", public=True, also=503))
 async def ready(request: Request) -> Response:
-    """Readiness."""
+    """200 while the server should be sent traffic."""
     is_ready = front_of(request).is_ready
     return json_response(schemas.OipHealth(live=True, ready=is_ready), 200 if is_ready else 503)
 
@@ -97,16 +98,16 @@ async def ready(request: Request) -> Response:
 @router.get("/models/stats", **documented(schemas.OipStatistics | schemas.OipModel, MODEL_ERRORS, "oip"))
 async def all_statistics(request: Request) -> Response:
     """Every model's statistics, unless one is called stats: then its metadata."""
-    front = front_of(request)
-    if "stats" in front.routes.models:
-        return json_response(await service.metadata(front, "stats", None))
-    return json_response(await statistics(front, None, None))
+    call = call_of(request)
+    if "stats" in call.routes.models:
+        return json_response(await service.metadata(call.front, "stats", None))
+    return json_response(await statistics(call, None, None))
 
 
 @_model_route("GET", "/stats", schemas.OipStatistics, MODEL_ERRORS)
 async def model_statistics(request: Request) -> Response:
-    """Counts and times since the server started, over all protocols."""
-    return json_response(await statistics(front_of(request), *_named(request)))
+    """The model's counts and times since the server started, over all protocols."""
+    return json_response(await statistics(call_of(request), *_named(request)))
 
 
 @_model_route("GET", "/ready", schemas.OipReady, MODEL_ERRORS)
@@ -124,7 +125,7 @@ async def metadata(request: Request) -> Response:
 
 @_model_route("GET", "/config", schemas.OipConfig, MODEL_ERRORS)
 async def config(request: Request) -> Response:
-    """The same, in the form of Triton's model configuration."""
+    """The model's input and outputs, in the form of Triton's model configuration."""
     return json_response(await service.config(front_of(request), *_named(request)))
 
 
@@ -192,7 +193,7 @@ async def _options(request: Request) -> dict[str, Any]:
 async def index(request: Request) -> Response:
     """The versions that are served or, with model control, could be. `{"ready": true}` lists those in memory."""
     only_ready = (await _options(request)).get("ready") is True
-    return json_response(await service.index(front_of(request), only_ready=only_ready))
+    return json_response(await service.index(call_of(request), only_ready=only_ready))
 
 
 @router.post(
@@ -201,12 +202,12 @@ async def index(request: Request) -> Response:
 async def load(request: Request, name: str) -> Response:
     """Load or replace a model from the served folder. Needs --allow-model-control."""
     service.refuse_overrides((await _options(request)).get("parameters"))
-    await control_of(request).load(name, None)
+    await control_of(request).load(call_of(request).permit_control(name), None)
     return json_response(schemas.OipControl(name=name, load=True))
 
 
 @router.post("/repository/models/{name}/unload", **documented(schemas.OipControl, CONTROL_ERRORS, "oip"))
 async def unload(request: Request, name: str) -> Response:
     """Unload a model. Needs --allow-model-control."""
-    await control_of(request).unload(name)
+    await control_of(request).unload(call_of(request).permit_control(name))
     return json_response(schemas.OipControl(name=name, unload=True))

@@ -10,11 +10,12 @@ from tripod.api.calls import Call
 from tripod.api.oip import outputs
 from tripod.api.oip.interface import Interface, interface
 from tripod.api.oip.tensors import ParsedRequest
+from tripod.api.predictions import Recorder
 from tripod.errors import RequestError
 from tripod.inference.admission import Ticket
 from tripod.inference.front import Front
 from tripod.inference.output_options import OutputOptions
-from tripod.inference.request import Answer, Request, Tensor
+from tripod.inference.request import Answer, Request, Result, Tensor
 from tripod.supervisor.routes import ServedModel, VersionRoute
 
 _EXTENSIONS = [
@@ -95,7 +96,7 @@ async def infer(
 ) -> Inferred:
     """Load the model if need be, parse the request for it, and run its images. One bad image fails the request."""
     front, ticket = call.front, call.enter()
-    async with front.holding(name, version, ticket) as model:
+    async with front.holding(call.permit(name), version, ticket) as model:
         call.model = model.name, model.version
         own = interface(model)
         asked = await parse(own)
@@ -105,12 +106,17 @@ async def infer(
             model=model, images=asked.images, output=head.output, finish=head.finish, pin=pin, answer_bytes=answer_bytes
         )
         if isinstance(first := asked.images[0], Tensor) and first.shape:
-            return Inferred(model, own, asked, await _at_another_size(front, request, first.shape, ticket))
-        results = await front.classify(request, ticket)
+            results: Sequence[Result] = await _at_another_size(front, request, first.shape, ticket)
+        else:
+            results = await front.classify(request, ticket)
     for index, result in enumerate(results):
         if isinstance(result, RequestError):
             raise RequestError(result.code, f"image {index}: {result.detail}")
-    return Inferred(model, own, asked, [result for result in results if isinstance(result, Answer)])
+    found, recorder = [result for result in results if isinstance(result, Answer)], Recorder(call, model, head.labels)
+    recorder.count(found)
+    if front.prediction_log:
+        await recorder.log_raw(asked.images, found)
+    return Inferred(model, own, asked, found)
 
 
 async def _at_another_size(front: Front, request: Request, shape: tuple[int, ...], ticket: Ticket) -> Sequence[Answer]:
@@ -123,8 +129,9 @@ async def _at_another_size(front: Front, request: Request, shape: tuple[int, ...
     return answers
 
 
-async def index(front: Front, *, only_ready: bool) -> list[schemas.OipIndexEntry]:
-    """List every version that is served or, with model control, could be."""
+async def index(call: Call, *, only_ready: bool) -> list[schemas.OipIndexEntry]:
+    """List every version that is served or, with model control, could be, of the models that the key may use."""
+    front = call.front
     on_disk = await front.supervisor.available() if front.settings.allow_model_control else {}
     entries: dict[tuple[str, str], schemas.OipIndexEntry] = {
         (name, number): {"name": name, "version": number, "state": "UNAVAILABLE", "reason": "unloaded"}
@@ -133,7 +140,8 @@ async def index(front: Front, *, only_ready: bool) -> list[schemas.OipIndexEntry
     }
     for name, model in front.routes.models.items():
         entries |= {(name, number): _index_entry(each) for number, each in model.versions.items()}
-    return [each for each in entries.values() if each["state"] == "READY" or not only_ready]
+    allowed = (each for each in entries.values() if call.key.allows(each["name"]))
+    return [each for each in allowed if each["state"] == "READY" or not only_ready]
 
 
 def _index_entry(route: VersionRoute) -> schemas.OipIndexEntry:

@@ -1,17 +1,17 @@
-"""Triton's statistics extension, from what all fronts have counted."""
+"""Builds the answers of Triton's statistics extension from what all fronts have counted."""
 
 from collections import defaultdict
 from collections.abc import Mapping
 
 from tripod.api import schemas
-from tripod.inference.front import Front
+from tripod.api.calls import Call
 
 
-async def statistics(front: Front, name: str | None, version: str | None) -> schemas.OipStatistics:
-    """Return the statistics of one version, of all a model's versions, or without `name` of every model."""
-    models = [front.routes.model(name)] if name else [*front.routes.models.values()]
+async def statistics(call: Call, name: str | None, version: str | None) -> schemas.OipStatistics:
+    """Return the statistics of one version, of all a model's versions, or without `name` of all the key's models."""
+    models = [call.routes.model(call.permit(name))] if name else [*call.routes.models.values()]
     routes = [models[0].version(version)] if name and version else [e for m in models for e in m.versions.values()]
-    metrics_snapshot = (await front.supervisor.server_snapshot()).metrics_snapshot
+    metrics_snapshot = (await call.front.supervisor.server_snapshot()).metrics_snapshot
     sums: defaultdict[tuple[str, str], dict[str, float]] = defaultdict(dict)
     for (model, number, field), value in metrics_snapshot.statistics.items():
         sums[model, number][field] = value
