@@ -17,6 +17,7 @@ from tripod.cli import (
     embed,
     evaluate,
     inspect,
+    promote,
     quantize,
     serve,
     teach,
@@ -54,6 +55,7 @@ app.command()(devices.devices)
 app.command()(doctor.doctor)
 app.command("eval")(evaluate.evaluate)
 app.command()(compare.compare)
+app.command()(promote.promote)
 app.command()(quantize.quantize)
 app.command()(tune.tune)
 app.command()(bench.bench)

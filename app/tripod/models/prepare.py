@@ -31,12 +31,15 @@ from tripod_backends import Model, TorchSource
 log = logging.getLogger(__name__)
 
 WITH_TOKENS = "with tokens"
-"""An override for teaching: a backbone's embedding is followed by the mean of its tokens, if it has any."""
+"""The override with which teaching asks for the mean of a backbone's tokens after its embedding, if it has tokens."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Prepared:
-    """`activation` is what Tripod still has to apply. `notes` are what the operator should know at start-up."""
+    """An imported model with its recipe and labels, ready for any adapter to load.
+
+    `activation` is what Tripod still has to apply to its output. `notes` are what the operator should know at start-up.
+    """
 
     source: Source
     metadata: ModelMetadata
@@ -49,9 +52,9 @@ class Prepared:
     notes: Sequence[str]
     other_labels: Mapping[str, Sequence[str]] = field(default_factory=dict)
     embedding: tuple[int, int] | None = None
-    """Where its values start in the model's output, and where they end."""
+    """Where the embedding starts in the model's output vector, and where it ends."""
     words: Words | None = None
-    """Of CLIP and SigLIP, whose `labels` are the words that count when a request gives none."""
+    """The text side of a CLIP or SigLIP model. Such a model's `labels` are used when a request gives no words."""
     lease: Lease = field(default_factory=Lease, compare=False)
 
     @property
@@ -60,7 +63,7 @@ class Prepared:
 
     @property
     def is_backbone(self) -> bool:
-        """Its own output is an embedding, and no scores."""
+        """Whether the model's own output is an embedding, and not scores."""
         return self.embedding == (0, self.metadata.outputs)
 
     @property
@@ -82,11 +85,14 @@ async def prepare(
     importers: AbstractAsyncContextManager[object] | None = None,
     cache_limit_bytes: int | None = None,
 ) -> Prepared:
-    """`overrides` beat the model's own settings, weakest first, and `signature` is beaten by them."""
+    """Import a model, or find it in the cache, and settle its recipe and labels.
+
+    Settings are applied weakest first: Triton's `signature`, the model's settings files, then each of `overrides`.
+    """
     source = await asyncio.to_thread(locate, location) if isinstance(location, str) else location
     declared = signature.settings(source.format) if signature else {}
-    own = [read_settings(path).given() for path in (source.shared_settings_path, source.settings_path)]
-    settings = [declared, *own, *overrides]
+    shared, own = (read_settings(path) for path in (source.shared_settings_path, source.settings_path))
+    settings = [declared, shared.given(), own.given(), *overrides]
     merged = {key: value for given in settings for key, value in given.items()}
     options = ImportOptions(**{each.name: merged.get(each.name) for each in dataclasses.fields(ImportOptions)})
     if source.format == "onnx" and not options.output and merged.get("labels"):
@@ -120,9 +126,12 @@ async def prepare(
         prepared = assemble(name, source, metadata, entry / MODEL_FILE, settings)
         if not prepared.words and (unknown := prepared.thresholds.unknown_name(prepared.labels)):
             # The versions that share a settings file need not have the same classes.
-            if merged["min_score"] != own[0].get("min_score"):
+            if merged["min_score"] != shared.min_score:
                 raise UserError(f"{unknown}; correct the name, or remove it")
             notes = [*notes, f"{unknown}, so that threshold has no effect on this version"]
+        if own.default_version and source.settings_path != source.shared_settings_path:
+            place = "it belongs in the tripod.toml that lies beside a model's numbered folders"
+            notes = [*notes, f"default_version has no effect in {source.settings_path}; {place}"]
     except UserError as error:
         raise type(error)(f"{name}: {error}") from error
     return dataclasses.replace(prepared, lease=lease, other_labels=labels, notes=[*prepared.notes, *notes])

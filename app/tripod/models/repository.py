@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tripod.errors import UserError
 from tripod.models import sources
+from tripod.models.settings import read_settings
 from tripod.models.triton import CONFIG, Config, read_config
 from tripod.text import read_toml, user_path
 
@@ -39,7 +40,8 @@ class Layout:
     """The versions in one model's folder.
 
     `versions` are its numbered folders, highest first. `candidates` are those that the version policy chooses among,
-    and `skipped` gives the reason why each other numbered folder is not a candidate.
+    and `skipped` gives the reason why each other numbered folder is not a candidate. `default_version` is what the
+    folder's `tripod.toml` says, and may name a version that is not there.
     """
 
     config: Config
@@ -47,6 +49,7 @@ class Layout:
     candidates: tuple[str, ...]
     skipped: Mapping[str, str]
     problem: str | None
+    default_version: str | None = None
 
 
 def is_collection(location: str) -> bool:
@@ -113,7 +116,20 @@ def layout(path: Path) -> Layout:
     skipped = {each.name: why_not(each) for each in folders if versions and each.name not in versions}
     candidates = _as_triton_lists(versions) if (path / CONFIG).is_file() else versions
     skipped |= {each: f"{path / each}, {_LEADING_ZERO}" for each in versions if each not in candidates}
-    return Layout(config=config, versions=versions, candidates=candidates, skipped=skipped, problem=problem)
+    default_version = None
+    if versions and (settings_path := path / "tripod.toml").is_file():
+        try:
+            default_version = read_settings(settings_path).default_version
+        except UserError as error:  # The file may be holding the newest version back, so no version is shipped.
+            problem = problem or str(error)
+    return Layout(
+        config=config,
+        versions=versions,
+        candidates=candidates,
+        skipped=skipped,
+        problem=problem,
+        default_version=default_version,
+    )
 
 
 def _as_triton_lists(versions: tuple[str, ...]) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""The model settings file."""
+"""Reads and checks a model's settings file, such as `tripod.toml`."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,7 +16,7 @@ Preset = Literal["torchvision", "caffe", "inception"]
 
 
 class ModelSettings(AnyCase):
-    """None leaves a value to the model's own files, its graph, or a guess."""
+    """One model's settings. A setting that is None is left to the model's own files, its graph, or a guess."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -42,6 +42,14 @@ class ModelSettings(AnyCase):
     min_score: FiniteFloat | dict[str, FiniteFloat] | None = None
     prompt: Annotated[str, Field(max_length=200)] | None = None
     embedding: Annotated[str, Field(min_length=1)] | Literal[False] | None = None
+    default_version: str | None = None
+
+    @field_validator("default_version", mode="before")
+    @classmethod
+    def _folder_name(cls, value: Any) -> Any:
+        if value is not None and not (str(value).isascii() and str(value).isdecimal()):
+            raise ValueError("must be the number of a version's folder, such as 2")
+        return None if value is None else str(value)
 
     @field_validator("size", mode="before")
     @classmethod
@@ -76,7 +84,7 @@ class ModelSettings(AnyCase):
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], where: str, folder: Path) -> Self:
-        """A label file is looked for from `folder`."""
+        """Check the settings that were read from `where`. A label file's path is taken as relative to `folder`."""
         values = {key.replace("-", "_"): value for key, value in values.items()}
         if isinstance(labels := values.get("labels"), str) and labels != "imagenet":
             values["labels"] = str(folder / user_path(labels))
@@ -86,8 +94,9 @@ class ModelSettings(AnyCase):
             raise explain(error, where, cls.model_fields) from error
 
     def given(self) -> dict[str, Any]:
-        """The model settings that are set, without those that a subclass adds."""
-        return {key: value for key in ModelSettings.model_fields if (value := getattr(self, key)) is not None}
+        """Return the settings that are set and that shape a version's answers, without those that a subclass adds."""
+        keys = (key for key in ModelSettings.model_fields if key != "default_version")
+        return {key: value for key in keys if (value := getattr(self, key)) is not None}
 
 
 def read_settings(path: Path | None) -> ModelSettings:

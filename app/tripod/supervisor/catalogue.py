@@ -86,7 +86,8 @@ class Entry:
 class Listed:
     """One model. `eager` are the versions that its policy loads, and `candidates` those that may be its default.
 
-    Both are highest first. One that was found `in_folder` may be broken without stopping the start.
+    Both are highest first, except that the version which `default_version` has `promoted` leads `eager`.
+    A model that was found `in_folder` may be broken without stopping the start.
     """
 
     name: str
@@ -94,6 +95,7 @@ class Listed:
     eager: Sequence[str]
     candidates: Sequence[str]
     in_folder: bool
+    promoted: str | None = None
 
     @property
     def default(self) -> str:
@@ -207,7 +209,14 @@ def _listed(name: str, location: str, in_folder: bool, settings: Settings, skipp
     table, path = settings.tables.get(name, ModelTable()), user_path(location)
     layout = repository.layout(path)
     config, numbers = layout.config, layout.versions or ("1",)
-    skipped |= {f"{name}/{number}": _encodable(reason) for number, reason in layout.skipped.items()}
+    promoted, problem = table.default_version or layout.default_version, layout.problem
+    if promoted is not None and promoted not in numbers:
+        problem = problem or (
+            f"default_version is {promoted}, but the versions in {location} are {', '.join(reversed(numbers))}; "
+            "put that version back, or promote another"
+        )
+        promoted = None
+    skipped |= {f"{name}/{number}": _encodable(why) for number, why in layout.skipped.items() if number != promoted}
     overrides = settings.for_every_model(), table.given()
     label_files = [*(each.labels for each in config.signature.outputs), *(each.get("labels") for each in overrides)]
     is_tritons = bool(layout.versions) or (path / CONFIG).is_file()
@@ -220,7 +229,7 @@ def _listed(name: str, location: str, in_folder: bool, settings: Settings, skipp
             filename=config.filename,
             signature=config.signature if is_tritons else None,
             stamp=repository.stamp(path, number if layout.versions else None, label_files),
-            problem=layout.problem,
+            problem=problem,
             selection=selection_of(table, settings),
             precision=table.precision or settings.precision,
             engine=table.engine or settings.engine,
@@ -234,10 +243,13 @@ def _listed(name: str, location: str, in_folder: bool, settings: Settings, skipp
     }
     candidates = layout.candidates or numbers
     eager = config.eager(candidates) or [candidates[0]]
+    if promoted:  # A policy that loads one version has only chosen the default, so the promotion replaces it.
+        eager = [promoted, *(each for each in eager if each != promoted and len(eager) > 1)]
     return Listed(
         name=name,
         versions=versions,
         eager=eager,
         candidates=eager if config.specific else candidates,
         in_folder=in_folder,
+        promoted=promoted,
     )

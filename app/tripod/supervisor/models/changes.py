@@ -33,7 +33,8 @@ def advance(draft: Draft) -> None:
 def _work_on(draft: Draft, change: Change, listed: Listed, progress: Progress) -> None:
     """A default that is serving goes on doing so until its replacement can."""
     model, old = draft.state.models.get(listed.name), draft.state.find(listed.name)
-    number = change.number or (model and listed.default in model.passed_over and model.chosen) or listed.default
+    rolled_back_to = model.chosen if model and listed.default in model.still_passed_over(listed) else None
+    number = change.number or rolled_back_to or listed.default
     number = number if number in listed.versions else listed.default
     entry, serving = listed.versions[number], old if old and old.phase == "ready" else None
     if progress.candidate is None:
@@ -80,8 +81,11 @@ def _adopt(draft: Draft, change: Change, listed: Listed, default: str, *given: V
         is_retried = same and same.is_broken and change.cause == "rescan"
         if number not in versions:
             versions[number] = same.id if same and not is_retried else draft.create(entry).id
-    passed_over = old.passed_over.intersection(listed.versions)
-    model = replace(old, listed=listed, versions=versions, default=default, passed_over=passed_over)
+    for number in listed.versions:
+        if listed.promoted and number not in known and int(number) > int(listed.promoted) and number != default:
+            held = f"is served only to requests that name it, because default_version is {listed.promoted}"
+            draft.log(INFO, f"{listed.versions[number].title} {held}")
+    model = replace(old, listed=listed, versions=versions, default=default, passed_over=old.still_passed_over(listed))
     if change.cause == "client":
         # Deleting a broken folder must not bring back the version that stood in for it, and was rolled back from.
         is_broken = listed.default in known and known[listed.default].is_broken

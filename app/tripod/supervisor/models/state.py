@@ -57,6 +57,11 @@ class Model:
     """The version that a client has rolled back to. It stands while the folder's default is in `passed_over`."""
     passed_over: frozenset[str] = frozenset()
 
+    def still_passed_over(self, listed: Listed) -> frozenset[str]:
+        """Returns the versions that a rollback passes over in a newer listing. A new promotion ends the rollback."""
+        is_promotion = listed.promoted not in (None, self.listed.promoted)
+        return frozenset() if is_promotion else self.passed_over.intersection(listed.versions)
+
 
 @dataclass(frozen=True, slots=True)
 class Progress:
