@@ -18,8 +18,11 @@ from tests.support.repository import versions
 from tripod.errors import UserError
 from tripod.images.files import images_in
 from tripod.jobs import sorting
+from tripod.jobs.inputs import Inputs
+from tripod.jobs.layout import Format, Layout
 from tripod.jobs.origin import Origin
-from tripod.jobs.resume import cut, progress_in
+from tripod.jobs.resume import progress_in
+from tripod.jobs.shards import WHOLE
 from tripod.jobs.sorting import Sorter, folder_name
 from tripod.models.cache import digest
 
@@ -41,12 +44,12 @@ def test_a_file_cut_at_any_byte_is_resumed_whole(folder, ending):
     asked, path = ("classify", "photos", *MODEL, "--region", "0,0,8,8", "--region", "8,8,8,8"), folder / f"r.{ending}"
     assert tripod(*asked, "-o", path, cwd=folder).returncode == 1
     whole, names = path.read_bytes(), [os.path.relpath(each, folder) for each in images_in(folder / "photos")]
-    starts = {}
+    starts, inputs, layout = {}, Inputs(names, WHOLE, is_unique=True), Layout(Format(ending), ("region",))
     for size in range(len(whole) + 1):
         path.write_bytes(whole[:size])
-        progress = progress_in(path, names, is_csv=ending == "csv", has_regions=True)
-        assert progress.left == names[len(names) - len(progress.left) :] and progress.end <= size
-        assert starts.setdefault(len(progress.left), progress.end) == progress.end or len(progress.left) == len(names)
+        progress = progress_in(path, inputs, layout)
+        assert [*progress.done] == [*map(layout.written, names[: len(progress.done)])] and progress.end <= size
+        assert starts.setdefault(len(progress.done), progress.end) == progress.end or not progress.done
     assert len(starts) == len(names)
     path.write_bytes(whole[: 2 * len(whole) // 3])
     assert "add --resume" in tripod(*asked, "-o", path, cwd=folder).stderr
@@ -54,11 +57,13 @@ def test_a_file_cut_at_any_byte_is_resumed_whole(folder, ending):
     assert path.read_bytes() == whole
 
 
-@pytest.mark.parametrize(("text", "is_csv"), [("my,own,table\n", True), ("notes", False), ('{"name": "z"}\n', False)])
-def test_another_file_is_never_cut(tmp_path, text, is_csv):
+@pytest.mark.parametrize(
+    ("text", "ending"), [("my,own,table\n", "csv"), ("notes", "jsonl"), ('{"name": "z"}\n', "jsonl")]
+)
+def test_another_file_is_never_cut(tmp_path, text, ending):
     (tmp_path / "mine").write_text(text)
     with pytest.raises(UserError, match="was not written by this command"):
-        cut(tmp_path / "mine", progress_in(tmp_path / "mine", ["a"], is_csv=is_csv, has_regions=False))
+        progress_in(tmp_path / "mine", Inputs(["a"], WHOLE, is_unique=True), Layout(Format(ending)))
 
 
 def test_a_killed_run_ends_with_each_image_once_and_sorted(folder):

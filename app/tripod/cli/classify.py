@@ -1,18 +1,19 @@
 """`tripod classify`."""
 
 import logging
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from tripod.cli.images import FLAGS, FromList, ImagesArgument, RegionFlag
+from tripod.cli.images import FLAGS, FromList, ImagesArgument, RegionFlag, ResumeFlag, ShardFlag, exit_after
 from tripod.cli.options import settings_from, with_settings
 from tripod.cli.remote import CaFileFlag, ServerFlag, VersionFlag, server_from
 from tripod.inference.output_options import OutputOptions, classes_from, regions_from, score_from
-from tripod.jobs.classify import Format, classify_files
-from tripod.jobs.inputs import named_images
+from tripod.jobs.classify import classify_files
+from tripod.jobs.inputs import named_files
+from tripod.jobs.layout import Format
+from tripod.jobs.shards import Shard
 
 log = logging.getLogger(__name__)
 
@@ -30,11 +31,17 @@ def classify(
     min_score: Annotated[float | None, typer.Option(help="Drop predictions below this.")] = None,
     region: RegionFlag = None,
     output_format: Annotated[
-        Format | None, typer.Option("--format", help="How to write the results. Without it, as -o ends, or a table.")
+        Format | None,
+        typer.Option(
+            "--format",
+            metavar="table|json|jsonl|csv|parquet",
+            help="How to write the results. Without it, as -o ends, or a table.",
+        ),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="The same as --format json.")] = False,
     output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="A new file for them.")] = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Carry on with a .csv or .jsonl file.")] = False,
+    resume: ResumeFlag = False,
+    shard: ShardFlag = None,
     sort_into: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Link or copy each image into a folder named by its label.")
     ] = None,
@@ -49,6 +56,7 @@ def classify(
     Examples:
       tripod classify cat.jpg
       tripod classify photos/ --model birds.onnx -o birds.csv --resume --sort-into sorted/
+      tripod classify shards/*.tar --model birds.onnx --shard 0/4 -o part-0.parquet
       tripod classify cat.jpg --model google/siglip-base-patch16-224 --classes cat,dog,fox
       find . -name '*.png' | tripod classify --from-list - --server http://gpu-host:8000
     """
@@ -59,14 +67,14 @@ def classify(
         min_score=score_from(min_score),
         regions=regions_from(region or None, settings.max_images),
     )
-    names = named_images(images, from_list)
     done = classify_files(
         settings,
-        names,
+        named_files(images, from_list),
         options,
         output=output,
         output_format=Format.JSON if as_json else output_format,
         resume=resume,
+        shard=Shard.parse(shard),
         sort_into=sort_into,
         server=server_from(server, model, version, ca_file, flags),
     )
@@ -78,6 +86,4 @@ def classify(
             "a new folder",
             done.in_other_folders,
         )
-    if done.failures:
-        print(f"{done.failures} of {done.images} images failed", file=sys.stderr)
-    raise typer.Exit(min(done.failures, 1))
+    exit_after(done)

@@ -1,47 +1,55 @@
 """`tripod embed`."""
 
-import json
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from tripod.cli.images import FLAGS, FromList, ImagesArgument, RegionFlag
+from tripod.cli.images import FLAGS, FromList, ImagesArgument, RegionFlag, ResumeFlag, ShardFlag, exit_after
 from tripod.cli.options import settings_from, with_settings
-from tripod.inference.output_options import regions_from
-from tripod.jobs.embed import check_output, embed_files, save_embeddings
-from tripod.jobs.inputs import named_images
+from tripod.cli.remote import CaFileFlag, ServerFlag, VersionFlag, server_from
+from tripod.inference.output_options import OutputOptions, regions_from
+from tripod.jobs.embed import embed_files
+from tripod.jobs.inputs import named_files
+from tripod.jobs.shards import Shard
 
 
-@with_settings(*FLAGS)
+@with_settings(*FLAGS, "api_key", "api_key_file")
 def embed(
     images: ImagesArgument = None,
-    model: Annotated[str | None, typer.Option(help="A file, folder or hub id: a backbone or a classifier.")] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(help="A file, folder or hub id: a backbone or a classifier. With --server, a model's name."),
+    ] = None,
     from_list: FromList = None,
     region: RegionFlag = None,
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", metavar="FILE.npz", help="Write names, embeddings and devices for numpy."),
+        typer.Option("--output", "-o", metavar="FILE", help="An .npz file for numpy, or a .parquet or .jsonl file."),
     ] = None,
+    resume: ResumeFlag = False,
+    shard: ShardFlag = None,
+    server: ServerFlag = None,
+    version: VersionFlag = None,
+    ca_file: CaFileFlag = None,
     **flags: Any,
 ) -> None:
     """Give each image a vector of unit length, as JSON lines or in a file. If one fails, the exit status is 1.
 
     \b
-    Example:
+    Examples:
       tripod embed photos/ --model facebook/dinov2-small -o photos.npz
+      tripod embed shards/ --server http://gpu-host:8000 -o vectors.parquet --resume
     """
-    settings = settings_from(flags, model=[model] if model else None)
-    if output:
-        check_output(output)
-    names, regions = named_images(images, from_list), regions_from(region or None, settings.max_images)
-    vectors = embed_files(settings, names, regions)
-    if output:
-        save_embeddings(output, names, vectors)
-    for each in () if output else vectors:
-        part = {"region": each.region} if regions else {}
-        print(json.dumps({"name": names[each.place], **part, "device": each.device, "embedding": each.values.tolist()}))
-    if failures := len(names) * (len(regions) or 1) - len(vectors):
-        print(f"{failures} of {failures + len(vectors)} images failed", file=sys.stderr)
-        raise typer.Exit(1)
+    settings = settings_from(flags, model=[model] if model and not server else None)
+    options = OutputOptions(embed=True, regions=regions_from(region or None, settings.max_images))
+    done = embed_files(
+        settings,
+        named_files(images, from_list),
+        options,
+        output=output,
+        resume=resume,
+        shard=Shard.parse(shard),
+        server=server_from(server, model, version, ca_file, flags),
+    )
+    exit_after(done)

@@ -1,15 +1,18 @@
 """The arguments and flags of the commands that take any number of images."""
 
-from typing import Annotated
+import sys
+from typing import Annotated, NoReturn
 
 import typer
 
 from tripod.cli.options import DEVICE_FLAGS, MODEL_FLAGS
+from tripod.jobs.run import Counts
 
 FLAGS = (*DEVICE_FLAGS, "fallback", *MODEL_FLAGS, "max_body", "max_pixels", "decode_memory", "request_timeout")
 
 ImagesArgument = Annotated[
-    list[str] | None, typer.Argument(metavar="IMAGE...", help="Files, folders, globs, or - for standard input.")
+    list[str] | None,
+    typer.Argument(metavar="IMAGE...", help="Files, folders, tar or zip archives, globs, or - for standard input."),
 ]
 FromList = Annotated[
     str | None, typer.Option(metavar="FILE", help="A file with a path on each line, or - for standard input.")
@@ -17,3 +20,14 @@ FromList = Annotated[
 RegionFlag = Annotated[
     list[str] | None, typer.Option(metavar="X,Y,W,H", help="A part of each image, in pixels. May be repeated.")
 ]
+ResumeFlag = Annotated[bool, typer.Option("--resume", help="Carry on with the file that -o names.")]
+ShardFlag = Annotated[
+    str | None, typer.Option(metavar="I/N", help="Take only the Ith of N parts of the images, counted from 0.")
+]
+
+
+def exit_after(counts: Counts) -> NoReturn:
+    """End the command, with the status 1 if any image failed."""
+    if counts.failures:
+        print(f"{counts.failures} of {counts.images} images failed", file=sys.stderr)
+    raise typer.Exit(min(counts.failures, 1))

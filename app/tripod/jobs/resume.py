@@ -3,33 +3,46 @@
 import csv
 import json
 import os
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from tripod.errors import UserError
-from tripod.jobs.origin import ORIGIN_FIELDS, Origin
-from tripod.jobs.writers import csv_heading, inert
+from tripod.inference.methods import Results
+from tripod.jobs.inputs import Inputs
+from tripod.jobs.layout import Format, Layout, Row
+from tripod.jobs.name_list import NameList
+from tripod.jobs.origin import Origin
+from tripod.jobs.writers import decoded
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Progress:
     """How far an earlier run got with a file of results.
 
-    `left` are the images still to do, and `failures` counts the finished ones that failed. The file's first `end` bytes
-    are finished rows, and `origin` is their model. Earlier releases did not record the model, and their CSV has no
-    columns for it.
+    `done` names the finished images as the file writes them, and `failures` counts those of them that failed. The
+    file's first `end` bytes are finished rows, `origin` is their model, and `embedding_size` the length of their
+    vectors. Earlier releases did not record the model, and their CSV has no columns for it.
     """
 
-    left: Sequence[str]
+    done: NameList = field(default_factory=NameList)
     failures: int = 0
     end: int = 0
     origin: Origin | None = None
     can_hold_origin: bool = True
+    embedding_size: int | None = None
+
+    def difference_from(self, origin: Origin | None, results: Results) -> str | None:
+        """Say how the model that gave these results differs from the file's. Returns None if nothing shows that."""
+        if origin and self.origin and (difference := origin.difference_from(self.origin)):
+            return difference
+        size = next((len(each["embedding"]) for each in results if "embedding" in each), None)
+        if size and self.embedding_size not in (None, size):
+            return f"their embeddings have {self.embedding_size} values, and this model's have {size}"
+        return None
 
 
 @contextmanager
@@ -54,59 +67,78 @@ def only_writer(path: Path | None) -> Iterator[None]:
         lock.release()
 
 
-def progress_in(path: Path, names: Sequence[str], *, is_csv: bool, has_regions: bool) -> Progress:
-    """Read which of `names` a file has results for. The last image is done again, since its rows may be incomplete."""
-    written = {name: inert(name) if is_csv else name for name in names}
-    if twins := [shown for shown, count in Counter(written.values()).items() if count > 1]:
-        raise UserError(f"two files are both written as {twins[0]} in CSV, so it cannot be resumed; use .jsonl")
-    heading, old_heading = (csv_heading(has_regions=has_regions, has_origin=each).encode() for each in (True, False))
-    failed: dict[str, bool] = {}
+class _WrittenNames:
+    """Tells whether a name in a file of results is that of one of a job's images."""
+
+    def __init__(self, inputs: Inputs, layout: Layout) -> None:
+        self._files, self._shard = NameList(), inputs.shard
+        for name in map(layout.written, inputs.files):
+            if not self._files.add(name):
+                raise UserError(f"two files are both written as {name}, so this cannot be resumed; use .jsonl")
+        self._archives = NameList(map(layout.written, inputs.archives))
+
+    def __contains__(self, name: str) -> bool:
+        if name in self._files or name in self._archives:
+            return True
+        prefixes = (name[:place] for place, letter in enumerate(name) if letter == "/")
+        return any(each in self._archives for each in prefixes) and self._shard.holds(name)
+
+
+def progress_in(path: Path, inputs: Inputs, layout: Layout, *, shown: Path | None = None) -> Progress:
+    """Read which images a file has results for. Errors name the file as `shown`, if that is given.
+
+    An image's rows follow each other, and may be any number. The last image is done again, since some of its rows may
+    be missing.
+    """
+    own, done, failed, has_own = _WrittenNames(inputs, layout), NameList(), NameList(), False
+    heading, old_heading = (layout.heading(has_origin=each).encode() for each in (True, False))
     with path.open("rb") as file:
-        first = file.readline(len(heading)) if is_csv else b""
+        first = file.readline(len(heading)) if heading else b""
         if not (heading.startswith(first) or first == old_heading):
-            raise _foreign(path, "its columns differ")
-        end, last, origin, has_origin = 0, None, None, first != old_heading
-        place = len(first)
-        for number, line in enumerate(file, 1 + is_csv):
-            if not line.endswith(b"\n") and (is_csv or b'{"name": '.startswith(line[:9])):
+            raise foreign(shown or path, "its columns differ")
+        has_origin = first != old_heading or heading == old_heading
+        columns = layout.columns(has_origin=has_origin)
+        end, place, last, has_failed, origin, size = 0, len(first), None, False, None, None
+        for number, line in enumerate(file, 1 + bool(heading)):
+            if not line.endswith(b"\n") and (heading or b'{"name": '.startswith(line[:9])):
                 break
             try:
-                name, has_failed, own = _csv_row(line, has_origin=has_origin) if is_csv else _json_row(line)
+                row = _csv_row(line, columns) if layout.format == Format.CSV else json.loads(line)
+                name = str(row["name"])
+                if ("embedding" in row) != layout.embed:
+                    raise ValueError
+                if layout.embed and size is None:
+                    size = len(decoded(row["embedding"]) if layout.is_packed else row["embedding"])
             except (ValueError, LookupError, TypeError, csv.Error):
-                raise _foreign(path, f"line {number} is no result") from None
-            origin = own or origin
+                raise foreign(shown or path, f"line {number} is no result") from None
+            origin = Origin.of(row) or origin
             if name != last:
-                end, last = place, name
-            failed[name] = failed.get(name, False) or has_failed
+                if last is not None:
+                    done.append(last)
+                    if has_failed and last in own:
+                        failed.add(last)
+                end, last, has_failed, has_own = place, name, False, has_own or name in own
+            has_failed = has_failed or bool(row.get("error"))
             place += len(line)
-    if failed and failed.keys().isdisjoint(written.values()):
-        raise _foreign(path, f"it names none of these images, but {last}; spell their folder as before")
-    if last in written.values():
-        del failed[last or ""]
-    elif last is not None:  # Its file has gone, so its rows are all there will be.
+    if last is not None and not has_own:
+        remedy = "spell their folder as before" + ", and give the same --shard" * (inputs.shard.count > 1)
+        raise foreign(shown or path, f"it names none of these images, but {last}; {remedy}")
+    if last is not None and last not in own:  # Its file has gone, so its rows are all there will be.
         end = place
-    left = [name for name in names if written[name] not in failed]
     return Progress(
-        left, sum(failed.get(shown, False) for shown in written.values()), end, origin, has_origin or not end
+        done=done,
+        failures=len(failed),
+        end=end,
+        origin=origin,
+        can_hold_origin=has_origin or not end,
+        embedding_size=size,
     )
 
 
-def cut(path: Path, progress: Progress) -> None:
-    """Truncate a file of results after its last finished image."""
-    if path.is_file():
-        os.truncate(path, progress.end)
+def _csv_row(line: bytes, columns: tuple[str, ...]) -> Row:
+    (cells,) = csv.reader([line.decode()])
+    return dict(zip(columns, cells, strict=True))
 
 
-def _csv_row(line: bytes, *, has_origin: bool) -> tuple[str, bool, Origin | None]:
-    (row,) = csv.reader([line.decode()])
-    fields = dict(zip(ORIGIN_FIELDS, row[8:][-len(ORIGIN_FIELDS) :], strict=True)) if has_origin else {}
-    return row[0], bool(row[7]), Origin.of(fields)
-
-
-def _json_row(line: bytes) -> tuple[str, bool, Origin | None]:
-    result = json.loads(line)
-    return str(result["name"]), "error" in result, Origin.of(result)
-
-
-def _foreign(path: Path, reason: str) -> UserError:
+def foreign(path: Path, reason: str) -> UserError:
     return UserError(f"{path} was not written by this command ({reason}); give the same options, or another -o")
