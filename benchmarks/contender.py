@@ -45,7 +45,7 @@ def load(url, content_type, cases, clients, seconds):
 
 
 class Contender:
-    def __init__(self, server, model, cases, folder, *flags, cold=False, **setting):
+    def __init__(self, server, model, cases, folder, *flags, cold=False, env=None, **setting):
         """`cases` are pairs of a JPEG and its right class. A `cold` Tripod starts with empty caches."""
         self._cold = cold
         self.server, self.rounds = server, []
@@ -67,7 +67,7 @@ class Contender:
         with (folder / f"{port}.log").open("w") as log:
             self._process = psutil.Popen(
                 [sys.executable, "-m", *command.split()],
-                env={**os.environ, "PEER": peer, **_PATIENT, **caches},
+                env={**os.environ, "PEER": peer, **_PATIENT, **caches, **(env or {})},
                 stdout=log,
                 stderr=log,
             )

@@ -57,3 +57,23 @@ groups:
           severity: critical
         annotations:
           summary: "{{ $labels.device }} has uncorrected memory errors. Take the card out of service."
+      # Versions and replicas are summed, so a new version is compared with the one before it.
+      - alert: TripodNoneOfTheseRising
+        expr: |
+          sum by (model) (increase(tripod_predictions_total{label=""}[30m]))
+            / (sum by (model) (increase(tripod_predictions_total[30m])) >= 100)
+          - sum by (model) (increase(tripod_predictions_total{label=""}[6h] offset 30m))
+            / (sum by (model) (increase(tripod_predictions_total[6h] offset 30m)) >= 100)
+          > 0.15
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.model }} answers none of these more often than it did. Look at its recent images."
+      - alert: TripodPredictionLogDropping
+        expr: rate(tripod_prediction_log_dropped_lines_total[2m]) > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The prediction log is losing lines. Its disk is full or too slow."

@@ -49,3 +49,22 @@ tests:
     promql_expr_test:
       - {eval_time: 1m, expr: 'count_over_time(ALERTS{alertstate="firing"}[1h])', exp_samples: []}
       - {eval_time: 2m, expr: 'count(ALERTS{alertname="TripodEccErrors", alertstate="firing"})', exp_samples: [{value: 1}]}
+  # Birds go from 10% to 90%. Whales stay at 50%, and moths rise on too few results.
+  - interval: 1m
+    input_series:
+      - {series: 'tripod_predictions_total{model="birds", version="1", label=""}', values: 0+1x60 69+9x40}
+      - {series: 'tripod_predictions_total{model="birds", version="1", label="robin"}', values: 0+9x60 541+1x40}
+      - {series: 'tripod_predictions_total{model="whales", version="1", label=""}', values: 0+5x100}
+      - {series: 'tripod_predictions_total{model="whales", version="1", label="orca"}', values: 0+5x100}
+      - {series: 'tripod_predictions_total{model="moths", version="1", label=""}', values: 0x60 1+1x40}
+      - {series: 'tripod_predictions_total{model="moths", version="1", label="hawk"}', values: 0+2x100}
+    promql_expr_test:
+      - {eval_time: 80m, expr: 'count_over_time(ALERTS{alertstate="firing"}[2h])', exp_samples: []}
+      - {eval_time: 81m, expr: 'count(ALERTS{alertname="TripodNoneOfTheseRising", alertstate="firing"})', exp_samples: [{value: 1}]}
+      - {eval_time: 100m, expr: 'count_over_time(ALERTS{model!="birds"}[2h])', exp_samples: []}
+  - interval: 1m
+    input_series:
+      - {series: tripod_prediction_log_dropped_lines_total, values: 0x10 5+5x20}
+    promql_expr_test:
+      - {eval_time: 15m, expr: 'count_over_time(ALERTS{alertstate="firing"}[1h])', exp_samples: []}
+      - {eval_time: 16m, expr: 'count(ALERTS{alertname="TripodPredictionLogDropping", alertstate="firing"})', exp_samples: [{value: 1}]}

@@ -137,6 +137,26 @@ def test_a_card_with_memory_errors(watched, tmp_path):
     only_these_fire(TripodEccErrors="faulty:0")
 
 
+def test_images_that_the_model_no_longer_knows(watched):
+    server = watched("--device", "cpu")
+    with busy(server, 2, ("a",)):
+        until(lambda: query("sum(increase(tripod_predictions_total[6h] offset 1m)) > 200"), 180)
+    assert not query("ALERTS")
+
+    def unknown():
+        assert not any(server.classify(flat(0), model="a", min_score=0.5)["predictions"] for _ in range(100))
+        return firing()
+
+    until(unknown, 180)
+    only_these_fire(TripodNoneOfTheseRising="a answers none of these")
+
+
+def test_a_full_disk_under_the_prediction_log(watched):
+    server = watched("--device", "cpu", "--prediction-log", "/dev/full")
+    with busy(server, 2, ("a",)):
+        only_these_fire(TripodPredictionLogDropping="disk")
+
+
 def test_each_rule_waits_as_long_as_it_says():
     engine.require("promtool")
     subprocess.run(["promtool", "test", "rules", RULES], check=True)

@@ -21,7 +21,7 @@ DEPLOY = ROOT / "deploy"
 CHART = yaml.safe_load((DEPLOY / "helm/tripod/Chart.yaml").read_text())
 EVERYTHING = (
     "autoscaling.enabled=true,serviceMonitor.enabled=true,apiKey.secretName=key,gpu.renderGroup=109,surge=false,"
-    "service.grpcPort=9001,fronts=3,decoders=6"
+    "service.grpcPort=9001,fronts=3,decoders=6,accessFile.secretName=keys"
 )
 VOLUMES = "modelVolume.persistentVolumeClaim.claimName=models,cacheVolume.persistentVolumeClaim.claimName=cache"
 OTHER_PROGRAMS_FLAGS = {"--config.file", "--profile"}
@@ -87,6 +87,9 @@ def test_the_chart_fits_the_kubernetes_schemas(vendor, resource):
     assert {"--fronts=3", "--decoders=6"} < set(pod["containers"][0]["args"])
     assert objects["Deployment"]["spec"]["strategy"]["rollingUpdate"] == {"maxSurge": 0, "maxUnavailable": 1}
     assert objects["ServiceMonitor"]["spec"]["endpoints"][0]["authorization"]["credentials"]["name"] == "key"
+    mount, secret = pod["containers"][0]["volumeMounts"][-1], pod["volumes"][-1]["secret"]
+    assert f"--access-file={mount['mountPath']}/{secret['items'][0]['path']}" in pod["containers"][0]["args"]
+    assert (mount["name"], secret["secretName"]) == (pod["volumes"][-1]["name"], "keys")
 
 
 def test_kserves_runtime_takes_the_example_service_and_has_this_releases_image():

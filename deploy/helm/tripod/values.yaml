@@ -36,9 +36,14 @@ decoders: null
 extraArgs: []
 extraEnv: []
 
+# One key with every right. The ServiceMonitor sends this key, so it needs one even beside an access file.
 apiKey:
   secretName: ""
   secretKey: api-key
+# Named keys: a Secret that holds the file which `tripod key` writes. A pod reads it again on SIGHUP.
+accessFile:
+  secretName: ""
+  secretKey: keys.toml
 
 replicas: 2
 # true starts a new pod before an old one stops, which needs a spare GPU. false stops one first, so keep 2 or more replicas.

@@ -62,6 +62,9 @@ spec:
             {{- if .Values.service.grpcPort }}
             - --grpc-port=8001
             {{- end }}
+            {{- if .Values.accessFile.secretName }}
+            - --access-file=/access/keys.toml
+            {{- end }}
             {{- with .Values.fronts }}
             - --fronts={{ . }}
             {{- end }}
@@ -124,12 +127,26 @@ spec:
               mountPath: /models
               readOnly: true
             {{- end }}
+            {{- if .Values.accessFile.secretName }}
+            # The whole folder, because the kubelet never updates a file that is mounted with subPath.
+            - name: access
+              mountPath: /access
+              readOnly: true
+            {{- end }}
       volumes:
         - name: cache
           {{- toYaml (.Values.cacheVolume | default (dict "emptyDir" (dict))) | nindent 10 }}
         {{- with .Values.modelVolume }}
         - name: models
           {{- toYaml . | nindent 10 }}
+        {{- end }}
+        {{- with .Values.accessFile.secretName }}
+        - name: access
+          secret:
+            secretName: {{ quote . }}
+            items:
+              - key: {{ quote $.Values.accessFile.secretKey }}
+                path: keys.toml
         {{- end }}
       {{- range $key, $value := dict "imagePullSecrets" .Values.image.pullSecrets "nodeSelector" .Values.nodeSelector "tolerations" .Values.tolerations "affinity" .Values.affinity }}
       {{- with $value }}

@@ -1,4 +1,7 @@
 {{- if .Values.serviceMonitor.enabled }}
+{{- if and .Values.accessFile.secretName (not .Values.apiKey.secretName) }}
+{{- fail "with accessFile, /metrics needs a key; set apiKey.secretName too, for the ServiceMonitor to send" }}
+{{- end }}
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
 metadata:
