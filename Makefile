@@ -7,7 +7,7 @@ KIT_PYTHON ?= 3.12
 KIT_MACHINE ?= x86_64
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: run test lint test-slow test-gpu test-deploy bench bench-opencl bench-kernels bench-capacity bench-endurance bench-fleet bench-teaching bench-gpu gpu-kit protos constraints
+.PHONY: run test lint test-slow test-gpu test-deploy bench bench-opencl bench-kernels bench-capacity bench-overhead bench-endurance bench-fleet bench-teaching bench-gpu gpu-kit protos constraints
 
 # Pass flags with ARGS, as in: make run ARGS="--device opencl"
 run: $(VENV)/.run
@@ -44,6 +44,9 @@ bench-kernels: $(VENV)/.dev
 
 bench-capacity: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.capacity $(ARGS)
+
+bench-overhead: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.overhead $(ARGS)
 
 bench-endurance: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.endurance $(ARGS)

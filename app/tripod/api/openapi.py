@@ -16,9 +16,9 @@ from tripod.errors import Code
 IMAGE_ERRORS: tuple[Code, ...] = (
     *("bad_request", "empty_image", "model_not_found", "device_not_found", "upload_timeout", "too_large"),
     *("not_an_image", "damaged_image", "queue_full", "inference_failed", "no_device", "deadline_exceeded"),
-    "model_unavailable",
+    *("model_unavailable", "forbidden"),
 )
-MODEL_ERRORS: tuple[Code, ...] = ("model_not_found", "no_device", "model_unavailable", "deadline_exceeded")
+MODEL_ERRORS: tuple[Code, ...] = ("model_not_found", "no_device", "model_unavailable", "deadline_exceeded", "forbidden")
 CONTROL_ERRORS: tuple[Code, ...] = ("model_not_found", "no_device", "forbidden", "load_failed")
 
 BINARY = {"type": "string", "format": "binary"}
