@@ -8,9 +8,9 @@ from importlib import import_module
 
 import typer
 
+from tripod import cli
 from tripod.api.app import create_app
 from tripod.api.metrics import ServerCollector
-from tripod.cli import app as commands
 from tripod.config import KEYS, ModelTable, Settings
 from tripod.inference.service import Service
 
@@ -72,7 +72,7 @@ def _python():
 def names():
     found = {*_http(), *_metrics(), *_python()}
     found |= {f"setting {key}" for key in KEYS} | {f"model setting {key}" for key in ModelTable.model_fields}
-    for name, command in typer.main.get_command(commands).commands.items():
+    for name, command in typer.main.get_command(cli.create_app()).commands.items():
         flags = (flag for each in command.params for flag in (*each.opts, *each.secondary_opts) if flag[0] == "-")
         found |= {f"command {name}", *(f"flag {name} {flag}" for flag in flags)}
     return found

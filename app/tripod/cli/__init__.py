@@ -1,34 +1,37 @@
 """The `tripod` command."""
 
+import gc
 import io
 import sys
+from collections.abc import Iterable
+from importlib import import_module
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
-from tripod.cli import (
-    bench,
-    cache,
-    classify,
-    compare,
-    devices,
-    doctor,
-    embed,
-    evaluate,
-    inspect,
-    promote,
-    quantize,
-    serve,
-    teach,
-    tune,
-)
 from tripod.cli.options import ByTopic
 from tripod.errors import RequestError, UserError
 from tripod.processes import system
 from tripod.text import printable
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+# Each command, in the order of `--help`, and the name of its module in this package and of its function there.
+_COMMANDS = {
+    "serve": "serve",
+    "classify": "classify",
+    "embed": "embed",
+    "teach": "teach",
+    "inspect": "inspect",
+    "devices": "devices",
+    "doctor": "doctor",
+    "eval": "evaluate",
+    "compare": "compare",
+    "promote": "promote",
+    "quantize": "quantize",
+    "tune": "tune",
+    "bench": "bench",
+    "cache": "cache",
+}
 
 
 def _print_version(asked: bool) -> None:
@@ -37,7 +40,6 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _tripod(
     _: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
@@ -46,20 +48,14 @@ def _tripod(
     """Serve image classifiers on CUDA, OpenCL or the CPU. To begin, run: tripod serve"""
 
 
-app.command(cls=ByTopic)(serve.serve)
-app.command()(classify.classify)
-app.command()(embed.embed)
-app.command()(teach.teach)
-app.command()(inspect.inspect)
-app.command()(devices.devices)
-app.command()(doctor.doctor)
-app.command("eval")(evaluate.evaluate)
-app.command()(compare.compare)
-app.command()(promote.promote)
-app.command()(quantize.quantize)
-app.command()(tune.tune)
-app.command()(bench.bench)
-app.command()(cache.cache)
+def create_app(commands: Iterable[str] = _COMMANDS) -> typer.Typer:
+    """Import these commands, and return the application that has them."""
+    app = typer.Typer(callback=_tripod, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+    for command in commands:
+        name = _COMMANDS[command]
+        function = getattr(import_module(f"{__name__}.{name}"), name)
+        app.command(command, cls=ByTopic if command == "serve" else None)(function)
+    return app
 
 
 def main() -> None:
@@ -68,6 +64,10 @@ def main() -> None:
     system.reuse_buffers()
     if isinstance(sys.stdout, io.TextIOWrapper):  # A label may not fit the locale's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
+    # A command starts sooner without the others' imports. Help, completion and a misspelt name need them all.
+    app = create_app([each for each in sys.argv[1:2] if each in _COMMANDS] or _COMMANDS)
+    gc.freeze()
+    gc.enable()  # `__main__` has turned it off for the imports.
     try:
         app()
     except (UserError, RequestError) as error:

@@ -110,13 +110,7 @@ async def prepare(
     async def build(folder: Path) -> ModelMetadata:
         async with importers or nullcontext():
             log.info("Importing %s; the result is cached", name)
-            try:
-                metadata: ModelMetadata = await call_once(
-                    "tripod.models.importers.entry:Importer", "run", source, options, folder
-                )
-            except (ChildLost, Bug) as error:
-                raise UserError(f"importing {source.path} failed: {error}. Export the model again, as ONNX") from error
-        return metadata
+            return await _import_in_child(source, options, folder)
 
     metadata, entry, lease = await cache.imported(source, options, build, cache_limit_bytes)
     try:
@@ -135,6 +129,16 @@ async def prepare(
     except UserError as error:
         raise type(error)(f"{name}: {error}") from error
     return dataclasses.replace(prepared, lease=lease, other_labels=labels, notes=[*prepared.notes, *notes])
+
+
+async def _import_in_child(source: Source, options: ImportOptions, folder: Path) -> ModelMetadata:
+    try:
+        metadata: ModelMetadata = await call_once(
+            "tripod.models.importers.entry:Importer", "run", source, options, folder
+        )
+    except (ChildLost, Bug) as error:
+        raise UserError(f"importing {source.path} failed: {error}. Export the model again, as ONNX") from error
+    return metadata
 
 
 def assemble(

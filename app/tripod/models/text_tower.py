@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tripod.errors import RequestError
+from tripod.processes.garbage import rare_collections
 from tripod_backends.toolkit import brief, host
 
 _LOCAL: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
@@ -16,6 +17,7 @@ class TextTower:
     def __init__(self) -> None:
         self._identity: str | None = None
 
+    @rare_collections()
     def _open(self, folder: Path) -> None:
         import torch
         import transformers

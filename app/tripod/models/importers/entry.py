@@ -14,6 +14,7 @@ from tripod.models.importers.onnx_graph import import_graph
 from tripod.models.metadata import ImportOptions, ModelMetadata
 from tripod.models.pruning import is_full
 from tripod.models.sources import Source
+from tripod.processes.garbage import rare_collections
 from tripod_backends import BackendError, UnsupportedModel
 from tripod_backends.toolkit import brief
 
@@ -40,7 +41,8 @@ class Importer:
         warnings.simplefilter("ignore")
         logging.disable(logging.ERROR)
         try:
-            return _import(source, options, folder)
+            with rare_collections():
+                return _import(source, options, folder)
         except Exception as error:
             if is_full(error):
                 raise CacheFull(getattr(error, "strerror", None) or brief(error, 100)) from error
