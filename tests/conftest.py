@@ -10,6 +10,8 @@ import pytest
 
 # torch's threads would spin while they wait for each other, on cores that other tests are using.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Walking torch's objects takes a quarter of the time of importing it. Garbage is also collected before each test.
+gc.set_threshold(50_000)
 
 
 @cache
@@ -52,7 +54,9 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def shared_cache(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("cache")
+    """One cache for the whole run, also under xdist, whose workers' folders are in the run's own."""
+    base = tmp_path_factory.getbasetemp()
+    (folder := (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache").mkdir(exist_ok=True)
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("TRIPOD_")]:
             patch.delenv(name)

@@ -5,9 +5,9 @@ import pytest
 from onnx import TensorProto, helper
 from PIL import Image
 
-from tests.models.test_importing import prepared
 from tests.support import graphs
 from tests.support.graphs import graph, node
+from tests.support.importing import prepared
 from tests.support.pictures import encoded
 from tests.support.processes import serving
 from tripod import UserError
@@ -188,7 +188,7 @@ CASES = {
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ends")
     for name, (proto, settings, _) in CASES.items():
-        graphs.save(folder, name, proto, settings)
+        prepared(graphs.save(folder, name, proto, settings))
     with serving(folder, "--device", "cpu,opencl") as running:
         yield running
 

@@ -12,14 +12,11 @@ from onnx import TensorProto
 
 from tests.support import architectures, graphs
 from tests.support.graphs import PLAIN_SETTINGS, graph, node, quadrants
+from tests.support.importing import prepared
 from tests.support.pictures import COLOURS, encoded, means
 from tripod import Classifier, UserError
 from tripod.models.external import external_files, read_onnx
 from tripod.models.prepare import prepare
-
-
-def prepared(path, **settings):
-    return asyncio.run(prepare("model", str(path), [settings]))
 
 
 def with_second_output():
@@ -69,7 +66,7 @@ def server(request, tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("models")
     for name, (proto, settings, _) in SHAPES.items():
-        graphs.save(folder, name, proto, PLAIN_SETTINGS + settings)
+        prepared(graphs.save(folder, name, proto, PLAIN_SETTINGS + settings))
     with serving(folder, "--device", request.param) as running:
         yield running
 

@@ -1,4 +1,3 @@
-import asyncio
 import io
 import shlex
 import subprocess
@@ -12,20 +11,16 @@ import pytest
 from PIL import Image
 
 from tests.support import architectures
+from tests.support.importing import prepared
 from tests.support.outputs import as_module, judge
 from tests.support.pictures import photo
 from tripod import Classifier, UserError
-from tripod.models.prepare import prepare
 from tripod_backends import Limits
 from tripod_backends.registry import adapter_class
 from tripod_backends.tolerance import relative_difference
 
 pytestmark = pytest.mark.needs("torch", "torchvision", "timm", "transformers")
 slow = pytest.mark.slow
-
-
-def prepared(path, **settings):
-    return asyncio.run(prepare("model", str(path), [settings]))
 
 
 def assert_serves_as(module, model):

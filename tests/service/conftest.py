@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support import graphs
-from tests.support.processes import plugins, serving
+from tests.support.processes import COMMAND, plugins, serving
 
 
 @pytest.fixture(scope="session")
@@ -13,7 +13,7 @@ def probe(tmp_path_factory):
 @pytest.fixture(scope="session")
 def server(probe):
     """Shared by the tests that change nothing. None of them may cost it a process."""
-    with serving(probe, "--device", "cpu") as running:
+    with serving(probe, "--device", "cpu", command=COMMAND) as running:
         yield running
         assert running.metric("tripod_worker_restarts_total") == running.metric("tripod_decoder_restarts_total") == 0
 

@@ -18,6 +18,7 @@ from tests.support.pictures import flat
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "tripod"]
+_LEAN_COMMAND = [sys.executable, "-P", str(Path(__file__).with_name("lean_tripod.py"))]
 
 
 def tripod(*arguments, env=None, **options):
@@ -114,7 +115,9 @@ class Server:
 
 
 @contextmanager
-def serving(*arguments, env=None, wait=True, command=COMMAND, cwd=None, quiet=False, **client_options):
+def serving(*arguments, env=None, wait=True, command=None, cwd=None, quiet=False, **client_options):
+    """A running `tripod serve`. In a test, it lists the devices that it does not use only with `command=COMMAND`."""
+    command = command or (_LEAN_COMMAND if "PYTEST_CURRENT_TEST" in os.environ else COMMAND)
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
         process = subprocess.Popen(
             [*command, "serve", "--port", "0", *map(str, arguments)],

@@ -42,13 +42,18 @@ def fake_nvml(patch, capability=(8, 6), driver="580.65", free_bytes=FREE_BYTES):
     patch.setattr(cards, "start_nvml", cache(cards.start_nvml.__wrapped__))
 
 
-def fake_runtimes(patch):
-    """Returns the card, which also holds what the fakes saw, and what a test may set."""
-    import torch
-    import torch._dynamo  # It reads the real classes as it loads.
+def fake_runtimes(patch, compiler=True):
+    """Returns the card, which also holds what the fakes saw, and what a test may set.
 
-    import tripod_backends.cuda.loading  # noqa: F401  Its annotations name them.
+    Without `compiler`, no compiled variant is offered, which saves the seconds that importing torch's compiler takes.
+    """
+    import torch
+
+    if compiler:
+        import torch._dynamo  # It reads the real classes as it loads.
+
     from tests.support.plugins.fake_streams import Card, Event, Graph
+    from tripod_backends.cuda import loading  # Its annotations name the real classes.
 
     def check_context():
         card.touch()
@@ -99,7 +104,11 @@ def fake_runtimes(patch):
     patch.setattr(torch.nn.functional, "conv2d", lambda *arguments: check_context() or convolve(*arguments))
     patch.setattr(Context, "device", property(lambda _: torch.device("cpu"), lambda *_: None), raising=False)
     _fake_provider(patch, card)
-    _fake_compiler(patch, card)
+    if compiler:
+        _fake_compiler(patch, card)
+    else:
+        offered = loading.variants_for
+        patch.setattr(loading, "variants_for", lambda model: [each for each in offered(model) if not each.slow_build])
     return card
 
 
@@ -177,5 +186,5 @@ class Adapter(CudaAdapter):
     @classmethod
     def open(cls, selector, limits):
         cls.devices()
-        fake_runtimes(pytest.MonkeyPatch())
+        fake_runtimes(pytest.MonkeyPatch(), compiler=False)
         return super().open(selector, limits)

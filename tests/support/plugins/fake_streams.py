@@ -158,6 +158,11 @@ class _Deferring(TorchDispatchMode):
         super().__init__()
         self._card = card
 
+    @classmethod
+    def _should_skip_dynamo(cls):
+        """torch would otherwise import its compiler, which takes seconds, only to keep it away from this class."""
+        return False
+
     def __torch_dispatch__(self, operation, types, arguments=(), options=None):
         card, options, name = self._card, options or {}, operation.__name__.partition(".")[0]
         if name in _WAITING:
