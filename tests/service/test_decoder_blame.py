@@ -6,11 +6,10 @@ import signal
 
 import pytest
 
-from tests.support.decoders import FRAMING, running_pool
+from tests.support.decoders import FRAMING, before_calls, running_pool
 from tests.support.pictures import encoded, flat, picture
 from tripod import loop
 from tripod.errors import RequestError
-from tripod.processes.parent import Child
 
 
 @pytest.fixture
@@ -18,20 +17,19 @@ def with_pool(monkeypatch):
     """Runs `body(pool, original pids)`. A decoder is killed as it is sent an image if `doomed(pid, original pids)`."""
 
     def run(size, doomed, body):
-        send, originals = Child.send, set()
+        originals = set()
 
-        def watched(child, method, *arguments, **options):
+        def watched(child, method, arguments):
             if len(originals) < size:
                 originals.add(child.pid)
             elif method == "decode" and doomed(child.pid, originals):
                 os.kill(child.pid, signal.SIGKILL)
-            return send(child, method, *arguments, **options)
 
         async def main():
             async with running_pool(size) as pool, asyncio.timeout(60):
                 await body(pool, originals)
 
-        monkeypatch.setattr(Child, "send", watched)
+        before_calls(monkeypatch, watched)
         loop.run(main())
 
     return run
@@ -69,18 +67,17 @@ def test_the_decoder_started_for_an_abandoned_image_serves_the_next(with_pool):
 
 
 def test_a_client_that_leaves_during_a_large_image_costs_no_decoder(monkeypatch):
-    send, large = Child.send, encoded(picture(width=4000, height=3000))
+    large = encoded(picture(width=4000, height=3000))
 
     async def main():
         async with running_pool(1) as pool, asyncio.timeout(60):
             given_up = asyncio.create_task(pool.decode(large, FRAMING))
 
-            def leaving(child, method, *arguments, **options):
+            def leaving(child, method, arguments):
                 if arguments[-1] > 32 << 20:
                     given_up.cancel()
-                return send(child, method, *arguments, **options)
 
-            monkeypatch.setattr(Child, "send", leaving)
+            before_calls(monkeypatch, leaving)
             await asyncio.wait([given_up])
             assert given_up.cancelled()
             assert len(await pool.decode(large, FRAMING)) == 12

@@ -5,10 +5,9 @@ import asyncio
 import psutil
 import pytest
 
-from tests.support.decoders import FRAMING, running_pool
+from tests.support.decoders import FRAMING, before_calls, running_pool
 from tests.support.pictures import encoded, flat, picture
 from tripod import loop
-from tripod.processes.parent import Child
 
 
 def decoded(images, meanwhile=lambda tasks: None):
@@ -30,14 +29,13 @@ def decoded(images, meanwhile=lambda tasks: None):
 @pytest.fixture
 def on_group(monkeypatch):
     """Functions to call with the decoder just before it is sent a group."""
-    send, hooks = Child.send, []
+    hooks = []
 
-    def watched(child, method, *arguments, **options):
+    def watched(child, method, arguments):
         if method == "decode" and len(arguments[0]) > 1 and hooks:
             hooks.pop()(psutil.Process(child.pid))
-        return send(child, method, *arguments, **options)
 
-    monkeypatch.setattr(Child, "send", watched)
+    before_calls(monkeypatch, watched)
     yield hooks
     assert not hooks, "no group was formed"
 

@@ -2,23 +2,22 @@ import asyncio
 
 import pytest
 
+from tests.support.decoders import before_calls
 from tripod import loop
 from tripod.images.limits import DecodeLimits
 from tripod.images.pool import DecoderPool
-from tripod.processes.parent import Child
 
 
-@pytest.mark.parametrize("turns", range(3))
+@pytest.mark.parametrize("turns", range(5))
 def test_a_pool_stops_although_a_decoder_exits_at_that_moment(monkeypatch, turns):
-    send, process_exited, children = Child.send, Child.process_exited, []
+    children = []
 
     async def main():
-        pool, exited = DecoderPool(1, DecodeLimits(), 60), asyncio.Event()
-        monkeypatch.setattr(Child, "send", lambda child, *a, **k: children.append(child) or send(child, *a, **k))
-        monkeypatch.setattr(Child, "process_exited", lambda child: process_exited(child) or exited.set())
+        pool = DecoderPool(1, DecodeLimits(), 60)
+        before_calls(monkeypatch, lambda child, *_: children.append(child))
         await pool.start()
         children[0].kill("a test")
-        await exited.wait()
+        await children[0]._process.wait()
         for _ in range(turns):
             await asyncio.sleep(0)
         stopped, _ = await asyncio.wait([asyncio.create_task(pool.stop())], timeout=20)

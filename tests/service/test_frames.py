@@ -1,11 +1,12 @@
 import io
-import os
+import socket
 from itertools import pairwise
 
 import numpy as np
 import pytest
 
-from tripod.processes.frames import Bulk, Unpacker, pack, read, write
+from tripod.processes.blocking import BlockingChannel
+from tripod.processes.frames import Bulk, Unpacker, pack, read
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -29,14 +30,18 @@ def test_bulk_is_not_copied_but_arrays_arrive_as_their_own():
     assert array.flags.writeable and array.flags.aligned
 
 
-@pytest.mark.parametrize("most", [None, 0, 20, 500, 10**6], ids=lambda most: f"writev takes {most}")
-def test_a_write_that_is_cut_short_is_finished(tmp_path, monkeypatch, most):
-    if most is None:
-        monkeypatch.delattr(os, "writev")
-    else:
-        monkeypatch.setattr(os, "writev", lambda descriptor, parts: os.write(descriptor, b"".join(parts)[:most]))
-    messages = [pack(Bulk(bytes(range(256)) * count)) for count in (4, 1)]
-    with (tmp_path / "wire").open("wb") as file:
-        for parts in messages:
-            write(file, parts)
-        assert (tmp_path / "wire").read_bytes() == b"".join(part for parts in messages for part in parts)
+@pytest.mark.parametrize("most", [None, 0, 20, 500, 10**6], ids=lambda most: f"sendmsg takes {most}")
+def test_a_write_that_is_cut_short_is_finished(most):
+    class Narrow(socket.socket):
+        def sendmsg(self, parts, *_):
+            if most is None:
+                raise AttributeError("sendmsg")
+            return self.send(b"".join(parts)[:most])
+
+    near, far = socket.socketpair()
+    messages = [bytes(range(256)) * count for count in (4, 1)]
+    with Narrow(fileno=far.detach()) as narrow, near, near.makefile("rb") as incoming:
+        channel = BlockingChannel(narrow, may_wait=True)
+        for message in messages:
+            channel.send(Bulk(message))
+        assert [read(incoming) for _ in messages] == messages

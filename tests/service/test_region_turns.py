@@ -6,13 +6,12 @@ import signal
 
 import pytest
 
-from tests.support.decoders import FRAMING, running_pool
+from tests.support.decoders import FRAMING, before_calls, running_pool
 from tests.support.pictures import encoded, picture
 from tripod import loop
 from tripod.errors import RequestError
 from tripod.images import regions
 from tripod.images.regions import Region, first_turn
-from tripod.processes.parent import Child
 
 WIDTH, HEIGHT = 2000, 1500
 LARGE = encoded(picture(width=WIDTH, height=HEIGHT))
@@ -33,15 +32,14 @@ def large_calls(monkeypatch):
     class Calls(list):
         hook = staticmethod(lambda child: None)
 
-    send, calls = Child.send, Calls()
+    calls = Calls()
 
-    def watched(child, method, *arguments, **options):
+    def watched(child, method, arguments):
         if method == "decode" and arguments[-1] > 32 << 20:
             calls.append(len(arguments[0][0][1].regions))
             calls.hook(child)
-        return send(child, method, *arguments, **options)
 
-    monkeypatch.setattr(Child, "send", watched)
+    before_calls(monkeypatch, watched)
     monkeypatch.setattr(regions, "_TURN_PIXELS", 0)
     return calls
 

@@ -20,7 +20,7 @@ def tune(model: OptionalModel = None, **flags: Any) -> None:
 
 
 async def _tune(settings: Settings) -> None:
-    async for device, found in runs.on_opencl(settings, "tune"):
+    async for device, found in runs.on_opencl(settings, lambda worker, model: worker.tune(model)):
         print(
             f"{device.id}: {len(found['changed'])} of {found['layers']} layer shapes changed; "
             f"{found['before_seconds'] * 1000:.3g} ms an image before, {found['after_seconds'] * 1000:.3g} ms after. "

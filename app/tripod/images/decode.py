@@ -21,7 +21,7 @@ from tripod.images.limits import DecodeLimits, NeedsMemory
 from tripod.images.overlay import overlaid
 from tripod.images.regions import IMAGE_SIZE
 from tripod.images.resize import cropped, padded, resize, rows_read
-from tripod.processes.frames import Bulk
+from tripod.processes.frames import bulk_result
 from tripod.processes.system import wait_your_turn
 
 _TURNS = {
@@ -44,7 +44,7 @@ _BLOCK_BYTES = 256 << 10
 
 
 class Decoder:
-    """What the pool calls."""
+    """The object inside a decoder process, whose methods the pool calls."""
 
     def __init__(self) -> None:
         warnings.simplefilter("ignore")  # Pillow warns about odd metadata, which is the sender's business.
@@ -54,18 +54,18 @@ class Decoder:
 
     def decode(
         self, images: Sequence[tuple[bytes, Framing, tuple[int, int] | None]], limits: DecodeLimits, granted_bytes: int
-    ) -> list[Bulk | NeedsMemory | RequestError]:
+    ) -> list[memoryview | NeedsMemory | RequestError]:
         """An outcome for the first image, and for as many more as are reached in good time.
 
         Pixels that have a slot, which is a file and an offset, are written there and not returned.
         """
-        outcomes: list[Bulk | NeedsMemory | RequestError] = []
+        outcomes: list[memoryview | NeedsMemory | RequestError] = []
         deadline = time.monotonic() + _GOOD_TIME_SECONDS
         for data, framing, slot in images:
             outcome = decode(data, framing, limits, granted_bytes)
             if slot and isinstance(outcome, bytes) and os.pwrite(slot[0], outcome, slot[1]) == len(outcome):
                 outcome = b""
-            outcomes.append(Bulk(outcome) if isinstance(outcome, bytes) else outcome)
+            outcomes.append(bulk_result(outcome) if isinstance(outcome, bytes) else outcome)
             if time.monotonic() > deadline:
                 break
         return outcomes

@@ -7,26 +7,34 @@ import asyncio
 import math
 import time
 from collections import deque
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, aclosing
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from tripod.errors import RequestError, UserError
+from tripod.errors import RequestError
 from tripod.images.geometry import Framing
 from tripod.images.limits import DecodeLimits, NeedsMemory
 from tripod.images.regions import Region, first_turn, split
 from tripod.processes.arena import Slot
+from tripod.processes.channel import ChildLost
 from tripod.processes.counters import Column, SharedCounters
-from tripod.processes.frames import Bug, Bulk
-from tripod.processes.parent import Child, ChildLost
+from tripod.processes.frames import bulk_argument
+from tripod.processes.parent import Child, Target
+from tripod.processes.restarts import Restarter
 
-_TARGET = "tripod.images.decode:Decoder"
+if TYPE_CHECKING:
+    from tripod.images.decode import Decoder
+
+_DECODER: "Target[Decoder]" = Target("tripod.images.decode:Decoder")
+_CANNOT_START = (
+    "an image decoder cannot start ({}); reinstall Tripod, raise the limits on processes, open files and memory, "
+    "or lower --decoders"
+)
 # What any decoder may use without asking: enough for ordinary JPEGs, which are decoded at reduced scale.
 _OWN_BYTES = 32 << 20
 _START_SECONDS = 60
-_START_ATTEMPTS = 3
 _LARGE_IMAGE_TIME_FACTOR = 4
 _MOST_IN_GROUP = 8
 _MOST_GROUPED_BYTES = 512 << 10
@@ -37,7 +45,8 @@ _ASK_AGAIN_SECONDS = 0.005
 _TIMER_SLACK_SECONDS = 0.02
 
 _T = TypeVar("_T")
-_Image = tuple[Bulk, Framing, Slot | None]
+_Child = Child["Decoder"]
+_Image = tuple[bytes, Framing, Slot | None]
 _Outcome = memoryview | NeedsMemory | RequestError
 """The pixels are empty if they were written to a slot."""
 
@@ -46,7 +55,7 @@ _Outcome = memoryview | NeedsMemory | RequestError
 class _Waiter:
     """Gets a decoder to itself or, if it has an `image`, perhaps that image's outcome from a group."""
 
-    future: asyncio.Future[Child | _Outcome]
+    future: asyncio.Future[_Child | _Outcome]
     image: _Image | None
 
 
@@ -91,64 +100,47 @@ class DecoderPool:
         files: Sequence[int] = (),
     ) -> None:
         self._files = files
-        self._lent: dict[Child, object] = {}
+        self._lent: dict[_Child, object] = {}
         """Keeps the slots that a decoder may be writing, until it has answered or has exited."""
         self.size = size
-        self.restarts = 0
+        self._restarter = Restarter(self._run_decoder, size, _CANNOT_START)
         self._limits = limits
         self._seconds = seconds
         self._allowance = _Allowance(limits.memory_bytes, counters or SharedCounters())
         # Slow, large images leave a decoder to everyone else.
         self._large = asyncio.Semaphore(max(1, size - 1))
-        self._idle: list[Child] = []
+        self._idle: list[_Child] = []
         self._waiting: deque[_Waiter] = deque()
-        self._retrying: deque[asyncio.Future[Child]] = deque()
-        self._keepers: list[asyncio.Task[None]] = []
+        self._retrying: deque[asyncio.Future[_Child]] = deque()
         self._large_calls: set[asyncio.Task[Any]] = set()
 
-    async def start(self) -> None:
-        """Raises `UserError`. Call `stop` in either case."""
-        started: list[asyncio.Future[str | None]] = [asyncio.Future() for _ in range(self.size)]
-        self._keepers = [asyncio.create_task(self._keep(each)) for each in started]
-        for each in started:
-            if reason := await each:
-                raise UserError(
-                    f"an image decoder cannot start ({reason}); reinstall Tripod, raise the limits on processes, "
-                    "open files and memory, or lower --decoders"
-                )
+    @property
+    def restarts(self) -> int:
+        return self._restarter.restarts
 
-    async def _keep(self, started: asyncio.Future[str | None]) -> None:
-        """`started` gets None when the first decoder works, or the reason why none does."""
-        failures = 0
-        while True:
-            child = None
-            try:
-                child = await Child.start(_TARGET, self._files)
-                await child.call("warm", seconds=_START_SECONDS)
-                failures = 0
-                if not started.done():
-                    started.set_result(None)
+    async def start(self) -> None:
+        """Starts the decoders. Raises `UserError` if one cannot start; call `stop` even then."""
+        await self._restarter.start()
+
+    async def _run_decoder(self, _: int, works: Callable[[], None]) -> None:
+        child = await Child.start(_DECODER, self._files)
+        try:
+            async with aclosing(child):
+                await child.call(lambda decoder: decoder.warm(), seconds=_START_SECONDS)
+                works()
                 self._give_new(child)
                 await asyncio.shield(child.lost)
-            except (ChildLost, Bug, OSError) as error:
-                failures += 1
-                if failures >= _START_ATTEMPTS and not started.done():
-                    started.set_result(str(error))
-            finally:
-                if child:
-                    await child.close()
-                    self._lent.pop(child, None)
-            self.restarts += 1
-            await asyncio.sleep(min(0.1 * (2 ** min(failures, 8) - 1), 10))
+        finally:
+            self._lent.pop(child, None)
 
-    def _give_new(self, child: Child) -> None:
+    def _give_new(self, child: _Child) -> None:
         while self._retrying:
             if not (future := self._retrying.popleft()).done():
                 future.set_result(child)
                 return
         self._give(child)
 
-    def _give(self, child: Child) -> None:
+    def _give(self, child: _Child) -> None:
         if child.lost.done():
             return
         self._lent.pop(child, None)
@@ -158,10 +150,17 @@ class DecoderPool:
             case [waiter]:
                 waiter.future.set_result(child)
             case group:
-                images, seconds = [waiter.image for waiter in group], min(self._seconds, _GROUP_SECONDS)
-                self._lent[child] = images
-                answer = child.send("decode", images, self._limits, _OWN_BYTES, seconds=seconds, then=self._give)
+                method = self._lent[child] = self._decoding([waiter.image for waiter in group if waiter.image])
+                answer = child.call(method, seconds=min(self._seconds, _GROUP_SECONDS), then=self._give)
                 answer.add_done_callback(partial(self._hand_out, group))
+
+    def _decoding(self, images: list[_Image], granted_bytes: int = _OWN_BYTES) -> Callable[["Decoder"], list[_Outcome]]:
+        """Returns the call that decodes `images`. It keeps their slots for as long as it is kept itself."""
+        return lambda decoder: decoder.decode(
+            [(bulk_argument(data), framing, slot.place if slot else None) for data, framing, slot in images],
+            self._limits,
+            granted_bytes,
+        )
 
     def _next_group(self) -> list[_Waiter]:
         """At most this decoder's share of the backlog."""
@@ -185,11 +184,11 @@ class DecoderPool:
         while self._waiting and self._idle:
             self._give(self._idle.pop())
 
-    async def _turn(self, image: _Image | None) -> Child | _Outcome:
+    async def _turn(self, image: _Image | None) -> _Child | _Outcome:
         while self._idle:
             if not (child := self._idle.pop()).lost.done():
                 return child
-        future: asyncio.Future[Child | _Outcome] = asyncio.get_running_loop().create_future()
+        future: asyncio.Future[_Child | _Outcome] = asyncio.get_running_loop().create_future()
         self._waiting.append(_Waiter(future, image))
         return await self._receive(future)
 
@@ -201,18 +200,20 @@ class DecoderPool:
                 self._give(given)
             raise
 
-    async def _take(self) -> Child:
+    async def _take(self) -> _Child:
         child = await self._turn(None)
         assert isinstance(child, Child)
         return child
 
-    async def _take_new(self) -> Child:
+    async def _take_new(self) -> _Child:
         """Whatever ended one decoder may be about to end the other old ones, so none of them can convict an image."""
-        future: asyncio.Future[Child] = asyncio.get_running_loop().create_future()
+        future: asyncio.Future[_Child] = asyncio.get_running_loop().create_future()
         self._retrying.append(future)
         return await self._receive(future)
 
-    async def _call(self, child: Child, method: str, *arguments: object, left: asyncio.Event | None = None) -> Any:
+    async def _call(
+        self, child: _Child, method: Callable[["Decoder"], _T], left: asyncio.Event | None = None
+    ) -> _T | RequestError:
         """Tries again on a new decoder if this one is lost. Returns a `RequestError` if that does not help.
 
         A call for a large image has more time, and outlives its client. It has `left`, which is set if the client goes.
@@ -223,10 +224,10 @@ class DecoderPool:
                 break
             child = await self._take_new() if reason else child
             if not child.lost.done():
-                self._lent[child] = arguments
+                self._lent[child] = method
             started = time.monotonic()
             try:
-                return await child.send(method, *arguments, seconds=seconds, then=self._give)
+                return await child.call(method, seconds=seconds, then=self._give)
             except ChildLost as error:
                 reason, is_late = error, time.monotonic() - started > seconds - _TIMER_SLACK_SECONDS
         if left and is_late:
@@ -238,10 +239,10 @@ class DecoderPool:
 
     async def decode(self, data: bytes, framing: Framing, slot: Slot | None = None) -> memoryview:
         """The pixels, or nothing if they were written to the `slot`."""
-        image = Bulk(data), framing, slot
+        image = data, framing, slot
         result = await self._turn(image if len(data) <= _MOST_GROUPED_BYTES else None)
         if isinstance(result, Child):
-            result = _only(await self._call(result, "decode", [image], self._limits, _OWN_BYTES))
+            result = _only(await self._call(result, self._decoding([image])))
         if isinstance(result, NeedsMemory):
             result = await self._decode_large(image, result.size_bytes)
         return _pixels(result)
@@ -257,11 +258,11 @@ class DecoderPool:
         found: dict[Region, memoryview | RequestError] = {}
         while waiting := tuple(region for region in dict.fromkeys(regions) if region not in found):
             turn = first_turn(waiting, _OWN_BYTES)
-            image: _Image = Bulk(data), replace(framing, regions=turn), None
-            result = _only(await self._call(await self._take(), "decode", [image], self._limits, _OWN_BYTES))
+            image: _Image = data, replace(framing, regions=turn), None
+            result = _only(await self._call(await self._take(), self._decoding([image])))
             if isinstance(result, NeedsMemory):
                 turn = first_turn(turn, result.size_bytes)
-                result = await self._decode_large((Bulk(data), replace(framing, regions=turn), None), result.size_bytes)
+                result = await self._decode_large((data, replace(framing, regions=turn), None), result.size_bytes)
             found |= zip(turn, split(_pixels(result), turn, framing.size_bytes), strict=True)
         return [found[region] for region in regions]
 
@@ -281,7 +282,7 @@ class DecoderPool:
             await self._allowance.take(size_bytes)
             taken.callback(self._allowance.give_back, size_bytes)
             child = await self._take()
-            call = asyncio.create_task(self._call(child, "decode", [image], self._limits, size_bytes, left=left))
+            call = asyncio.create_task(self._call(child, self._decoding([image], size_bytes), left))
             held = taken.pop_all()
         self._large_calls.add(call)
         call.add_done_callback(self._large_calls.discard)
@@ -292,14 +293,15 @@ class DecoderPool:
             left.set()
 
     async def to_png(self, pixels: memoryview, framing: Framing, heat: list[list[float]] | None = None) -> bytes:
-        png = await self._call(await self._take(), "to_png", Bulk(pixels), framing, heat)
-        return bytes(_pixels(png))
+        png = await self._call(await self._take(), lambda decoder: decoder.to_png(bulk_argument(pixels), framing, heat))
+        if isinstance(png, RequestError):
+            raise RequestError(png.code, png.detail)
+        return png
 
     async def stop(self) -> None:
-        tasks = [*self._keepers, *self._large_calls]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        for call in (calls := [*self._large_calls]):
+            call.cancel()
+        await asyncio.gather(self._restarter.stop(), *calls, return_exceptions=True)
 
 
 def _only(answer: list[_Outcome] | RequestError) -> _Outcome:

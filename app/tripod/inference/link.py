@@ -5,11 +5,11 @@ import socket
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import cast
 
 from tripod.inference.request import Request, Result
 from tripod.processes.arena import Slot
-from tripod.processes.frames import Bulk, Data, Unpacker, pack
+from tripod.processes.channel import Channel
+from tripod.processes.frames import Bulk, Data
 from tripod.supervisor.routes import Placement
 from tripod.worker.messages import Form, Report, Work
 
@@ -40,26 +40,23 @@ class Job:
             self.future.set_result(result)
 
 
-class WorkerLink(asyncio.Protocol):
+class WorkerLink(Channel[Work, Report]):
     """A front's connection to one worker. `jobs` holds the images that await a result there, by number.
 
     Images that are sent in one turn of the event loop go in one message, and so can share a batch. `heard` is called
     with each of the worker's reports, and with None when the connection has ended.
     """
 
-    def __init__(self, channel: socket.socket, heard: Callable[["WorkerLink", Report | None], None]) -> None:
+    def __init__(self, connection: socket.socket, heard: Callable[["WorkerLink", Report | None], None]) -> None:
+        super().__init__(connection)
         self.jobs: dict[int, Job] = {}
         self.outstanding_seconds = 0.0
         self._heard = heard
-        self._loop = asyncio.get_running_loop()
-        self._unpacker = Unpacker()
         self._unsent: list[int] = []
         self._abandoned: list[int] = []
-        self._transport: asyncio.Transport | None = None
-        self._paused = self._flushing = self._closed = False
-        self._connecting = self._loop.create_task(self._loop.create_connection(lambda: self, sock=channel))
+        self._paused = self._flushing = False
 
-    def send(self, job: Job) -> None:
+    def submit(self, job: Job) -> None:
         self.jobs[job.number] = job
         self.outstanding_seconds += job.cost_seconds
         self._unsent.append(job.number)
@@ -77,15 +74,6 @@ class WorkerLink(asyncio.Protocol):
             self._abandoned.append(request_number)
             self._flush_soon()
 
-    async def closed(self) -> None:
-        await asyncio.wait([self._connecting])
-        await asyncio.sleep(0)
-
-    def close(self) -> None:
-        self._closed = True
-        if self._transport:
-            self._transport.abort()
-
     def _flush_soon(self) -> None:
         if not self._flushing:
             self._flushing = True
@@ -97,7 +85,7 @@ class WorkerLink(asyncio.Protocol):
         Images that are abandoned during such a pause are then never buffered.
         """
         self._flushing = False
-        if self._paused or not self._transport or self._transport.is_closing():
+        if self._paused:
             return
         work: Work = [], self._abandoned
         for number in self._unsent:
@@ -106,13 +94,7 @@ class WorkerLink(asyncio.Protocol):
                 work[0].append((number, batch_key, job.data.offset if isinstance(job.data, Slot) else Bulk(job.data)))
         self._unsent, self._abandoned = [], []
         if work[0] or work[1]:
-            self._transport.writelines(pack(work))
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
-        if self._closed:
-            self.close()
-        self._flush_soon()
+            self.send(work)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._heard(self, None)
@@ -124,6 +106,5 @@ class WorkerLink(asyncio.Protocol):
         self._paused = False
         self._flush_soon()
 
-    def data_received(self, data: bytes) -> None:
-        for report in self._unpacker.feed(data):
-            self._heard(self, report)
+    def receive(self, message: Report) -> None:
+        self._heard(self, message)

@@ -8,18 +8,23 @@ import asyncio
 import math
 import time
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from tripod.errors import RequestError
 from tripod.inference.request import Answer, Request, Tensor
 from tripod.models.triton import position_in
 from tripod.models.variable_model import VariableModel
-from tripod.processes.frames import Bug, Bulk
-from tripod.processes.parent import Child, ChildLost
+from tripod.processes.channel import ChildLost
+from tripod.processes.frames import Bug, bulk_argument
+from tripod.processes.parent import OnDemandChild, Target
 from tripod.supervisor.routes import ServedModel
 from tripod_backends import BackendError
 
+if TYPE_CHECKING:
+    from tripod.models.any_size import AnySizeRunner
+
+_RUNNER: "Target[AnySizeRunner]" = Target("tripod.models.any_size:AnySizeRunner")
 _DEVICE = "cpu"
-_IDLE_SECONDS = 300
 _CALL_SECONDS = 300
 
 
@@ -29,9 +34,8 @@ class OtherSizes:
     def __init__(self, memory_bytes: int) -> None:
         self._memory_bytes = memory_bytes
         self._turn = asyncio.Lock()
-        self._child: Child | None = None
+        self._child = OnDemandChild(_RUNNER)
         self._call: asyncio.Task[bytes | RequestError] | None = None
-        self._idle: asyncio.TimerHandle | None = None
 
     async def run(self, request: Request, shape: tuple[int, ...]) -> Sequence[Answer]:
         """Run a request's tensors, each of which has `shape`. Raises `RequestError` if any is refused or fails."""
@@ -75,27 +79,18 @@ class OtherSizes:
         return cpu[0].fallback
 
     async def _compute(self, model: VariableModel, image: Tensor, shape: tuple[int, ...]) -> bytes | RequestError:
-        if self._idle:
-            self._idle.cancel()
         try:
-            if not self._child or self._child.lost.done():
-                self._child = await Child.start("tripod.models.any_size:AnySizeRunner")
-            return bytes(
-                await self._child.call("run", model, Bulk(image.data), shape, lane="main", seconds=_CALL_SECONDS)
-            )
+            tensor = bulk_argument(image.data)
+            return await self._child.call(lambda runner: runner.run(model, tensor, shape), seconds=_CALL_SECONDS)
         except BackendError as error:
             return RequestError("bad_request", f"the model fails on a tensor of {list(shape)} ({error})")
         except (ChildLost, Bug, OSError) as error:
             return RequestError("inference_failed", f"running a tensor of {list(shape)} failed ({error})")
-        finally:
-            if self._child:
-                self._idle = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._child.kill, "it was idle")
 
     async def stop(self) -> None:
         if self._call:
             self._call.cancel()
-        if self._child:
-            await self._child.close()
+        await self._child.stop()
 
 
 def _remedy(model: ServedModel) -> str:

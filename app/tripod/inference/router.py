@@ -25,8 +25,8 @@ class Router:
         self._links: dict[int | None, WorkerLink] = {}
         self._held: list[Job] = []
 
-    def attach(self, worker: int, channel: socket.socket) -> None:
-        self._links[worker] = WorkerLink(channel, self._heard)
+    def attach(self, worker: int, connection: socket.socket) -> None:
+        self._links[worker] = WorkerLink(connection, self._heard)
 
     def publish(self, routes: Routes) -> None:
         self.routes = routes
@@ -42,7 +42,7 @@ class Router:
     async def stop(self) -> None:
         links, self._links = [*self._links.values()], {}
         for link in links:
-            link.close()
+            link.abort()
             await link.closed()
 
     def waiting(self) -> Counter[str]:
@@ -78,7 +78,7 @@ class Router:
         elif usable := self._usable(model, pin):
             job.placement = chosen = min(usable, key=self._load_of) if len(usable) > 1 else usable[0]
             job.cost_seconds = _cost_seconds(chosen)
-            self._links[chosen.worker].send(job)
+            self._links[chosen.worker].submit(job)
         elif error := self.routes.by_key[model.key].unavailable(pin):
             job.finish(error)
         else:
@@ -139,7 +139,7 @@ class Router:
 
     def _lose(self, link: WorkerLink, reason: str) -> None:
         self._links = {worker: other for worker, other in self._links.items() if other is not link}
-        link.close()
+        link.abort()
         jobs, link.jobs = [*link.jobs.values()], {}
         for job in jobs:
             if job.batch_size:

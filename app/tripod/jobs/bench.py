@@ -60,4 +60,5 @@ async def _cases(settings: Settings, precisions: Sequence[str], seconds: float) 
 
 
 async def _layers(settings: Settings) -> dict[str, list[dict[str, Any]]]:
-    return {device.id: found async for device, found in runs.on_opencl(settings, "layers")}
+    timed = runs.on_opencl(settings, lambda worker, model: worker.layers(model))
+    return {device.id: found async for device, found in timed}

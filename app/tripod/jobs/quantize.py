@@ -4,7 +4,7 @@ import logging
 import random
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tripod import loop
 from tripod.config import Settings
@@ -15,15 +15,20 @@ from tripod.inference.request import Unreadable, Upload
 from tripod.inference.stream import in_order
 from tripod.jobs.output_files import check_writable, replacing
 from tripod.models.prepare import Prepared, prepare
-from tripod.processes.parent import ChildLost, call_once
+from tripod.processes.channel import ChildLost
+from tripod.processes.parent import Target, run_once
 from tripod.progress import progress_bar
 from tripod.supervisor.catalogue import only_entry
 from tripod.supervisor.inventory import discover
 from tripod.trials import runs
 from tripod_backends import Limits, select_device
 
+if TYPE_CHECKING:
+    from tripod.quantising.quantiser import Quantiser
+
 log = logging.getLogger(__name__)
 
+_QUANTISER: "Target[Quantiser]" = Target("tripod.quantising.quantiser:Quantiser")
 _FEWEST_IMAGES = 4
 _MOST_TO_CALIBRATE = 64
 _MOST_TO_CHECK = 1000
@@ -62,8 +67,8 @@ async def _quantise(settings: Settings, folder: Path, output: Path, portable: bo
     labels = {"labels": prepared.labels} if "labels" in prepared.recipe.values else {}
     with replacing(output) as path, replacing(output.with_suffix(".toml")) as settings_path:
         try:
-            portable = await call_once(
-                "tripod.quantising.quantiser:Quantiser", "run", prepared.model, pixels[:split], path, portable
+            portable = await run_once(
+                _QUANTISER, lambda quantiser: quantiser.run(prepared.model, pixels[:split], path, portable)
             )
         except ChildLost as error:
             raise UserError(f"quantising failed ({error}); free some memory and try again") from error

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tripod import loop
 from tripod.config import Settings
@@ -15,12 +15,18 @@ from tripod.jobs.output_files import check_writable, replacing
 from tripod.jobs.report import check_report, pictures_of, write_report
 from tripod.models.prepare import WITH_TOKENS
 from tripod.models.settings import ModelSettings
-from tripod.processes.parent import ChildLost, call_once
+from tripod.processes.channel import ChildLost
+from tripod.processes.parent import Target, run_once
 from tripod.supervisor.catalogue import only_entry
 from tripod.supervisor.routes import listing
 from tripod.supervisor.supervisor import Supervisor
 from tripod.teaching import lessons
 from tripod.teaching.vector_cache import embed_examples
+
+if TYPE_CHECKING:
+    from tripod.teaching.graph import Writer
+
+_WRITER: "Target[Writer]" = Target("tripod.teaching.graph:Writer")
 
 
 def teach_model(
@@ -75,7 +81,7 @@ async def _teach(
             await supervisor.stop()
     with replacing(output) as path, replacing(beside) as settings_path:
         try:
-            tensor = await call_once("tripod.teaching.graph:Writer", "write", lesson.backbone, lesson.head, path)
+            tensor = await run_once(_WRITER, lambda writer: writer.write(lesson.backbone, lesson.head, path))
         except ChildLost as error:
             raise UserError(f"writing the model failed ({error}); free some memory and try again") from error
         values = {**backbone.recipe.preprocessing(), "embedding": tensor, **lesson.settings}

@@ -1,1 +1,1 @@
-"""Child processes, and the ways in which Tripod's processes talk and share memory."""
+"""Child processes, the channel over which Tripod's processes talk, and the memory that they share."""

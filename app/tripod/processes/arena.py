@@ -1,6 +1,6 @@
 """The file in memory through which a front's decoders pass pixels to the workers, so that the front carries none.
 
-It has no name and is not in `/dev/shm`. Where there is no such file, or it is full, pixels travel in messages.
+The file has no name and is not in `/dev/shm`. Where there is no such file, or it is full, pixels travel in messages.
 """
 
 import mmap
@@ -8,7 +8,7 @@ import os
 from collections import defaultdict
 from contextlib import suppress
 
-# More than this is given back whenever nothing is in use.
+# An arena that has grown past this gives its memory back whenever no slot is in use.
 _KEPT_BYTES = 16 << 20
 
 
@@ -19,23 +19,21 @@ def create() -> int | None:
 
 
 class Slot:
-    """Room for one image. It is free again once nothing refers to it, so whoever has it written must keep it."""
+    """The place for one image in an arena. A slot is free once nothing refers to it, so keep it while it is in use."""
 
-    __slots__ = ("_free", "descriptor", "offset")
+    __slots__ = ("_free", "offset", "place")
 
     def __init__(self, descriptor: int, offset: int, free: list[int]) -> None:
-        self.descriptor, self.offset, self._free = descriptor, offset, free
+        self.offset, self._free = offset, free
+        self.place = descriptor, offset
+        """Where a decoder writes the image. It inherits the file under the same number."""
 
     def __del__(self) -> None:
         self._free.append(self.offset)
 
-    def __reduce__(self) -> tuple[type[tuple[int, ...]], tuple[tuple[int, int]]]:
-        """A decoder inherits the file under the same number."""
-        return tuple, ((self.descriptor, self.offset),)
-
 
 class Arena:
-    """Owns the division of one such file into slots. The one freed last is used first, as it is still in the cache."""
+    """Divides a file in memory into slots. The slot freed last is used first, as it is still in the CPU's cache."""
 
     def __init__(self, descriptor: int | None, most_bytes: int) -> None:
         self.descriptor = descriptor

@@ -1,67 +1,40 @@
 """Answers a parent's calls inside a child process. Run as `python -m tripod.processes.child MODULE:CLASS`."""
 
-import importlib
 import os
+import pkgutil
 import signal
+import socket
 import sys
-import threading
 import traceback
-from collections.abc import Callable
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
-from typing import Any
+from operator import attrgetter
 
 from tripod.processes import system
-from tripod.processes.frames import Bug, pack, read, write
+from tripod.processes.blocking import BlockingChannel
+from tripod.processes.frames import Answer, Bug, Call, read, sendable
 
 
-class _Server:
-    """A call names a lane: one thread that takes its calls in order. Without a lane it runs on the reading thread."""
+def _serve_on_threads(served: object, connection: socket.socket) -> None:
+    """Runs each call on the thread that it names, or else on this one, until the parent closes the connection."""
+    channel, incoming = BlockingChannel[Answer](connection, may_wait=True), connection.makefile("rb")
+    threads: defaultdict[str, ThreadPoolExecutor] = defaultdict(lambda: ThreadPoolExecutor(1))
 
-    def __init__(self, target: str) -> None:
-        self._input = os.fdopen(os.dup(0), "rb")
-        self._output = os.fdopen(os.dup(1), "wb")
-        system.widen(self._output.fileno())
-        # Whatever a library prints must not land among the frames.
-        os.dup2(2, 1)
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        module, _, name = target.partition(":")
-        self._object = getattr(importlib.import_module(module), name)()
-        self._lanes: dict[str, ThreadPoolExecutor] = {}
-        self._lock = threading.Lock()
-
-    def run(self) -> None:
-        while True:
-            try:
-                number, lane, method, arguments = read(self._input)
-            except EOFError:
-                return
-            self._dispatch(number, lane, partial(getattr(self._object, method), *arguments))
-            del arguments
-
-    def _dispatch(self, number: int, lane: str | None, call: Callable[[], Any]) -> None:
-        if lane is None:
-            self._answer(number, call)
-            return
-        if lane not in self._lanes:
-            self._lanes[lane] = ThreadPoolExecutor(1, lane)
-        self._lanes[lane].submit(self._answer, number, call)
-
-    def _answer(self, number: int, call: Callable[[], Any]) -> None:
+    def answer(call: Call) -> None:
+        number, _, method, arguments, options = call
         try:
-            frames = pack((number, call(), None))
+            channel.send((number, attrgetter(method)(served)(*arguments, **options), None))
         except BaseException as error:
-            ours = type(error).__module__.partition(".")[0] in ("tripod", "tripod_backends")
-            if not ours:
+            if isinstance(sent := sendable(error), Bug):
                 with suppress(OSError):
                     traceback.print_exc()
-            frames = pack((number, None, error if ours else Bug(f"{type(error).__name__}: {error}")))
-        with self._lock:
-            try:
-                write(self._output, frames)
-            except OSError:
-                os._exit(0)
+            channel.send((number, None, sent))
+
+    with suppress(EOFError, ConnectionError):
+        while call := read(incoming):
+            threads[thread].submit(answer, call) if (thread := call[1]) else answer(call)
+            del call  # An idle child would otherwise keep the last image in memory.
 
 
 def main() -> None:
@@ -71,7 +44,16 @@ def main() -> None:
             signal.signal(getattr(signal, name), signal.SIG_IGN)
     system.die_with_parent()
     system.reuse_buffers()
-    _Server(sys.argv[1]).run()
+    if sys.platform == "win32":
+        connection = socket.fromshare(sys.stdin.buffer.read())
+    else:
+        connection = socket.socket(fileno=os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    served = pkgutil.resolve_name(sys.argv[1])()
+    if hasattr(served, "serve_on_loop"):  # A front has an event loop, and also makes calls of its own.
+        served.serve_on_loop(connection)
+    else:
+        _serve_on_threads(served, connection)
     os._exit(0)
 
 

@@ -26,7 +26,7 @@ _ROW_BYTES = 8 * len(Column)
 
 
 def create(rows: int) -> int:
-    """The file that holds the counters. A container may have no folder to write in, so on Linux it needs none."""
+    """Creates the file for the counters. On Linux it needs no folder, since a container may have none to write in."""
     if hasattr(os, "memfd_create"):
         descriptor = os.memfd_create("tripod-counters")
     else:
@@ -37,7 +37,7 @@ def create(rows: int) -> int:
 
 
 class SharedCounters:
-    """One front's view. Without a file, it is the only front."""
+    """One front's view of the counters of all fronts. A server's only front needs no file."""
 
     def __init__(self, descriptor: int | None = None, row: int = 0) -> None:
         memory = bytearray(_ROW_BYTES) if descriptor is None else mmap.mmap(descriptor, 0)
@@ -49,6 +49,6 @@ class SharedCounters:
         return sum(self.columns[column])
 
     def clear(self) -> None:
-        """Frees what a dead front held."""
+        """Sets this row to zero, which frees what a dead front held."""
         for column in Column:
             self.own[column] = 0

@@ -1,21 +1,38 @@
-"""The wire format. Both ends are this same installation.
+"""The wire format of the channel between processes. Both ends run this same installation.
 
-A frame is its length and its number of parts, each part's length, then the parts. The first is a pickle. The others
-are the bytes that were wrapped in `Bulk`, which so escape being copied into the pickle and out again.
+A frame is its length and its number of parts, each part's length, then the parts. The first part is a pickle. The
+others are the bytes that were wrapped in `Bulk`, which so escape being copied into the pickle and out again.
 """
 
-import os
 import pickle
 import struct
-from collections.abc import Iterator
-from typing import Any, BinaryIO
-
-Bulk = pickle.PickleBuffer
-"""Arrives as `bytes` in a child, and as a `memoryview` in the parent."""
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO, cast
 
 Data = bytes | memoryview
 
+Bulk = pickle.PickleBuffer
+# These wrap data in `Bulk`, and are typed as what arrives: `read` gives bytes, and an `Unpacker` gives memoryviews.
+bulk_argument = cast(Callable[[Data], bytes], Bulk)
+bulk_result = cast(Callable[[Data], memoryview], Bulk)
+
+Call = tuple[int, str | None, str, tuple[object, ...], dict[str, object]]
+"""A call's number, the thread that runs it, the method's dotted name, and its positional and keyword arguments."""
+
+Answer = tuple[int, object, BaseException | None]
+"""A call's number, and what the method returned or raised."""
+
 _HEADER = struct.Struct("<QQ")
+
+
+class Bug(Exception):
+    """An unexpected exception in another process, as text: its class may be from a library that must not load here."""
+
+
+def sendable(error: BaseException) -> BaseException:
+    """Returns an error unchanged if it is one of Tripod's own, and otherwise as a `Bug`."""
+    is_ours = type(error).__module__.partition(".")[0] in ("tripod", "tripod_backends")
+    return error if is_ours else Bug(f"{type(error).__name__}: {error}")
 
 
 def pack(message: object) -> list[Data]:
@@ -34,16 +51,8 @@ def pack(message: object) -> list[Data]:
     return [struct.pack(f"<QQ{len(sizes)}Q", total, len(sizes), *sizes), *parts]
 
 
-def write(file: BinaryIO, parts: list[Data]) -> None:
-    """Blocks until a packed message is sent. One call wakes the reader once, and `writev` needs no copy for that."""
-    sent = os.writev(file.fileno(), parts) if hasattr(os, "writev") else 0
-    if sent < sum(map(len, parts)):  # A signal cuts a write short.
-        file.write(b"".join(parts)[sent:])
-        file.flush()
-
-
 def read(file: BinaryIO) -> Any:
-    """Blocks for one message. Raises `EOFError` if the input ends first."""
+    """Blocks until one message has been read from a file. Raises `EOFError` if the input ends first."""
 
     def exactly(size: int) -> bytes:
         if len(data := file.read(size)) < size:
@@ -77,7 +86,3 @@ class Unpacker:
             view = view[at:]
             yield pickle.loads(parts[0], buffers=parts[1:])
         self._pieces, self._missing = [view] if view else [], needed - len(view)
-
-
-class Bug(Exception):
-    """An exception that the child did not expect, as text: its class may be from a library the parent must not load."""

@@ -1,23 +1,22 @@
-"""Starts a child process, and sends it calls over its standard streams.
+"""Starts a child process, and sends it calls over a socket.
 
 This is not `multiprocessing`, whose spawn runs the user's main module again in every child and leaves a tracker
 process behind.
 """
 
 import asyncio
-import itertools
 import os
 import signal
 import socket
-import subprocess
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import Any, Self, cast
+from contextlib import ExitStack, aclosing, closing, suppress
+from typing import Any, Generic, Self
 
 from tripod.processes import system
-from tripod.processes.door import Door, Parcel
-from tripod.processes.frames import Unpacker, pack
+from tripod.processes.channel import ChildLost as ChildLost
+from tripod.processes.channel import R, Remote, T
+from tripod.processes.descriptors import DescriptorSender, Handle
 
 # numpy's BLAS would start a spinning thread for each of the host's processors, in children that hardly use it.
 # torch asks for the user's name as it loads, and a container's user may have none.
@@ -26,161 +25,107 @@ _ENVIRONMENT = {**_USER, "OPENBLAS_NUM_THREADS": "1"}
 # A process stuck inside a driver can outlive SIGKILL, and must not hold up its replacement.
 _EXIT_SECONDS = 5
 _LOWEST_PRIORITY = 19
-# A closed pipe nearly always means an exit, whose status is the better reason.
+# A closed connection nearly always means an exit, whose status is the better reason.
 _LAST_WORDS_SECONDS = 0.5
+_IDLE_SECONDS = 300
 
 
-class ChildLost(Exception):
-    """The process ended, or was ended for not answering."""
+class Target(str, Generic[T]):
+    """The class `T` that a child runs, written as `module:Class` so that the parent never imports it."""
 
 
-class Child(asyncio.SubprocessProtocol):
-    """Owns one child process, and the calls to it that have no answer yet."""
+class Child(Remote[T]):
+    """Owns one child process, and calls the methods of the object that runs in it."""
 
-    def __init__(self, door: Door) -> None:
-        self._door = door
-        self._loop = asyncio.get_running_loop()
-        self._exited = asyncio.Event()
-        self._pending: dict[
-            int, tuple[asyncio.Future[Any], asyncio.TimerHandle | None, Callable[[Any], None] | None]
-        ] = {}
-        self._numbers = itertools.count()
-        self._unpacker = Unpacker()
-        self.lost: asyncio.Future[str] = self._loop.create_future()
-        """Gets the reason, once the process can take no more calls."""
+    def __init__(self, connection: socket.socket, process: asyncio.subprocess.Process, sender: DescriptorSender):
+        super().__init__(connection)
+        self._process, self._sender, self.pid = process, sender, process.pid
+        self._exit = self._loop.create_task(self._wait_for_exit())
 
     @classmethod
-    async def start(cls, target: str, files: Sequence[int] = ()) -> Self:
-        """`target` is `module:Class`, named as text so that this process never imports it. It inherits `files`."""
-        door = Door()
-        try:
-            transport, child = await asyncio.get_running_loop().subprocess_exec(
-                lambda: cls(door),
-                *(sys.executable, "-P", "-m", "tripod.processes.child", target),
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=None,
+    async def start(cls, target: Target[T], files: Sequence[int] = ()) -> Self:
+        """Starts a child that inherits `files`. Its input is its socket, and all that it prints goes to stderr."""
+        near, far = system.socket_pair()
+        with far, ExitStack() as on_failure:
+            on_failure.enter_context(near)
+            sender = on_failure.enter_context(closing(DescriptorSender()))
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "tripod.processes.child", str(target)),
+                stdin=asyncio.subprocess.PIPE if sys.platform == "win32" else far.fileno(),
+                stdout=2,
                 env={**_ENVIRONMENT, **os.environ},
                 start_new_session=os.name == "posix",
-                pass_fds=[*door.far_side, *files],
+                pass_fds=[*sender.inherited, *files],
             )
-        except BaseException:
-            door.close()
-            raise
-        child.connection_made(transport)
-        if (pipe := transport.get_pipe_transport(0)) and not pipe.is_closing():
-            system.widen((pipe.get_extra_info("pipe") or pipe.get_extra_info("socket")).fileno())
-        return child
+            if process.stdin:  # A socket cannot be a standard stream on Windows.
+                process.stdin.write(bytes(sender.send(process.pid, far, ())))
+                process.stdin.close()
+            on_failure.pop_all()
+        return cls(near, process, sender)
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.SubprocessTransport, transport)
-        self.pid = self._transport.get_pid()
-
-    async def call(self, method: str, *arguments: object, lane: str | None = None, seconds: float | None = None) -> Any:
-        return await self.send(method, *arguments, lane=lane, seconds=seconds)
-
-    def send(
-        self,
-        method: str,
-        *arguments: object,
-        lane: str | None = None,
-        seconds: float | None = None,
-        then: Callable[[Self], None] | None = None,
-    ) -> asyncio.Future[Any]:
-        """The future gets what the method returned or raised, or `ChildLost`.
-
-        A child that takes longer than `seconds` is killed. `then` is called when the child has answered. Both hold
-        even if the caller has stopped waiting.
-        """
-        answer = self._loop.create_future()
-        if self.lost.done():
-            answer.set_exception(ChildLost(self.lost.result()))
-            return answer
-        number = next(self._numbers)
-        timer = None
-        if seconds is not None:
-            timer = self._loop.call_later(seconds, self.kill, f"it gave no answer within {seconds:g} s")
-        self._pending[number] = answer, timer, then
-        self._write((number, lane, method, arguments))
-        return answer
-
-    def tell(self, method: str, *arguments: object) -> None:
-        """A call that has no answer. The child is ended if it fails."""
-
-        def check(answer: asyncio.Future[Any]) -> None:
-            if error := answer.exception():
-                self.kill(str(error))
-
-        self.send(method, *arguments).add_done_callback(check)
-
-    def hand_over(self, channel: socket.socket, files: Sequence[int] = ()) -> Parcel:
-        """The child gets copies, when a call passes the parcel to `door.receive`."""
+    def hand_over(self, connection: socket.socket, files: Sequence[int] = ()) -> Handle:
+        """Sends the child copies of a socket and files. A call must then pass the handle to `descriptors.receive`."""
         try:
-            return self._door.send(self.pid, channel, files)
+            return self._sender.send(self.pid, connection, files)
         except OSError as error:
             self.kill(f"it could not be given a connection ({error})")
             return b""
 
-    def _write(self, message: object) -> None:
-        pipe = cast(asyncio.WriteTransport, self._transport.get_pipe_transport(0))
-        if pipe.is_closing():
-            self._loop.call_later(_LAST_WORDS_SECONDS, self.kill, "it closed its input")
-        else:
-            pipe.writelines(pack(message))
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._loop.call_later(_LAST_WORDS_SECONDS, super().connection_lost, exc)
 
-    def pipe_data_received(self, fd: int, data: bytes) -> None:
-        for number, result, error in self._unpacker.feed(data):
-            if number not in self._pending:
-                continue
-            answer, timer, then = self._pending.pop(number)
-            if timer:
-                timer.cancel()
-            if then:
-                then(self)
-            if answer.done():
-                continue
-            if error is None:
-                answer.set_result(result)
-            else:
-                answer.set_exception(error)
-
-    def process_exited(self) -> None:
-        code = self._transport.get_returncode() or 0
-        self._exited.set()
+    async def _wait_for_exit(self) -> None:
+        code = await self._process.wait()
         self.kill(f"it was ended by a signal ({signal.strsignal(-code)})" if code < 0 else f"it exited with {code}")
-        self._transport.close()
 
     def kill(self, reason: str) -> None:
-        if self.lost.done():
-            return
-        self.lost.set_result(reason)
-        self._door.close()
-        if not self._exited.is_set():
+        if not self.lost.done() and self._process.returncode is None:
             with suppress(ProcessLookupError):
-                self._transport.kill()
-        for answer, timer, _ in self._pending.values():
-            if timer:
-                timer.cancel()
-            if not answer.done():
-                answer.set_exception(ChildLost(reason))
-        self._pending.clear()
+                self._process.kill()
+        self._sender.close()
+        super().kill(reason)
 
-    async def close(self, reason: str = "the server is stopping") -> None:
-        self.kill(reason)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_EXIT_SECONDS):
-                await self._exited.wait()
+    async def aclose(self) -> None:
+        """Kills the child, and waits until it has exited."""
+        self.kill("the server is stopping")
+        await asyncio.wait([self._exit], timeout=_EXIT_SECONDS)
+        await self.closed()
 
 
-async def call_once(
-    target: str, method: str, *arguments: object, seconds: float | None = None, idly: bool = False
-) -> Any:
-    """One call in a process of its own."""
-    child = await Child.start(target)
-    try:
+class OnDemandChild(Generic[T]):
+    """A child that is started by a call that finds none running, and ends when idle. Callers must take turns."""
+
+    def __init__(self, target: Target[T]) -> None:
+        self._target = target
+        self._child: Child[T] | None = None
+        self._idle: asyncio.TimerHandle | None = None
+
+    async def call(self, method: Callable[[T], R], *, seconds: float) -> R:
+        if self._idle:
+            self._idle.cancel()
+        if not self._child or self._child.lost.done():
+            self._child = await Child.start(self._target)
+        try:
+            return await self._child.call(method, thread="main", seconds=seconds)
+        finally:
+            self._idle = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._child.kill, "it was idle")
+
+    async def stop(self) -> None:
+        if self._child:
+            await self._child.aclose()
+
+
+async def run_once(
+    target: Target[T], method: Callable[[T], R], *, seconds: float | None = None, idly: bool = False
+) -> R:
+    """Makes one call in a child of its own. With `idly`, the child uses only processor time that nothing else wants."""
+    async with aclosing(await Child.start(target)) as child:
         if idly:
             with suppress(AttributeError, OSError):
                 os.setpriority(os.PRIO_PROCESS, child.pid, _LOWEST_PRIORITY)
-        return await child.call(method, *arguments, lane="main", seconds=seconds)
-    finally:
-        await child.close()
+        return await child.call(method, thread="main", seconds=seconds)
+
+
+async def call_once(target: str, method: str, *arguments: object) -> Any:
+    """Like `run_once`, for a method that is named as text."""
+    return await run_once(Target[Any](target), lambda served: getattr(served, method)(*arguments))

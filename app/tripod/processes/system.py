@@ -1,17 +1,15 @@
-"""What Linux offers a busy process. Each is optional, and does nothing where the call is absent."""
+"""Settings of the operating system that help a busy process. Each is skipped on a system that lacks it."""
 
 import ctypes
 import os
 import signal
 import socket
-import stat
 import sys
 from contextlib import suppress
 
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_F_SETPIPE_SZ = 1031
-_CHANNEL_BYTES = 1 << 20
+_SOCKET_BYTES = 1 << 20
 _MOST_OPEN_FILES = 1 << 16
 
 
@@ -21,31 +19,28 @@ def _call(name: str, *arguments: int) -> None:
 
 
 def die_with_parent() -> None:
-    """Reaches a child that hangs too hard to see its input close."""
+    """Has Linux kill this process when its parent ends, even if it hangs too hard to see its socket close."""
     if hasattr(signal, "SIGKILL"):
         _call("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def reuse_buffers() -> None:
-    """glibc would otherwise hand image-sized buffers back to the kernel, and fault their pages in for every request."""
+    """Makes glibc keep image-sized buffers, whose pages would otherwise be faulted in again for every request."""
     _call("mallopt", _M_MMAP_THRESHOLD, 6 << 20)
     _call("mallopt", _M_TRIM_THRESHOLD, 16 << 20)
 
 
-def widen(descriptor: int) -> None:
-    """Lets a few images into a pipe or socket at once, so that its writer need not be woken for each piece."""
-    if sys.platform != "linux":
-        return
-    with suppress(OSError):
-        if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
-            with socket.socket(fileno=os.dup(descriptor)) as channel:
-                channel.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _CHANNEL_BYTES)
-        else:
-            _call("fcntl", descriptor, _F_SETPIPE_SZ, _CHANNEL_BYTES)
+def socket_pair() -> tuple[socket.socket, socket.socket]:
+    """Returns connected sockets with room for a few images, so that a writer need not be woken for each piece."""
+    pair = socket.socketpair()
+    for end in pair:
+        with suppress(OSError):
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
+    return pair
 
 
 def raise_open_files_limit() -> None:
-    """Connections would otherwise use up a shell's 256 or 1,024, and leave none for a new worker's pipes."""
+    """Raises the limit on open files. Clients would use up a shell's 256 or 1,024, and leave none for a new worker."""
     with suppress(ImportError, OSError, ValueError):
         import resource
 
@@ -56,13 +51,13 @@ def raise_open_files_limit() -> None:
 
 
 def fill_standard_streams() -> None:
-    """A socket would take the number of one that is closed, and get what children and libraries print."""
+    """Opens any standard stream that is closed. A socket would otherwise take its number, and get what is printed."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
 
 
 def wait_your_turn() -> None:
-    """Handing this process work then does not interrupt the process that hands it over."""
+    """Gives this process batch scheduling, so that waking it does not interrupt the process that sent it work."""
     with suppress(AttributeError, OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

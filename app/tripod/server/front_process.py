@@ -2,96 +2,66 @@
 
 import gc
 import socket
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable
+from typing import cast
 
 from tripod import logs, loop
 from tripod.config import Settings
 from tripod.inference.front import Front, FrontContext
-from tripod.models.words import Words
-from tripod.processes import door
+from tripod.processes import descriptors
+from tripod.processes.channel import Remote
 from tripod.processes.counters import SharedCounters
-from tripod.processes.peer import Peer
 from tripod.server.endpoints import Endpoints
-from tripod.supervisor.fronts import ServerSnapshot
-from tripod.supervisor.routes import ServedModel
+from tripod.supervisor.fronts import SupervisorHandle
 
 
-class SupervisorClient:
-    """Forwards a front's calls to the supervisor, which runs in the main process."""
+class _SupervisorProxy:
+    """Forwards each method of `SupervisorHandle`, all of which are asynchronous, to the main process."""
 
-    def __init__(self, peer: Peer) -> None:
-        self._peer = peer
+    def __init__(self, main_process: Remote[SupervisorHandle]) -> None:
+        self._main_process = main_process
 
-    async def server_snapshot(self) -> ServerSnapshot:
-        server_snapshot: ServerSnapshot = await self._peer.call("server_snapshot")
-        return server_snapshot
+    def __getattr__(self, name: str) -> Callable[..., Awaitable[object]]:
+        async def forward(*arguments: object, **options: object) -> object:
+            return await self._main_process.call(lambda supervisor: getattr(supervisor, name)(*arguments, **options))
 
-    async def encode(self, words: Words, phrases: Sequence[str]) -> list[bytes]:
-        vectors: list[bytes] = await self._peer.call("encode", words, phrases)
-        return vectors
-
-    async def available(self) -> dict[str, list[str]]:
-        versions: dict[str, list[str]] = await self._peer.call("available")
-        return versions
-
-    async def imported(self) -> list[ServedModel]:
-        models: list[ServedModel] = await self._peer.call("imported")
-        return models
-
-    async def describe(self, name: str, version: str | None) -> ServedModel:
-        model: ServedModel = await self._peer.call("describe", name, version)
-        return model
-
-    async def load_on_demand(self, name: str, version: str | None) -> None:
-        await self._peer.call("load_on_demand", name, version)
-
-    async def load(self, name: str, version: str | None) -> ServedModel:
-        model: ServedModel = await self._peer.call("load", name, version)
-        return model
-
-    async def unload(self, name: str) -> None:
-        await self._peer.call("unload", name)
-
-
-class _Served:
-    """The methods of a front that the main process calls through `FrontClient`."""
-
-    def __init__(self, front: Front, listener: socket.socket) -> None:
-        self._front, self._endpoints = front, Endpoints(front, listener)
-        self.publish, self.catch_up, self.metrics_snapshot = front.publish, front.catch_up, front.metrics_snapshot
-        self.used_at = front.used_at
-        self.accept, self.hurry = self._endpoints.accept, self._endpoints.hurry
-
-    async def start(self) -> None:
-        await loop.together(self._front.start(), self._endpoints.build())
-        gc.freeze()  # What start-up made is never garbage, and walking it would pause every request.
-
-    def attach(self, worker: int, parcel: door.Parcel) -> None:
-        self._front.attach(worker, door.receive(parcel)[0])
-
-    async def stop(self) -> None:
-        await self._endpoints.stop()
-        await self._front.stop()
+        return forward
 
 
 class FrontProcess:
-    """The entry point of a front's child process."""
+    """The object inside a front's child process. The main process calls it through a `FrontClient`."""
 
-    def run(self, parcel: door.Parcel, settings: Settings, index: int, fronts: int) -> None:
-        """Run a front until the main process closes the connection to it."""
+    front: Front
+    endpoints: Endpoints
+
+    def serve_on_loop(self, connection: socket.socket) -> None:
+        """Answer the main process's calls until it closes the connection."""
+
+        async def serve() -> None:
+            main_process = Remote[SupervisorHandle](connection, self)
+            self._supervisor = cast(SupervisorHandle, _SupervisorProxy(main_process))
+            await main_process.lost
+
+        loop.run(serve())
+
+    async def start(self, handle: descriptors.Handle, settings: Settings, index: int, fronts: int) -> None:
+        """Build the front and start its decoders. `handle` brings the listening socket and the shared memory."""
         logs.configure(settings.log_format, settings.log_level)
-        channel, (listener, counters_file, *arena) = door.receive(parcel)
+        listener, (counters_file, *arena) = descriptors.receive(handle)
         context = FrontContext(
             index=index,
             fronts=fronts,
             counters=SharedCounters(counters_file, index),
             arena_file=arena[0] if arena else None,
         )
+        self.front = Front(settings, self._supervisor, context)
+        self.endpoints = Endpoints(self.front, listener)
+        await loop.together(self.front.start(), self.endpoints.build())
+        gc.freeze()  # What start-up made is never garbage, and walking it would pause every request.
 
-        async def serve() -> None:
-            peer = Peer()
-            front = Front(settings, SupervisorClient(peer), context)
-            await peer.connect(channel, _Served(front, socket.socket(fileno=listener)))
-            await peer.closed.wait()
+    def attach(self, worker: int, handle: descriptors.Handle) -> None:
+        self.front.attach(worker, descriptors.receive(handle)[0])
 
-        loop.run(serve())
+    async def stop(self) -> None:
+        await self.endpoints.stop()
+        await self.front.stop()

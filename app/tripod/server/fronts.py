@@ -5,16 +5,16 @@ import logging
 import math
 import os
 import socket
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import AsyncExitStack, aclosing, suppress
 
 from tripod.config import Settings
 from tripod.errors import UserError
 from tripod.inference.service import only_front
 from tripod.loop import together
-from tripod.processes import counters
-from tripod.processes.frames import Bug
-from tripod.processes.parent import ChildLost
-from tripod.server.front_client import FrontClient
+from tripod.processes import arena, counters
+from tripod.processes.restarts import Restarter
+from tripod.server.front_client import FRONT, FrontClient
 from tripod.supervisor.supervisor import Supervisor
 from tripod_backends.toolkit import host
 
@@ -25,7 +25,7 @@ _HEAD_START_SECONDS = 0.6
 _CORES_PER_FRONT = 4
 _MOST_BY_DEFAULT = 8
 _LISTING_SECONDS = 10
-_START_ATTEMPTS = 3
+_CANNOT_START = "a front cannot start ({}); raise the limits on processes, open files and memory, or lower --fronts"
 
 
 class OwnFront:
@@ -57,67 +57,40 @@ class OwnFront:
 class FrontPool:
     """Runs several front processes, and replaces any that ends.
 
-    All accept from one socket, so a new connection waits for whichever front is alive.
+    All fronts accept from one socket, so a new connection waits for whichever front is alive.
     """
 
     def __init__(self, settings: Settings, supervisor: Supervisor, listener: socket.socket, size: int) -> None:
         self._settings, self._supervisor, self._listener, self._size = settings, supervisor, listener, size
         self._counters_file = counters.create(size)
         self._serving: set[FrontClient] = set()
-        self._keepers: list[asyncio.Task[None]] = []
-        self._stopping = asyncio.Event()
+        self._restarter = Restarter(self._run_front, size, _CANNOT_START)
 
     async def start(self) -> None:
         """Start every front. Raises `UserError` if one cannot start; call `stop` even then."""
-        started: list[asyncio.Future[str | None]] = [asyncio.Future() for _ in range(self._size)]
-        self._keepers = [asyncio.create_task(self._keep(index, each)) for index, each in enumerate(started)]
-        for each in started:
-            if reason := await each:
-                raise UserError(reason)
+        await self._restarter.start()
         log.info("%d fronts share the port", self._size)
 
-    async def _keep(self, index: int, started: asyncio.Future[str | None]) -> None:
-        """Keep one front running under `index`, with a growing pause after each failed start.
-
-        `started` gets None when the first such front works, or else the reason why none does.
-        """
-        failures = 0
-        while not self._stopping.is_set():
-            try:
-                await self._run_one(index, started)
-                failures = 0
-            except (UserError, ChildLost, Bug, OSError) as error:
-                failures += 1
-                reason = str(error) if isinstance(error, UserError) else _cannot_start(error)
-                if started.done():
-                    log.warning("%s", reason)
-                elif isinstance(error, UserError) or failures >= _START_ATTEMPTS:
-                    started.set_result(reason)
-                    return
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(min(0.1 * 2 ** min(failures, 8), 10)):
-                        await self._stopping.wait()
-
-    async def _run_one(self, index: int, started: asyncio.Future[str | None]) -> None:
-        front = await FrontClient.spawn()
-        try:
-            await front.open(self._settings, self._supervisor, self._listener, self._counters_file, index, self._size)
-            if self._stopping.is_set():
+    async def _run_front(self, index: int, works: Callable[[], None]) -> None:
+        """Run one front until it is lost, and then free all that it held."""
+        settings, supervisor, counters_file = self._settings, self._supervisor, self._counters_file
+        async with AsyncExitStack() as at_end:
+            at_end.callback(lambda: counters.SharedCounters(counters_file, index).clear())
+            if (arena_file := arena.create()) is not None:
+                at_end.callback(os.close, arena_file)
+            front = await at_end.enter_async_context(aclosing(await FrontClient.start(FRONT)))
+            await front.open(settings, supervisor, self._listener, counters_file, arena_file, index, self._size)
+            if self._restarter.is_draining:
                 return
             self._serving.add(front)
-            self._supervisor.fronts.join(front)
+            at_end.callback(self._serving.remove, front)
+            at_end.callback(lambda: supervisor.fronts.leave(front, front.last_metrics))
+            supervisor.fronts.join(front)
             await front.accept()
-            if not started.done():
-                started.set_result(None)
-            reason = await front.watch(self._settings.batch_timeout)
-            if not self._stopping.is_set():
+            works()
+            reason = await front.watch(settings.batch_timeout)
+            if not self._restarter.is_draining:
                 log.warning("Replacing a front, whose connections are lost, because %s", reason)
-        finally:
-            if front in self._serving:
-                self._serving.remove(front)
-                self._supervisor.fronts.leave(front, front.last_metrics)
-            await front.close()
-            counters.SharedCounters(self._counters_file, index).clear()
 
     def hurry(self) -> None:
         for front in self._serving:
@@ -125,20 +98,14 @@ class FrontPool:
 
     async def stop(self) -> None:
         """Wait until the accepted requests are answered, and then end the front processes."""
-        self._stopping.set()
+        self._restarter.is_draining = True
         self._listener.close()
         await asyncio.gather(*(front.stop() for front in self._serving))
-        for keeper in self._keepers:
-            keeper.cancel()
-        await asyncio.gather(*self._keepers, return_exceptions=True)
+        await self._restarter.stop()
         os.close(self._counters_file)
 
 
 Fronts = OwnFront | FrontPool
-
-
-def _cannot_start(error: Exception) -> str:
-    return f"a front cannot start ({error}); raise the limits on processes, open files and memory, or lower --fronts"
 
 
 def usual_fronts(cores: int, *, has_gpu: bool) -> int:

@@ -1,22 +1,23 @@
-"""Which devices there are. Each backend is asked in a process of its own, where a bad driver can do no harm."""
+"""Lists the host's devices. Each backend is asked in a process of its own, where a bad driver can do no harm."""
 
 import asyncio
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
+from tripod.processes.channel import ChildLost
 from tripod.processes.frames import Bug
-from tripod.processes.parent import ChildLost, call_once
+from tripod.processes.parent import Target, run_once
 from tripod.supervisor.listing import Lister
 from tripod_backends import BackendError, Device
 from tripod_backends.toolkit import backend_names
 
-_TARGET = "tripod.supervisor.listing:Lister"
+_LISTER = Target[Lister]("tripod.supervisor.listing:Lister")
 _SECONDS = 60
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Inventory:
-    """`absent` says, for each backend with no device, why it has none."""
+    """The devices that were found. `absent` says, for each backend with no device, why it has none."""
 
     devices: tuple[Device, ...]
     absent: Mapping[str, str]
@@ -35,13 +36,13 @@ class Inventory:
 
 
 async def discover(backends: Collection[str] | None = None, *, idly: bool = False) -> Inventory:
-    """All backends, unless some are named. `idly` uses only processor time that nothing else wants."""
+    """Lists the devices of the named backends, or of all. `idly` uses only processor time that nothing else wants."""
 
     async def ask(backend: str) -> list[Device] | str:
         if backend == "cpu":  # It has no driver, so it needs no process.
             return Lister().devices(backend)
         try:
-            found: list[Device] = await call_once(_TARGET, "devices", backend, seconds=_SECONDS, idly=idly)
+            found = await run_once(_LISTER, lambda lister: lister.devices(backend), seconds=_SECONDS, idly=idly)
             return found or f"{backend} sees no device"
         except BackendError as error:
             return str(error)

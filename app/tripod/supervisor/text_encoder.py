@@ -1,28 +1,33 @@
-"""Turns phrases into vectors for all the fronts, each phrase once."""
+"""Turns the phrases of zero-shot classes into vectors for all the fronts, and encodes each phrase only once."""
 
 import asyncio
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from cachetools import LRUCache
 
 from tripod.errors import RequestError
 from tripod.models.words import Words
+from tripod.processes.channel import ChildLost
 from tripod.processes.frames import Bug
-from tripod.processes.parent import Child, ChildLost
+from tripod.processes.parent import OnDemandChild, Target
+
+if TYPE_CHECKING:
+    from tripod.models.text_tower import TextTower
 
 MOST_CACHED = 8192
-_IDLE_SECONDS = 300
+_TOWER: "Target[TextTower]" = Target("tripod.models.text_tower:TextTower")
 _CALL_SECONDS = 300
 
 
 class TextEncoder:
-    """Owns the text side's process, which is started by the first new phrase and ends when none has come for long."""
+    """Caches the vectors of phrases. A child process, which ends when it is idle, encodes the phrases that are new."""
 
     def __init__(self) -> None:
         self._vectors: LRUCache[tuple[str, str], bytes] = LRUCache(MOST_CACHED)
         self._turn = asyncio.Lock()
-        self._child: Child | None = None
-        self._idle: asyncio.TimerHandle | None = None
+        self._child = OnDemandChild(_TOWER)
+        self.stop = self._child.stop
 
     async def encode(self, words: Words, phrases: Sequence[str]) -> list[bytes]:
         found = self._known(words, phrases)
@@ -38,22 +43,10 @@ class TextEncoder:
         return {each: vector for each in phrases if (vector := self._vectors.get((words.identity, each)))}
 
     async def _compute(self, words: Words, phrases: list[str]) -> list[bytes]:
-        if self._idle:
-            self._idle.cancel()
         try:
-            if not self._child or self._child.lost.done():
-                self._child = await Child.start("tripod.models.text_tower:TextTower")
-            vectors: list[bytes] = await self._child.call(
-                "encode", words.folder, words.identity, phrases, lane="main", seconds=_CALL_SECONDS
+            return await self._child.call(
+                lambda tower: tower.encode(words.folder, words.identity, phrases), seconds=_CALL_SECONDS
             )
         except (ChildLost, Bug, OSError) as error:
             detail = f"the text side failed ({error}); check the host's free memory and try again"
             raise RequestError("inference_failed", detail) from error
-        finally:
-            if self._child:
-                self._idle = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._child.kill, "it was idle")
-        return vectors
-
-    async def stop(self) -> None:
-        if self._child:
-            await self._child.close()

@@ -1,22 +1,29 @@
 """Opens a device outside a server, to try a model on it."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, TypeVar
 
 from tripod.config import Settings
 from tripod.errors import UserError
 from tripod.models.prepare import Prepared
+from tripod.processes.channel import ChildLost
 from tripod.processes.frames import Bug
-from tripod.processes.parent import ChildLost
+from tripod.processes.parent import Target
 from tripod.supervisor import plan
 from tripod.supervisor.catalogue import only_entry
 from tripod.supervisor.inventory import Inventory, discover
-from tripod.worker.client import WorkerClient
+from tripod.worker.client import DeviceClient
 from tripod.worker.messages import Loaded, LoadRequest, Outcome
-from tripod_backends import BackendError, Device, Limits, RestartRequired
+from tripod_backends import BackendError, Device, Limits, Model, RestartRequired
 
+if TYPE_CHECKING:
+    from tripod.trials.laboratory import Laboratory
+
+R = TypeVar("R")
+
+_LABORATORY: "Target[Laboratory]" = Target("tripod.trials.laboratory:Laboratory")
 _SECONDS = 1800
 _KEY = "trial"
 
@@ -33,19 +40,18 @@ class Trial:
     used_bytes: int
 
 
-class LaboratoryClient(WorkerClient):
+class LaboratoryClient(DeviceClient["Laboratory"]):
     """Sends calls to a `Laboratory`, the worker process that times and tests models."""
 
     async def seconds_per_image(self, images: int, seconds: float, key: str = _KEY) -> float:
-        return float(await self.call("seconds_per_image", key, images, seconds, lane=_KEY))
+        return await self.call(lambda worker: worker.seconds_per_image(key, images, seconds), thread=_KEY)
 
     async def best(self, key: str, images: list[bytes]) -> list[Outcome]:
         """Return the best class and its score for each image's pixels."""
-        found: list[Outcome] = await self.call("best", key, images, lane=_KEY)
-        return found
+        return await self.call(lambda worker: worker.best(key, images), thread=_KEY)
 
     async def prove(self, *, seconds: float | None = None) -> None:
-        await self.call("prove", lane=_KEY, seconds=seconds)
+        await self.call(lambda worker: worker.prove(), thread=_KEY, seconds=seconds)
 
 
 def chosen_devices(settings: Settings, inventory: Inventory) -> list[Device]:
@@ -65,7 +71,7 @@ async def laboratory(device: Device, limits: Limits) -> AsyncIterator[Laboratory
     """Open a device in a new `Laboratory` process. Errors of the device or the process are raised as `Failed`."""
     if device.problem:
         raise Failed(device.problem)
-    child = await LaboratoryClient.start("tripod.trials.laboratory:Laboratory")
+    child = await LaboratoryClient.start(_LABORATORY)
     try:
         await child.open(device, limits, seconds=_SECONDS)
         yield child
@@ -74,11 +80,17 @@ async def laboratory(device: Device, limits: Limits) -> AsyncIterator[Laboratory
     except (ChildLost, Bug) as error:
         raise Failed(f"its worker failed ({error}); update the driver, or use another device") from error
     finally:
-        await child.close()
+        await child.aclose()
 
 
 async def load(
-    child: WorkerClient, prepared: Prepared, precision: str, max_batch: int, key: str = _KEY, *, autotune: bool = False
+    child: LaboratoryClient,
+    prepared: Prepared,
+    precision: str,
+    max_batch: int,
+    key: str = _KEY,
+    *,
+    autotune: bool = False,
 ) -> Trial:
     """Load a model in a worker. With `autotune`, it ends up on the engine that a server would move it to."""
     load_request = LoadRequest(
@@ -115,14 +127,14 @@ async def loaded(
                 return
 
 
-async def on_opencl(settings: Settings, method: Literal["layers", "tune"]) -> AsyncIterator[tuple[Device, Any]]:
-    """Yield each chosen OpenCL device, with what that method of `Laboratory` returns for the model there."""
+async def on_opencl(settings: Settings, method: Callable[["Laboratory", Model], R]) -> AsyncIterator[tuple[Device, R]]:
+    """Yield each chosen OpenCL device, with what a call to its `Laboratory` returns for the model there."""
     entry, inventory = only_entry(settings), await discover()
     devices = _opencl_devices(settings, inventory)
     model = replace((await entry.prepare()).model, max_batch=entry.max_batch or 1)
     for device in devices:
         async with laboratory(device, limits_for(device, settings, inventory)) as child:
-            found = await child.call(method, model, lane=_KEY)
+            found = await child.call(lambda worker: method(worker, model), thread=_KEY)
         yield device, found
 
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 
-from tripod.processes import door
+from tripod.processes import descriptors
 from tripod.worker.autotuning.tuner import Autotuner
 from tripod.worker.batcher import Batcher, Resident
 from tripod.worker.link import FrontLink
@@ -24,7 +24,7 @@ def _identity(device: Device) -> tuple[str, str | None]:
 
 
 class Worker:
-    """Owns one device's adapter."""
+    """Owns one device's adapter, and the models that are loaded on it. A `WorkerClient` calls these methods."""
 
     adapter: Adapter
 
@@ -33,10 +33,10 @@ class Worker:
         self._has_noticed = False
 
     def ping(self) -> None:
-        """Its answer shows that the process runs."""
+        """Do nothing. The answer to this call shows the supervisor that the worker is not frozen."""
 
     def open(self, device: Device, limits: Limits) -> None:
-        """Ids are positions in a list, and so move to other hardware when a device goes."""
+        """Open a device, found by its identity. Its id is a position in a list, which shifts when a device goes."""
         move_driver_caches()
         kind = adapter_class(device.backend)
         found = [each for each in kind.devices() if _identity(each) == _identity(device)]
@@ -65,7 +65,7 @@ class Worker:
         return self._tuner.settle(key)
 
     def _used_bytes(self) -> int:
-        """It only sharpens an estimate, so an adapter that cannot tell still loads its models."""
+        """Return the device memory in use, or 0 if the adapter cannot tell. The figure only sharpens an estimate."""
         with suppress(Exception):
             return self.adapter.memory().used_bytes
         return 0
@@ -87,7 +87,8 @@ class Worker:
         self._has_noticed = True
         return self._batcher.notices.get()
 
-    def connect(self, parcel: door.Parcel) -> None:
-        channel, files = door.receive(parcel)
-        link = FrontLink(channel, files[0] if files else None)
+    def connect(self, handle: descriptors.Handle) -> None:
+        """Take the connection and the arena of a front, and start a thread that reads that front's images."""
+        connection, files = descriptors.receive(handle)
+        link = FrontLink(connection, files[0] if files else None)
         threading.Thread(target=self._batcher.serve, args=(link,), name="front", daemon=True).start()

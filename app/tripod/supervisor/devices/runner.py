@@ -5,14 +5,15 @@ import itertools
 import logging
 import time
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from typing import Any
 
+from tripod.processes.channel import ChildLost
 from tripod.processes.frames import Bug
-from tripod.processes.parent import ChildLost
+from tripod.processes.restarts import Restarter
 from tripod.supervisor.devices import events
 from tripod.supervisor.devices.state import DeviceState
-from tripod.worker.client import TARGET, WorkerClient
+from tripod.worker.client import WORKER, WorkerClient
 from tripod.worker.messages import Broken
 from tripod_backends import BackendError, DeviceLost, LoadState, OutOfMemory, RestartRequired
 
@@ -26,12 +27,15 @@ _numbers = itertools.count()
 
 
 class Runner:
-    """Owns the device's worker process. Nothing is reported of a worker after its `Lost`."""
+    """Owns one device's worker process. Nothing more is reported of a worker once it has been lost."""
 
     def __init__(self, state: DeviceState, report: Callable[[events.Event], None]) -> None:
         self._device, self._limits = state.device, state.limits
         self._frozen_seconds = max(state.batch_seconds, _LEAST_FROZEN_SECONDS)
         self._report = report
+        self._restarter: Restarter | None = None
+        self._pauses: asyncio.Queue[float] = asyncio.Queue()
+        self._closing: asyncio.Task[None] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._checking: asyncio.Task[None] | None = None
         self._memo: LoadState | None = None
@@ -42,11 +46,16 @@ class Runner:
         match command:
             case events.Log(level, text):
                 log.log(level, "%s", text)
-            case events.Open() | events.Close():
-                earlier = [*self._tasks]
-                for task in earlier:
-                    task.cancel()
-                self._spawn(self._replace(earlier, command))
+            case events.Open(after_seconds):
+                self.worker = None
+                if worker:
+                    worker.kill("it is being replaced")
+                self._pauses.put_nowait(after_seconds)
+                if not self._restarter:
+                    self._restarter = Restarter(self._run_worker, pause=self._wait_for_open)
+                    self._restarter.launch()
+            case events.Close() if self._restarter:
+                self._closing = asyncio.create_task(self._restarter.stop())
             case events.Load() if worker:
                 self._spawn(self._load(worker, command))
             case events.Unload() if worker:
@@ -55,9 +64,9 @@ class Runner:
                 self._checking = self._spawn(self._check(worker, command))
 
     async def closed(self) -> None:
-        """After `Close`, waits for the process to end."""
-        if self._tasks:
-            await asyncio.wait(self._tasks)
+        """After `Close`, waits for the worker process to end."""
+        if self._closing:
+            await asyncio.wait([self._closing])
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
@@ -65,35 +74,32 @@ class Runner:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _replace(self, earlier: list[asyncio.Task[None]], command: events.Open | events.Close) -> None:
-        if earlier:
-            await asyncio.wait(earlier)
-        if self.worker:
-            await self.worker.close()
-            self.worker = None
-        if isinstance(command, events.Open):
-            await asyncio.sleep(command.after_seconds)
-            await self._open()
+    async def _wait_for_open(self, _: int) -> None:
+        """Holds the restart loop until `decide` asks for a new worker, and then for the pause that it chose."""
+        await asyncio.sleep(await self._pauses.get())
 
-    async def _open(self) -> None:
+    async def _run_worker(self, _: int, works: Callable[[], None]) -> None:
         try:
-            worker = self.worker = await WorkerClient.start(TARGET)
-            self._spawn(worker.kill_if_frozen(self._frozen_seconds))
-            await worker.open(self._device, self._limits, seconds=_OPEN_SECONDS)
+            async with aclosing(await WorkerClient.start(WORKER)) as worker:
+                self._spawn(worker.kill_if_frozen(self._frozen_seconds))
+                await worker.open(self._device, self._limits, seconds=_OPEN_SECONDS)
+                works()
+                self.worker, self._memo = worker, None
+                self._spawn(self._listen(worker))
+                self._spawn(self._tick(worker))
+                self._report(events.Opened(next(_numbers), worker.pid))
+                reason = await asyncio.shield(worker.lost)
+                if worker is self.worker:
+                    self._report(events.Lost(reason, self._memo))
         except (BackendError, ChildLost, Bug, OSError) as error:
-            if self.worker:
-                await self.worker.close()
             self._report(events.NotOpened(_why_not_opened(error)))
-            return
-        self._memo = None
-        self._spawn(self._listen(worker))
-        self._spawn(self._tick(worker))
-        self._report(events.Opened(next(_numbers), worker.pid))
-        reason = await asyncio.shield(worker.lost)
-        self._report(events.Lost(reason, self._memo))
+        finally:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def _tell(self, worker: WorkerClient, event: events.Event) -> None:
-        if worker is self.worker and not worker.lost.done():
+        if not worker.lost.done():
             self._report(event)
 
     async def _listen(self, worker: WorkerClient) -> None:

@@ -11,9 +11,9 @@ from contextlib import suppress
 
 import psutil
 
+from tripod.processes.channel import ChildLost
 from tripod.processes.frames import Bug
-from tripod.processes.parent import ChildLost
-from tripod.worker.client import TARGET, WorkerClient
+from tripod.worker.client import WORKER, DeviceClient
 from tripod.worker.messages import Loaded, LoadRequest
 from tripod_backends import Device, DeviceLost, Limits, OutOfMemory, UnsupportedModel
 from tripod_backends.toolkit import size_text
@@ -47,7 +47,7 @@ async def _rehearse(
         await child.open(device, Limits(memory_bytes=free_bytes), seconds=_LONGEST_SECONDS)
         return await child.load("rehearsal", load_request, seconds=_LONGEST_SECONDS)
 
-    child = await WorkerClient.start(TARGET)
+    child = await DeviceClient.start(WORKER)
     with suppress(AttributeError, OSError):
         os.setpriority(os.PRIO_PROCESS, child.pid, os.getpriority(os.PRIO_PROCESS, 0) + _NICENESS)
     loading = asyncio.create_task(load())
@@ -60,7 +60,7 @@ async def _rehearse(
         raise UnsupportedModel(f"it failed while it was being built ({error})") from error
     finally:
         loading.cancel()
-        await child.close()
+        await child.aclose()
 
 
 async def _watch(
