@@ -5,12 +5,13 @@ import io
 from PIL import Image, UnidentifiedImageError
 
 from tripod.errors import RequestError
-from tripod.images.signatures import format_of, is_file_name, is_url
+from tripod.images.signatures import format_of, is_file_name, is_playlist, is_url
 
 # Limits are checked in `decode.py`, where a JPEG's reduced-scale decoding is taken into account.
 Image.MAX_IMAGE_PIXELS = None
 
 _SUPPORTED = "JPEG, PNG, WebP, AVIF, HEIC, GIF, BMP, TIFF or PPM"
+_VIDEOS = "MP4, MOV, AVI, MKV or WebM"
 _USE_BINARY = "send the file's bytes, with curl --data-binary @FILE or -F image=@FILE"
 
 
@@ -19,7 +20,7 @@ class UnusualTiff(Exception):
 
 
 def open_image(data: bytes) -> Image.Image:
-    """Reads the header only."""
+    """Open an image, and read only its header. Raises `RequestError` if the bytes are no image."""
     if not data:
         raise RequestError("empty_image", f"the image has no bytes; {_USE_BINARY}")
     name = format_of(data)
@@ -57,8 +58,10 @@ def _what_it_is(data: bytes) -> str:
         return f"this is a URL, and the server never fetches one; download it and {_USE_BINARY}"
     if is_file_name(data):
         return f"this is a file's name and not its contents; {_USE_BINARY}"
+    if is_playlist(data):
+        return "this is a playlist, and Tripod never opens the files or URLs that one names; send the video itself"
     if start.startswith((b"<svg", b"<?xml")):
         return f"this is SVG or other XML; convert it to {_SUPPORTED}"
     if start.startswith(b"<"):
         return "this is a web page, perhaps an error page saved in the image's place; download the image again"
-    return f"these bytes are not {_SUPPORTED}; convert the image, or {_USE_BINARY}"
+    return f"these bytes are not {_SUPPORTED}, nor a video in {_VIDEOS}; convert the file, or {_USE_BINARY}"

@@ -1,15 +1,19 @@
-"""Which part of an image a model sees."""
+"""Works out which part of an image a model sees, and at what scale."""
 
 import math
 from dataclasses import dataclass
 
 from tripod.images.regions import Region
+from tripod.images.tiles import Tiles
 
 
 # It goes to a decoder with every image, and a dataclass with slots is slow to pickle.
 @dataclass(frozen=True, kw_only=True)
 class Framing:
-    """`round_offset` chooses between torchvision's centre crop, which rounds, and transformers', which rounds down."""
+    """How an image is resized and cropped to a model's input.
+
+    `round_offset` chooses between torchvision's centre crop, which rounds, and transformers', which rounds down.
+    """
 
     height: int
     width: int
@@ -23,7 +27,13 @@ class Framing:
     """timm resizes and then pads, and taggers do it the other way round."""
     reduced_decode: bool = True
     regions: tuple[Region, ...] = ()
-    """With these, each is framed in place of the whole image, and their pixels follow one another."""
+    """Regions to frame in place of the whole image. Their pixels follow one another."""
+    tiles: Tiles | None = None
+    """A grid of regions, which is laid out once the image's upright size is known."""
+
+    def regions_in(self, width: int, height: int) -> tuple[Region, ...]:
+        """Return the regions or tiles to frame in an upright image. There are none if the whole image is framed."""
+        return self.tiles.regions(width, height) if self.tiles else self.regions
 
     @property
     def size_bytes(self) -> int:
@@ -34,7 +44,7 @@ class Framing:
         return self.resize == "pad" or self.crop_fraction > 1
 
     def scaled_size(self, width: int, height: int) -> tuple[int, int]:
-        """What the training libraries resize the whole image to before they crop, in their own integer arithmetic."""
+        """Return the size that the training libraries resize an image to before they crop, rounded as they do."""
         least_width, least_height = (math.floor(side / self.crop_fraction + 1e-6) for side in (self.width, self.height))
         if self.resize == "squash":
             return least_width, least_height
@@ -46,15 +56,16 @@ class Framing:
         return least_height * width // height, least_height
 
     def needed_size(self, width: int, height: int) -> tuple[int, int]:
-        """The least that the whole image may be shrunk to, without losing detail that the model would see."""
+        """Return the smallest size that the image may be shrunk to without losing detail that the model would see."""
         sizes = []
-        for left, top, right, bottom in filter(None, (region.within(width, height) for region in self.regions)):
+        boxes = (region.within(width, height) for region in self.regions_in(width, height))
+        for left, top, right, bottom in filter(None, boxes):
             across, down = self.scaled_size(right - left, bottom - top)
             sizes.append((math.ceil(across * width / (right - left)), math.ceil(down * height / (bottom - top))))
         return (max(x for x, _ in sizes), max(y for _, y in sizes)) if sizes else self.scaled_size(width, height)
 
     def box(self, width: int, height: int) -> tuple[float, float, float, float]:
-        """The kept region as fractions of the image: left, top, right, bottom. Only it is ever resized."""
+        """Return the part that the crop keeps, as fractions of the image: left, top, right and bottom."""
         scaled_width, scaled_height = self.scaled_size(width, height)
         whole = round if self.round_offset else math.floor
         left, top = whole((scaled_width - self.width) / 2), whole((scaled_height - self.height) / 2)

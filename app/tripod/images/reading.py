@@ -3,7 +3,21 @@
 from pathlib import Path
 
 from tripod.errors import RequestError
+from tripod.images.signatures import HEAD_BYTES, VIDEO_SUFFIXES, video_format_of
 from tripod_backends.toolkit import size_text
+
+
+def is_video_file(path: Path) -> bool:
+    """Return whether a path names an ordinary file that is a video by both its name and its first bytes."""
+    if not path.name.lower().endswith(VIDEO_SUFFIXES):
+        return False
+    try:
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            return video_format_of(file.read(HEAD_BYTES)) is not None
+    except (OSError, ValueError):
+        return False  # `read_file` reports the cause.
 
 
 def read_file(path: Path, max_bytes: int) -> bytes | RequestError:

@@ -21,7 +21,7 @@ _BYTES_PER_PIXEL = 12
 
 
 class Region(NamedTuple):
-    """In pixels of the upright image."""
+    """A rectangle, in pixels of the upright image."""
 
     x: int
     y: int
@@ -30,7 +30,7 @@ class Region(NamedTuple):
 
     @classmethod
     def parse(cls, given: object) -> Self:
-        """From text or four numbers. Detectors give fractions of a pixel, which are rounded."""
+        """Read a region from text or four numbers. Detectors give fractions of a pixel, which are rounded."""
         try:
             parts = re.split(r"[,\s]+", given.strip("[]() ")) if isinstance(given, str) else given
             x, y, width, height = numbers = [float(each) for each in parts]  # type: ignore[attr-defined]
@@ -43,7 +43,7 @@ class Region(NamedTuple):
         return cls(round(x), round(y), round(width), round(height))
 
     def within(self, width: int, height: int) -> tuple[int, int, int, int] | None:
-        """Left, top, right and bottom of the part that is inside the image."""
+        """Return the left, top, right and bottom of the part that is inside the image, or None if no part is."""
         left, top = max(self.x, 0), max(self.y, 0)
         right, bottom = min(self.x + self.width, width), min(self.y + self.height, height)
         return (left, top, right, bottom) if left < right and top < bottom else None
@@ -53,16 +53,26 @@ class Region(NamedTuple):
 
 
 def first_turn(regions: tuple[Region, ...], held_bytes: int) -> tuple[Region, ...]:
-    """The leading regions that a decoder may do in one turn, for an image that takes `held_bytes` to decode."""
-    pixels = held_bytes // _BYTES_PER_PIXEL
+    """Return the regions that a decoder may do in one turn, for an image that takes `held_bytes` to decode."""
+    return leading(regions, held_bytes // _BYTES_PER_PIXEL)
+
+
+def leading(regions: tuple[Region, ...], pixels: int) -> tuple[Region, ...]:
+    """Return the first of `regions` that a decoder may do in one turn, for an image of this many `pixels`."""
     most_pixels = max(_TURN_PIXELS, _LEAST_IMAGES_IN_TURN * pixels)
     totals = itertools.accumulate(min(region.width * region.height, pixels) for region in regions)
     return regions[: sum(total <= most_pixels for total in totals)]
 
 
-def split(data: memoryview, regions: tuple[Region, ...], size_bytes: int) -> list[memoryview | RequestError]:
-    """What a decoder gave for them all, by region."""
+def upright_size(data: memoryview) -> tuple[int, int]:
+    """Return the width and height of the image whose regions' pixels a decoder gave as `data`."""
     width, height = IMAGE_SIZE.unpack(data[-IMAGE_SIZE.size :])
+    return width, height
+
+
+def split(data: memoryview, regions: tuple[Region, ...], size_bytes: int) -> list[memoryview | RequestError]:
+    """Divide the pixels that a decoder gave for `regions` among them. A region outside the image gets an error."""
+    width, height = upright_size(data)
     outside = f"lies outside the image, which is {width} x {height} when upright; give X,Y,W,H from its top left"
     return [
         data[place * size_bytes : (place + 1) * size_bytes]

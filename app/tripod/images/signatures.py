@@ -1,4 +1,4 @@
-"""Recognises images by their bytes, with no decoder loaded."""
+"""Recognises images and videos by their first bytes, with no decoder loaded."""
 
 import re
 
@@ -14,12 +14,40 @@ _SIGNATURES = {
     "HEIF": rb"....ftyp(?:hei[cxms]|hev[cxms]|m[is]f1)",
 }
 _SIGNATURE = re.compile(b"|".join(b"(?P<%b>%b)" % (name.encode(), p) for name, p in _SIGNATURES.items()), re.DOTALL)
-_FILE_NAME = re.compile(rb"@?[^\0\n<>{}]{1,1000}\.(jpe?g|png|webp|avif|hei[cf]|gif|bmp|tiff?|ppm)=?\s*", re.IGNORECASE)
+# By the names of FFmpeg's demuxers. Canon's raw photos have the brand crx, and old QuickTime files have no brand.
+_VIDEO_SIGNATURE = re.compile(
+    rb"(?P<mov>\0...(?:ftyp(?!crx )|moov|wide|free|skip|pnot)|....mdat)"
+    rb"|(?P<matroska>\x1a\x45\xdf\xa3)|(?P<avi>RIFF....AVI )",
+    re.DOTALL,
+)
+_PLAYLIST = re.compile(rb"(?:\xef\xbb\xbf)?\s*(?:#EXTM3U|ffconcat |\[playlist\]|v=0\s|(?:<\?xml[^>]*>\s*)?<MPD)")
+_FILE_NAME = re.compile(
+    rb"@?[^\0\n<>{}]{1,1000}\.(jpe?g|png|webp|avif|hei[cf]|gif|bmp|tiff?|ppm|mp4|mov|avi|mkv|webm)=?\s*", re.IGNORECASE
+)
+
+HEAD_BYTES = 64
+"""How much of a file's start is needed to recognise it."""
+VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm")
 
 
 def format_of(data: bytes) -> str | None:
     found = _SIGNATURE.match(data)
     return found.lastgroup if found else None
+
+
+def video_format_of(data: bytes) -> str | None:
+    """Return the name of FFmpeg's demuxer for a video. AVIF and HEIC images begin like MP4, and are no videos."""
+    found = _VIDEO_SIGNATURE.match(data)
+    return found.lastgroup if found and not format_of(data) else None
+
+
+def is_image_or_video(data: bytes) -> bool:
+    return bool(format_of(data) or video_format_of(data))
+
+
+def is_playlist(data: bytes) -> bool:
+    """Return whether this is text that names other files or streams: HLS, DASH, PLS, SDP or FFmpeg's concat list."""
+    return _PLAYLIST.match(data, 0, 512) is not None
 
 
 def is_url(data: bytes) -> bool:

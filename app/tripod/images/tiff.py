@@ -58,7 +58,7 @@ def _is_plain(image: pillow_tiff.TiffImageFile) -> bool:
         or max(tags.get(pillow_tiff.BITSPERSAMPLE, (1,))) > 8
         or max(tags.get(pillow_tiff.SAMPLEFORMAT, (1,))) > 1
         or (photometric in (_WHITE_IS_ZERO, _GREY) and samples > len(image.getbands()))
-        or (samples == 1 and _channels_in_pages(str(tags.get(pillow_tiff.IMAGEDESCRIPTION))) > 1)
+        or (samples == 1 and channels_in_pages(str(tags.get(pillow_tiff.IMAGEDESCRIPTION))) > 1)
     ):
         return False
     if compression in _PILLOW_ONLY_COMPRESSIONS or photometric == _YCBCR or (photometric == _LAB and not is_planar):
@@ -75,7 +75,7 @@ def _is_plain(image: pillow_tiff.TiffImageFile) -> bool:
     )
 
 
-def _channels_in_pages(description: str) -> int:
+def channels_in_pages(description: str) -> int:
     """ImageJ and OME-TIFF give each channel of a picture a page of its own, and say so in the description."""
     found = _CHANNEL_COUNT.search(description)
     return int(found[1] or found[2]) if found else 1
@@ -122,7 +122,7 @@ class Tiff:
             )
         if self._photometric not in _COLOUR_SAMPLES or page.tags.valueof("InkSet", 1) != 1:
             raise _refusal(f"has {page.bitspersample}-bit colours of the kind {_name(self._photometric)}")
-        if page.samplesperpixel == 1 and (channels := _channels_in_pages(page.description)) > 1:
+        if page.samplesperpixel == 1 and (channels := channels_in_pages(page.description)) > 1:
             raise _refusal(f"keeps {channels} channels on separate pages", "merge them into a grey or RGB picture")
 
     def _bands(self) -> tuple[list[int], int | None]:

@@ -1,7 +1,7 @@
 """Post-processes a device's output in the front: scores it against words, keeps chosen labels, applies min_score."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
@@ -33,12 +33,14 @@ Least = float | Sequence[float] | None
 class Head:
     """How to answer one request: the `output` to ask a device for, and a `finish` step to apply to it.
 
-    `labels` are the names of the classes in the finished result.
+    `labels` are the names of the classes in the finished result. Where a file's results are combined, `finish` gives
+    every score, and `rank` is applied to the combined scores.
     """
 
     labels: Sequence[str]
     output: Output
     finish: Callable[[Outcome], Outcome] | None = None
+    rank: Callable[[Outcome], Outcome] | None = None
 
 
 class Heads:
@@ -63,10 +65,17 @@ class Heads:
             matrix = self._matrices.get((prepared.words, classes))
             if matrix is None:
                 return None
-            return _by_words(model, classes, matrix, None if raw else options.top_k, _least(model, options, classes))
+            least = _least(model, options, classes)
+            if options.sampling.combine:
+                rank = _keeping(classes, range(len(classes)), options.top_k, least).finish
+                return replace(_by_words(model, classes, matrix, 0, None), rank=rank)
+            return _by_words(model, classes, matrix, None if raw else options.top_k, least)
         if raw:
             return Head(prepared.labels, "raw")
         least = _least(model, options, prepared.labels)
+        if options.sampling.combine:
+            kept = indices_of(model, options.classes) if options.classes else range(prepared.classes)
+            return Head(prepared.labels, "scores", rank=_keeping(prepared.labels, kept, options.top_k, least).finish)
         if options.classes:
             return _keeping(prepared.labels, indices_of(model, options.classes), options.top_k, least)
         if least is None or not options.top_k:
