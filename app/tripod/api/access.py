@@ -1,4 +1,4 @@
-"""The middleware that checks each HTTP request's API key, and gives it an id, its metrics and its log line."""
+"""The middleware that checks each HTTP request's API key, and gives it an id, its metrics, trace and log line."""
 
 import asyncio
 import base64
@@ -7,13 +7,15 @@ from contextlib import suppress
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tripod.api import pages
+from tripod.api import pages, tracing
 from tripod.api.calls import CLIENT_LEFT, Call
 from tripod.api.problems import error_response, own_path
 from tripod.errors import RequestError
 from tripod.inference.front import Front
 
 _PUBLIC = frozenset({"/", "/health/live", "/health/ready", "/v2/health/live", "/v2/health/ready", "/ping"})
+# Probes and scrapers ask for these all day, and their spans would bury those of real requests.
+_UNTRACED = _PUBLIC | {"/health", "/metrics"}
 # A browser cannot be made to send a bearer token for a page, but it can be asked for a password.
 _PAGES = frozenset({"/docs", "/openapi.json"})
 
@@ -24,15 +26,17 @@ class AccessMiddleware:
     def __init__(self, app: ASGIApp, front: Front) -> None:
         self._app = app
         self._front = front
+        self._tracer = tracing.tracer()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        if scope["method"] == "HEAD":  # As some load balancers' probes send. The HTTP server leaves the body out.
+        if (method := scope["method"]) == "HEAD":  # As some load balancers' probes send. uvicorn leaves the body out.
             scope = {**scope, "method": "GET"}
         headers, path = dict(scope["headers"]), own_path(scope)
         call = scope["tripod.call"] = Call(self._front, headers.get(b"x-request-id", b""))
+        span = self._tracer.begin(call, headers) if self._tracer and path not in _UNTRACED else None
 
         async def send_marked(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -57,9 +61,8 @@ class AccessMiddleware:
         except ClientDisconnect:
             pass
         except asyncio.CancelledError:
-            if (
-                not self._front.routes.draining
-            ):  # Else the server is leaving without it, and uvicorn would log a traceback.
+            # A server that is stopping has given this request up, and uvicorn would log a traceback for it.
+            if not self._front.routes.draining:
                 raise
         except Exception:
             bug = call.bug()
@@ -68,6 +71,8 @@ class AccessMiddleware:
         finally:
             route = getattr(scope.get("route"), "path", "other")
             call.end(route, scope["method"], scope["path"], is_timed=scope["method"] in ("POST", "PUT"))
+            if span:
+                span.end_http(scope, method)
 
 
 def _authenticate(call: Call, path: str, headers: dict[bytes, bytes]) -> RequestError | None:

@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tripod.api import classify, metrics, pages, status, torchserve
+from tripod.api import classify, metrics, pages, status, torchserve, tracing
 from tripod.api.access import AccessMiddleware
 from tripod.api.oip import rest
 from tripod.api.openapi import describe
@@ -30,6 +30,7 @@ def create_app(front: Front) -> FastAPI:
         exception_handlers={RequestError: _refused, HTTPException: _unrouted},
     )
     app.state.front = front
+    tracing.tracer()  # The middleware is built at the first request, which should not wait for the SDK's import.
     for module in (classify, status, metrics, rest, torchserve, pages):
         app.include_router(module.router)
     app.add_middleware(_Shortcut)

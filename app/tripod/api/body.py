@@ -10,6 +10,7 @@ from typing import TypeVar
 from starlette.requests import ClientDisconnect, Request
 
 from tripod.errors import RequestError
+from tripod.inference import traces
 from tripod.inference.admission import Ticket
 from tripod.inference.front import Front
 from tripod_backends.toolkit import size_text
@@ -61,7 +62,9 @@ async def read_body(request: Request, front: Front, ticket: Ticket, limit_bytes:
         chunks.append(inflater.flush())
         if not inflater.eof:
             raise RequestError("bad_request", "the compressed body is cut short; send it again")
-    front.metrics.upload.observe(time.monotonic() - started)
+    front.metrics.upload.observe((ended := time.monotonic()) - started)
+    if trace := traces.CURRENT.get():
+        trace.add(traces.Stage("upload", started, ended, {"http.request.body.size": wire_bytes}))
     return b"".join(chunks)
 
 

@@ -42,7 +42,7 @@ class Call:
     `status` is an HTTP status, for gRPC too.
     """
 
-    __slots__ = ("_started", "_ticket", "error", "front", "id", "key", "model", "status")
+    __slots__ = ("_started", "_ticket", "error", "front", "id", "key", "model", "status", "trace_id")
 
     def __init__(self, front: Front, given_id: bytes) -> None:
         self.front, self._started = front, time.monotonic()
@@ -52,6 +52,7 @@ class Call:
         self.error: tuple[Code, str] | None = None
         self.model: tuple[str, str] | None = None
         """The name and version of the model that the metrics count this request under."""
+        self.trace_id: str | None = None
         self._ticket: Ticket | None = None
 
     def authenticate(self, headers: Mapping[bytes, bytes]) -> None:
@@ -120,7 +121,8 @@ class Call:
 
     def bug(self) -> RequestError:
         """Log the exception that is being handled, and return the error to send to the client."""
-        log.exception("A request failed", extra={"fields": {"request_id": self.id}})
+        fields = {"request_id": self.id} | ({"trace_id": self.trace_id} if self.trace_id else {})
+        log.exception("A request failed", extra={"fields": fields})
         return RequestError("inference_failed", f"Tripod has a bug; please report it with the log of request {self.id}")
 
     def end(self, route: str, method: str, path: str, *, is_timed: bool) -> None:
@@ -143,6 +145,8 @@ class Call:
             fields["ms"] = round(seconds * 1000, 1)
             if self.key.name:
                 fields["key"] = self.key.name
+            if self.trace_id:
+                fields["trace_id"] = self.trace_id
             if left_out := _left_out.pop(code, 0):
                 fields["not_logged"] = left_out
             log.log(

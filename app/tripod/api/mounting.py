@@ -6,6 +6,7 @@ from typing import Any
 
 from starlette.applications import Starlette
 
+from tripod.api import tracing
 from tripod.api.app import create_app
 from tripod.config import load_settings
 from tripod.errors import UserError
@@ -39,5 +40,6 @@ def attach(app: Starlette, path: str, service: Service) -> None:
         finally:
             if front.prediction_log:
                 await front.prediction_log.close()
+            await tracing.flush()
 
     app.router.lifespan_context = lifespan

@@ -12,6 +12,7 @@ from typing import cast
 from tripod.config import Settings
 from tripod.errors import RequestError
 from tripod.images.jpeg import device_frame
+from tripod.inference import traces
 from tripod.inference.admission import Admission, Ticket
 from tripod.inference.decoders import pool_for
 from tripod.inference.heads import Head, Heads
@@ -134,7 +135,7 @@ class Front:
                 yield model
             return
         async with self._deadline(f"{route.name} had to be loaded first; try again"):
-            with self.admission.waiting_for_a_load(ticket.size_bytes):
+            with self.admission.waiting_for_a_load(ticket.size_bytes), traces.stage("load"):
                 model = await self._leases.wait((route.name, version))
             try:
                 yield model
@@ -171,7 +172,7 @@ class Front:
         if head := self.heads.known(model, options, raw=raw):
             return head
         async with self._deadline("its words are new, and those read so far are kept; ask again"):
-            with self.admission.waiting_for_a_load(ticket.size_bytes):
+            with self.admission.waiting_for_a_load(ticket.size_bytes), traces.stage("encode words"):
                 return await self.heads.learn(model, options, raw=raw)
 
     async def classify(self, request: Request, ticket: Ticket | None = None) -> list[Result]:
@@ -245,13 +246,14 @@ class Front:
         if on_device and device_frame(image.data, self.settings.max_pixels):
             return "jpeg", [image.data]
         framing, started = request.model.prepared.framing, time.monotonic()
-        if request.regions:
-            found: Sequence[Slot | Data | RequestError] = await self.decoders.regions(
-                image.data, framing, request.regions
-            )
-        else:
-            slot = self._arena.take(framing.size_bytes)
-            pixels = await self.decoders.decode(image.data, framing, slot)
-            found = [slot if slot and not pixels else pixels]
+        with traces.stage("decode"):
+            if request.regions:
+                found: Sequence[Slot | Data | RequestError] = await self.decoders.regions(
+                    image.data, framing, request.regions
+                )
+            else:
+                slot = self._arena.take(framing.size_bytes)
+                pixels = await self.decoders.decode(image.data, framing, slot)
+                found = [slot if slot and not pixels else pixels]
         self.metrics.decode.observe(time.monotonic() - started)
         return "pixels", found

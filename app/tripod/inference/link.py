@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from tripod.inference import traces
 from tripod.inference.request import Request, Result
 from tripod.processes.arena import Slot
 from tripod.processes.channel import Channel
@@ -34,10 +35,24 @@ class Job:
     largest_batch: int | None = None
     """The largest batch that the image may join. It is set once the image has been in a batch that failed."""
     strikes: int = 0
+    trace: traces.Trace | None = field(default_factory=traces.CURRENT.get)
 
     def finish(self, result: Result | None) -> None:
         if not self.future.done():
             self.future.set_result(result)
+
+    def end_attempt(self, *, batch_seconds: float | None = None, error: tuple[str, str] | None = None) -> None:
+        """Add the image's time at its device to its request's trace, if there is one."""
+        if self.trace:
+            attempt = traces.Attempt(
+                image=self.number,
+                device=self.placement.device.id if self.placement else None,
+                fallback=bool(self.placement and self.placement.fallback),
+                queued_at=self.queued_at,
+                batch_started=self.queued_at + self.waited_seconds if self.batch_size else None,
+                batch_size=self.batch_size,
+            )
+            self.trace.add_attempt(attempt, batch_seconds=batch_seconds, error=error)
 
 
 class WorkerLink(Channel[Work, Report]):
@@ -68,9 +83,10 @@ class WorkerLink(Channel[Work, Report]):
         return job
 
     def abandon(self, request_number: int) -> None:
-        if numbers := [job.number for job in self.jobs.values() if job.request_number == request_number]:
-            for number in numbers:
-                self.pop(number)
+        if jobs := [job for job in self.jobs.values() if job.request_number == request_number]:
+            for job in jobs:
+                self.pop(job.number)
+                job.end_attempt(error=traces.UNFINISHED)
             self._abandoned.append(request_number)
             self._flush_soon()
 

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from tripod.errors import RequestError
+from tripod.inference import traces
 from tripod.inference.link import Job, WorkerLink
 from tripod.inference.metrics import Metrics
 from tripod.inference.request import Answer
@@ -82,9 +83,13 @@ class Router:
         elif error := self.routes.by_key[model.key].unavailable(pin):
             job.finish(error)
         else:
+            job.placement = None
             self._held.append(job)
 
     def abandon(self, request_number: int) -> None:
+        for job in self._held:
+            if job.request_number == request_number:
+                job.end_attempt(error=traces.UNFINISHED)
         self._held = [job for job in self._held if job.request_number != request_number]
         for link in self._links.values():
             link.abandon(request_number)
@@ -107,6 +112,8 @@ class Router:
                 self._finished(link, report)
             case Returned(numbers, cause, detail):
                 jobs = [job for job in map(link.pop, numbers) if job]
+                for job in jobs:
+                    job.end_attempt(error=(f"returned_{cause}", detail))
                 if cause == "unloaded":  # Routes that say so are on their way, or have overtaken this.
                     self._held += jobs
                     asyncio.get_running_loop().call_later(_RESEND_SECONDS, self._submit_held)
@@ -132,6 +139,7 @@ class Router:
         if report.size:
             self._metrics.batch(model.name, model.version, device_id, report.size, report.seconds)
         for job, found in done:
+            job.end_attempt(batch_seconds=report.seconds)
             if found is None:
                 job.finish(_not_finite(job))
             else:
@@ -142,6 +150,7 @@ class Router:
         link.abort()
         jobs, link.jobs = [*link.jobs.values()], {}
         for job in jobs:
+            job.end_attempt(error=("worker_lost", reason))
             if job.batch_size:
                 _suspect(job, reason)
         self._submit_all(jobs)

@@ -5,6 +5,7 @@ import os
 import socket
 from typing import TYPE_CHECKING
 
+from tripod.api import tracing
 from tripod.inference.front import Front
 from tripod.inference.keys import read_keys
 from tripod.inference.prediction_log import PredictionLog
@@ -52,3 +53,4 @@ class Endpoints:
         await asyncio.gather(self._http.stop(), *([self._grpc.stop()] if self._grpc else []))
         if self._front.prediction_log:
             await self._front.prediction_log.close()
+        await tracing.flush()

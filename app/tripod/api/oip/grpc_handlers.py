@@ -1,4 +1,4 @@
-"""Applies to each gRPC call the API key, the limits, the metrics and the logging that HTTP requests have."""
+"""Applies to each gRPC call the API key, the limits, the metrics, the trace and the logging that HTTP requests have."""
 
 import asyncio
 from collections import deque
@@ -9,6 +9,7 @@ from typing import Any
 
 import grpc
 
+from tripod.api import tracing
 from tripod.api.answers import SMALL_BYTES
 from tripod.api.calls import Call
 from tripod.api.oip import grpc_calls
@@ -54,6 +55,7 @@ class Handlers:
     def __init__(self, front: Front, stopping: asyncio.Event) -> None:
         self._front, self._settings, self._stopping = front, front.settings, stopping
         self._readers = asyncio.Semaphore(_READERS)
+        self._tracer = tracing.tracer()
 
     def services(self) -> list[Any]:
         works: dict[str, _Work] = {path: partial(self._unary, method) for path, method in METHODS.items()}
@@ -75,6 +77,8 @@ class Handlers:
         call, task = Call(self._front, headers.get(b"x-request-id", b"")), asyncio.current_task()
         assert task is not None
         task.add_done_callback(lambda _: call.end(path, "gRPC", path, is_timed=path in (_INFER, _STREAM)))
+        if self._tracer and path not in _PUBLIC and (span := self._tracer.begin(call, headers)):
+            task.add_done_callback(lambda _: span.end_grpc(path, _status_of(call).name))
         return call
 
     async def _guarded(self, path: str, work: _Work, _: object, context: Any) -> bytes | None:
@@ -198,6 +202,13 @@ class Handlers:
 
 def _headers(context: Any) -> dict[bytes, bytes]:
     return {key.encode(): value.encode() for key, value in context.invocation_metadata() if isinstance(value, str)}
+
+
+def _status_of(call: Call) -> grpc.StatusCode:
+    """Return the gRPC status that a call has ended with."""
+    if call.error:
+        return _CODES.get(call.error[0], grpc.StatusCode.INVALID_ARGUMENT)
+    return grpc.StatusCode.OK if call.status == 200 else grpc.StatusCode.CANCELLED
 
 
 def _set_status(context: Any, refusal: RequestError) -> None:
