@@ -30,6 +30,7 @@ _COMMANDS = {
     "quantize": "quantize",
     "tune": "tune",
     "bench": "bench",
+    "key": "key",
     "cache": "cache",
 }
 
