@@ -69,6 +69,20 @@ def test_without_labels_a_missed_agreement_fails_the_command(folder):
     assert done.stdout.splitlines()[-1].split() == ["images/blue/a.png", "green", "(100)", "Blue", "(200)"]
 
 
+def test_eval_judges_a_version_as_served_and_suggests_thresholds_by_label(folder):
+    rows = [*[("red", (120 + n, 0, 0)) for n in range(5)], *[("green", (0, 60 + n, 0)) for n in range(5)]]
+    rows += [("none of these", colour) for colour in [(100, 0, 0), (0, 40, 0), (0, 41, 0), (0, 42, 0)]]
+    for number, (_, colour) in enumerate(rows):
+        Image.new("RGB", (16, 16), colour).save(folder / f"{number}.png")
+    (folder / "l.csv").write_text("May\nname,label\n" + "".join(f"{n}.png,{row[0]}\n" for n, row in enumerate(rows)))
+    done = tripod("eval", "m@1", "l.csv", "--device", "cpu", "--json", "--report", "r.html", cwd=folder)
+    found = json.loads(done.stdout)
+    assert found["devices"][0]["top_1"] == 13 / 14 and found["devices"][0]["top_1_interval"] == interval(13 / 14, 14)
+    assert found["mistakes"] == [{"name": "10.png", "actual": "none of these", "predicted": "red", "score": 100}]
+    assert found["threshold_by_label"] == {"min_score": {"red": 120, "*": 60}, "answered": 10 / 14, "right": 1}
+    assert (folder / "r.html").read_text().count("data:image/jpeg") == 1
+
+
 @pytest.mark.parametrize(
     ("new", "images", "options", "cause"),
     [
@@ -92,6 +106,11 @@ def test_classes_are_matched_by_label_in_any_spelling():
     assert classes.called("TENCH") == {0} and not classes.called("wolf")
     with pytest.raises(UserError, match="name the classes by their labels"):
         classes.called("0")
+
+
+def test_labels_that_differ_only_in_case_stay_apart():
+    classes = SharedClasses(["A", "a", "b"], ["a", "B", "A"])
+    assert classes.places == [[0, 1, 2], [1, 2, 0]] and (classes.called("A"), classes.called("a")) == ({0}, {1})
 
 
 @pytest.mark.parametrize(("better", "worse"), [(0, 0), (6, 0), (2, 9), (5, 5), (1200, 1100)])

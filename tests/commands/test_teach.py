@@ -1,5 +1,6 @@
 """`tripod teach` from examples, `tripod embed`, and what `tripod eval` suggests."""
 
+import json
 import tomllib
 
 import numpy as np
@@ -10,8 +11,9 @@ from PIL import Image
 from tests.support import graphs
 from tests.support.processes import tripod
 from tripod import Classifier
-from tripod.evaluation.confusion import Judged
-from tripod.evaluation.min_score import threshold
+from tripod.config import Settings
+from tripod.jobs.teach import teach_model
+from tripod.models import pruning
 
 TINTS = {"red": (230, 30, 30), "=green ü": (30, 230, 30), "pink": (230, 30, 230)}
 
@@ -85,6 +87,46 @@ def test_teaching_again_replaces_only_what_was_taught(folder):
     assert "# From the north field" in settings.read_text()
 
 
+def test_bursts_of_unrelated_pictures_in_arbitrary_classes_give_about_chance(tmp_path):
+    rng, rows = np.random.default_rng(0), ["Bursts, May", "name,label"]
+    graphs.save(tmp_path, "net", graphs.quadrants(), 'range = [-1, 1]\nresize = "squash"\nactivation = "none"')
+    for scene in range(60):
+        picture = np.kron(rng.integers(20, 236, (2, 2, 3)), np.ones((10, 10, 1)))
+        for shot in range(4):
+            moved = picture[shot // 2 :, shot % 2 :] + rng.integers(-8, 9)
+            Image.fromarray(moved.astype(np.uint8)).save(tmp_path / f"{scene}-{shot}.png")
+            rows.append(f"{scene}-{shot}.png,{'abc'[scene % 3]}")
+    (tmp_path / "bursts.csv").write_text("\n".join(rows))
+    asked = "teach net.onnx bursts.csv -o new.onnx --device cpu --json --report r.html"
+    found = json.loads(tripod(*asked.split(), cwd=tmp_path).stdout)
+    low, high = found["accuracy_interval"]
+    assert low < 1 / 3 < high and found["accuracy"] < 0.5
+    assert all(18 <= scenes <= 20 for scenes in found["scenes"].values())
+    assert (tmp_path / "r.html").read_text().count("data:image/jpeg") == min(len(found["mistakes"]), 200)
+
+
+def test_vectors_are_cached_by_content_backbone_and_recipe(folder, monkeypatch, caplog):
+    monkeypatch.setenv("TRIPOD_CACHE_DIR", str(folder / "cache"))
+
+    def embedded(**options):
+        settings = Settings(model=[str(folder / "net.onnx")], device="cpu")
+        return teach_model(settings, folder / "examples", [], folder / "new.onnx", **options)["embedded"]
+
+    assert embedded() == 18
+    first = onnx.load(folder / "new.onnx").graph
+    (folder / "examples/red/0.png").rename(folder / "examples/red/0-renamed.png")
+    assert embedded() == 0 and onnx.load(folder / "new.onnx").graph == first
+    tinted(TINTS["red"], 99).save(folder / "examples/red/1.png")
+    assert embedded() == 1
+    (saved,) = folder.glob("cache/vectors/*/*")
+    assert saved.parent in pruning.items()[0].folders
+    saved.write_bytes(saved.read_bytes()[:-100])
+    assert embedded() == 18 and "are damaged" in caplog.text
+    assert embedded(resize="pad") == 18 and tomllib.loads((folder / "new.toml").read_text())["resize"] == "pad"
+    onnx.save(graphs.network(seed=1), folder / "net.onnx")
+    assert embedded() == 18
+
+
 def test_embed_replaces_no_other_file(folder):
     np.savez(folder / "mine.npz", weights=[1])
     done = tripod("embed", "examples/red", "--model", "net.onnx", "-o", "mine.npz", cwd=folder)
@@ -110,8 +152,3 @@ def test_eval_draws_the_confusion_and_suggests_a_min_score(folder):
     lines = tripod("eval", "new.onnx", "examples", "--device", "cpu", cwd=folder).stdout.splitlines()
     assert next(line for line in lines if "pink" in line).split() == ["2", "pink", ".", "6", "1"]
     assert "94.7% of these images, and 100.0% of those answers" in lines[-1]
-
-
-def test_no_min_score_is_suggested_where_none_helps():
-    assert threshold([Judged(0, 0, 0.6), Judged(0, 1, 0.9)]) is None
-    assert threshold([Judged(0, 0, 0.8), Judged(0, 0, 0.95), Judged(0, 1, 0.4)]).min_score == 0.8

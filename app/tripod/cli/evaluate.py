@@ -33,6 +33,7 @@ def evaluate(
     \b
     Examples:
       tripod eval birds.onnx validation/ --device cpu,opencl --report birds.html
+      tripod eval models/birds@2 corrected.csv
       tripod eval birds.onnx labelled.csv --find-recipe
     """
     settings = settings_from(flags, model=[model])

@@ -8,7 +8,7 @@ from typing import Any
 from tripod.errors import UserError
 from tripod.evaluation.chance import interval, p_value
 from tripod.evaluation.confusion import NONE_OF_THESE, Judged, by_class, confusion
-from tripod.evaluation.labelled import classes_called, index_of
+from tripod.evaluation.labelled import ClassFinder
 from tripod.models.class_names import plain
 
 
@@ -19,14 +19,19 @@ class SharedClasses:
     """
 
     def __init__(self, old: Sequence[str], new: Sequence[str]) -> None:
-        keys = [[*map(plain, old)], _keys_like(new, old)]
+        # Where one model has labels such as "A" and "a", only their exact spelling tells them apart.
+        exact = {key for labels in (old, new) for key, count in Counter(map(plain, {*labels})).items() if count > 1}
+        keys = [
+            [label if plain(label) in exact else key for label, key in zip(labels, loose, strict=True)]
+            for labels, loose in ((old, map(plain, old)), (new, _keys_like(new, old)))
+        ]
         named = {key: label for pair in ((keys[1], new), (keys[0], old)) for key, label in zip(*pair, strict=True)}
         order = [key for key in dict.fromkeys([*keys[0], *keys[1]]) if key != NONE_OF_THESE]
         numbers = {key: number for number, key in enumerate([*order, NONE_OF_THESE])}
         self.labels = [named[key] for key in order]
         self.none = len(order)
         self.places = [[numbers[key] for key in each] for each in keys]
-        self._indices = index_of(old), index_of(new)
+        self._finders = ClassFinder(old), ClassFinder(new)
 
     def only_in(self, side: int) -> list[str]:
         """Return the labels that only the old model (0) or only the new one (1) has."""
@@ -40,8 +45,8 @@ class SharedClasses:
         if name == NONE_OF_THESE:
             return frozenset({self.none})
         old, new = (
-            frozenset(places[index] for index in classes_called(name, known))
-            for places, known in zip(self.places, self._indices, strict=True)
+            frozenset(places[index] for index in finder.called(name))
+            for places, finder in zip(self.places, self._finders, strict=True)
         )
         if own := {place for place in old | new if plain(self.name(place)) == plain(name)}:
             return frozenset(own)

@@ -79,24 +79,33 @@ def read_examples(source: Path, labels: Sequence[str]) -> list[Example]:
 
 def examples_for(labelled: Labelled, labels: Sequence[str]) -> list[Example]:
     """Match each image's label to a model's classes. Raises `UserError` for a label that the model lacks."""
-    index, classes = index_of(labels), {NONE_OF_THESE: frozenset[int]()}
+    finder, classes = ClassFinder(labels), {NONE_OF_THESE: frozenset[int]()}
     for name in dict.fromkeys(labelled.labels.values()):
-        if name not in classes and not classes.setdefault(name, classes_called(name, index)):
+        if name not in classes and not classes.setdefault(name, finder.called(name)):
             raise UserError(
-                f"{labelled.source}: the model has no class {name!r}; the nearest is {nearest(name, index)!r}. "
+                f"{labelled.source}: the model has no class {name!r}; the nearest is {finder.nearest(name)!r}. "
                 f"Use its labels (see --labels), class numbers from 0, or {NONE_OF_THESE!r}"
             )
     return [Example(Path(path), classes[name]) for path, name in labelled.labels.items()]
 
 
-def index_of(labels: Sequence[str]) -> dict[str, set[int]]:
-    """Return `class_index` for the labels as Tripod's CSVs write them, and as they are."""
-    return class_index([*map(printable, labels)]) | class_index(labels)
+class ClassFinder:
+    """Finds a model's classes by the names that a folder or a CSV file gives them."""
 
+    def __init__(self, labels: Sequence[str]) -> None:
+        self._written = [*map(_tidy, labels)]
+        self._index = class_index(self._written) | class_index(labels)
 
-def classes_called(name: str, index: Mapping[str, set[int]]) -> frozenset[int]:
-    """Look a name up in a model's `index_of`. A class may really be called 2.0, so class 2 is tried second."""
-    return frozenset(index.get(plain(name)) or index.get(plain(whole(name)), ()))
+    def called(self, name: str) -> frozenset[int]:
+        """Return the indices that a name stands for. Of labels such as "A" and "a", the exact one wins.
+
+        A class may really be called 2.0, so class 2 is tried second.
+        """
+        found = self._index.get(plain(name)) or self._index.get(plain(whole(name)), set())
+        return frozenset({index for index in found if self._written[index] == name} or found)
+
+    def nearest(self, name: str) -> str:
+        return nearest(name, self._index)
 
 
 def _tidy(label: str) -> str:
@@ -118,12 +127,11 @@ def _from_csv(path: Path) -> Labelled:
     # A CSV that the console saved names a dropped folder's files with that folder's own name first.
     folders = [path.parent, path.with_suffix(""), Path(), Path(os.path.normpath(path.parent / ".."))]
     first_rows: dict[str, str] = {}
-    spellings: dict[str, str] = {}
     rows = _names_and_labels(path, folders)
     found = {name: _locate(name, folders) for name in dict.fromkeys(name for name, _ in rows)}
     for name, cell in rows:
         label = _FORMULA_GUARD.sub(r"\1", cell.strip()).replace("\u00a0", " ")
-        first_rows.setdefault(found[name], spellings.setdefault(plain(label), _tidy(label)) if label else "")
+        first_rows.setdefault(found[name], _tidy(label))
     if repeats := len(rows) - len(first_rows):
         log.info("%s: a file's first row counts, so %d later rows are passed over", path, repeats)
     labels = {name: label for name, label in first_rows.items() if label}

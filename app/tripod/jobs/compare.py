@@ -22,10 +22,11 @@ from tripod.inference.heads import caveats
 from tripod.inference.output_options import OutputOptions
 from tripod.inference.service import Service
 from tripod.jobs.report import answer_text, check_report, write_report
+from tripod.jobs.versions import versioned_entry
 from tripod.progress import progress_bar
-from tripod.supervisor.catalogue import Entry, at_start, only_entry
+from tripod.supervisor.catalogue import Entry
 from tripod.supervisor.routes import listing
-from tripod.text import nearest, user_path
+from tripod.text import nearest
 
 log = logging.getLogger(__name__)
 
@@ -105,16 +106,7 @@ def compare_models(
 
 
 def _entry(settings: Settings, source: str, side: str) -> Entry:
-    """Return the entry of a source or of FOLDER@VERSION. After a hub id, `@` gives a revision, as it does elsewhere."""
-    folder, _, version = source.rpartition("@")
-    is_versioned = bool(folder) and not user_path(source).exists() and user_path(folder).exists()
-    own = settings.model_copy(update={"model": (folder if is_versioned else source,)})
-    entry = only_entry(own)
-    if is_versioned:
-        versions = at_start(own).models[entry.name].versions
-        if version not in versions:
-            raise UserError(f"{folder} has no version {version!r}; it has: {listing([*versions])}")
-        entry = replace(entry, version=version, stamp=versions[version].stamp, problem=versions[version].problem)
+    entry = versioned_entry(settings.model_copy(update={"model": (source,)}))
     return replace(entry, name=f"{entry.name} ({side})")
 
 

@@ -1,6 +1,7 @@
 """Measures a model's accuracy on labelled images, or finds and saves the preprocessing that suits it."""
 
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -13,15 +14,15 @@ from tripod.evaluation import recipe_search
 from tripod.evaluation.chance import interval
 from tripod.evaluation.confusion import NONE_OF_THESE, Judged, by_class, confusion, mistakes
 from tripod.evaluation.labelled import Example, examples_for, read_examples, read_labelled, require_labels
-from tripod.evaluation.min_score import threshold, thresholds_by_label, trade_off
+from tripod.evaluation.min_score import Threshold, threshold, thresholds_by_label, trade_off
 from tripod.evaluation.rankings import Ranker, Ranking
 from tripod.evaluation.report import Chart, Matrix, Page, with_interval
 from tripod.inference.service import Service
 from tripod.jobs.report import check_report, pictures_of, write_report
+from tripod.jobs.versions import versioned_entry
 from tripod.models.labels import OffsetMissing
 from tripod.models.thresholds import OTHER_LABELS, Thresholds
 from tripod.progress import progress_bar
-from tripod.supervisor.catalogue import only_entry
 from tripod.supervisor.routes import ServedModel
 from tripod.text import user_path
 
@@ -43,7 +44,7 @@ def find_best_recipe(settings: Settings, images: Path, output: Path | None = Non
 
 
 async def _measure(settings: Settings, images: Path, report_path: Path | None) -> dict[str, Any]:
-    entry, labelled = only_entry(settings), require_labels(read_labelled(images))
+    entry, labelled = versioned_entry(settings), require_labels(read_labelled(images))
     async with Service(settings, [entry]) as front:
         ranker = await Ranker.of(front, front.pinned())
         examples = examples_for(labelled, ranker.labels)
@@ -57,6 +58,7 @@ async def _measure(settings: Settings, images: Path, report_path: Path | None) -
     cells, common = confusion(served, labels), threshold(unfiltered)
     report = {
         "model": entry.name,
+        "version": entry.version,
         "min_score": ranker.model.prepared.recipe.values.get("min_score"),
         "skipped": len(labelled.unlabelled),
         "devices": [
@@ -68,10 +70,10 @@ async def _measure(settings: Settings, images: Path, report_path: Path | None) -
         "by_class": by_class(cells),
         "mistakes": mistakes((str(example.path) for example in first), served, labels),
         "threshold": common and asdict(common),
-        "threshold_by_label": _by_label(ranker, first, unfiltered, common and common.min_score),
+        "threshold_by_label": _by_label(ranker, first, unfiltered, common),
     }
     if report_path:
-        await write_report(settings, report_path, _page(report, images, unfiltered))
+        await write_report(settings, report_path, _page(report, entry.title, images, unfiltered))
     return report
 
 
@@ -102,12 +104,13 @@ def _accuracy(ranker: Ranker, found: Mapping[Example, Ranking], first: Mapping[E
 
 
 def _by_label(
-    ranker: Ranker, found: Mapping[Example, Ranking], unfiltered: Sequence[Judged], common: float | None
+    ranker: Ranker, found: Mapping[Example, Ranking], unfiltered: Sequence[Judged], common: Threshold | None
 ) -> dict[str, Any] | None:
     """Return a `min_score` table with its effect on these images, or None if no label gains from its own threshold."""
-    if not (table := thresholds_by_label(unfiltered, ranker.labels, common)):
+    if not (table := thresholds_by_label(unfiltered, ranker.labels, common and common.min_score)):
         return None
-    table |= {} if common is None else {OTHER_LABELS: common}
+    # With no threshold for the other labels, an image that misses its own would just get its second best.
+    table[OTHER_LABELS] = common.min_score if common else math.floor(100 * min(each.score for each in unfiltered)) / 100
     least = Thresholds.of(table).for_each(ranker.labels)
     answers = [
         ranker.judge(example.classes, passing, 0)
@@ -115,7 +118,10 @@ def _by_label(
         if (passing := [(index, score) for index, score in ranking.best if score >= least[index]])
     ]
     right = sum(each.actual == each.predicted for each in answers)
-    return {"min_score": table, "answered": len(answers) / len(found), "right": right / max(len(answers), 1)}
+    effect = {"answered": len(answers) / len(found), "right": right / max(len(answers), 1)}
+    if common and effect["answered"] <= common.answered and effect["right"] <= common.right:
+        return None
+    return {"min_score": table, **effect}
 
 
 def min_score_text(setting: float | Mapping[str, float]) -> str:
@@ -144,11 +150,11 @@ def advice(report: Mapping[str, Any]) -> list[str]:
     return lines
 
 
-def _page(report: Mapping[str, Any], images: Path, unfiltered: Sequence[Judged]) -> Page:
+def _page(report: Mapping[str, Any], title: str, images: Path, unfiltered: Sequence[Judged]) -> Page:
     first, least = report["devices"][0], report["min_score"]
     left_out = {"failed": first["failed"], "skipped": report["skipped"]}
     return Page(
-        title=f"{report['model']} on {images}",
+        title=f"{title} on {images}",
         summary=[
             ("images", str(first["images"]) + "".join(f", and {n} more {how}" for how, n in left_out.items() if n)),
             ("served with", "no min_score" if least is None else min_score_text(least)),
@@ -172,7 +178,7 @@ def _page(report: Mapping[str, Any], images: Path, unfiltered: Sequence[Judged])
 
 
 async def _find(settings: Settings, images: Path, output: Path | None) -> dict[str, Any]:
-    entry = only_entry(settings)
+    entry = versioned_entry(settings)
     try:
         if (await entry.prepare()).words:
             raise UserError(f"{entry.name} has its library's own recipe already; leave --find-recipe out")

@@ -1,8 +1,9 @@
 """Learns a head from labelled examples, or from words."""
 
+import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,15 @@ from tripod.errors import UserError
 from tripod.evaluation.confusion import NONE_OF_THESE, Judged
 from tripod.evaluation.labelled import Labelled, read_labelled, require_labels
 from tripod.inference.heads import word_vectors
+from tripod.models.class_names import plain
 from tripod.models.prepare import Prepared
 from tripod.progress import progress_bar
 from tripod.supervisor.supervisor import Supervisor
 from tripod.teaching import nearness, validation
 from tripod.teaching.scenes import scenes_of
 from tripod.teaching.vector_cache import Embedded
+
+log = logging.getLogger(__name__)
 
 MOST_EXAMPLES = 10_000
 _FEWEST = 2
@@ -62,12 +66,27 @@ def embedding_parts(backbone: Prepared) -> list[int]:
 def examples_in(source: Path) -> Labelled:
     """Read a folder for each class, or a CSV file. Raises `UserError` if there are too few or too many examples."""
     examples = require_labels(read_labelled(source))
+    examples = examples if source.is_dir() else _with_one_spelling(examples)
     if (total := len(examples.labels)) > MOST_EXAMPLES:
         raise UserError(
             f"{source} holds {total} examples, and the limit is {MOST_EXAMPLES}; a few dozen a class will do"
         )
     _counts(examples, [*examples.labels])
     return examples
+
+
+def _with_one_spelling(examples: Labelled) -> Labelled:
+    """Join typed labels such as "Red fox" and "red_fox" under the commonest. Single letters keep their case."""
+    commonest: dict[str, str] = {}
+    chosen = {
+        label: commonest.setdefault(plain(label) if len(label) > 1 else label, label)
+        for label, _ in Counter(examples.labels.values()).most_common()
+    }
+    for label, other in chosen.items():
+        if label != other:
+            log.warning("%s: taking the label %r as %r", examples.source, label, other)
+    labels = {name: chosen[label] for name, label in examples.labels.items()}
+    return replace(examples, labels=labels, classes=sorted(commonest.values()))
 
 
 def _counts(examples: Labelled, usable: Sequence[str]) -> dict[str, int]:

@@ -55,7 +55,7 @@ class VectorCache:
         self._path = cache_folder() / "vectors" / name / "vectors.npz"
         self.known: dict[bytes, tuple[np.ndarray, str]] = {}
         try:
-            with np.load(self._path) as saved:
+            with self._path.open("rb") as file, np.load(file) as saved:
                 rows = zip(saved["vectors"], saved["devices"].tolist(), strict=True)
                 self.known = dict(zip(map(bytes, saved["digests"]), rows, strict=True))
         except (FileNotFoundError, NotADirectoryError):
