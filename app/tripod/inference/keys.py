@@ -9,8 +9,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import tomlkit
-
 from tripod.config import Settings
 from tripod.errors import UserError
 from tripod.text import nearest, read_text, read_toml
@@ -85,6 +83,8 @@ def read_keys(settings: Settings) -> Keyring:
 
 def add_key(path: Path, name: str, models: Sequence[str] | None, *, control: bool) -> str:
     """Make a random key, add its hash to an access file, and return the key. The file is created if need be."""
+    import tomlkit
+
     old_text, old_tables = (read_text(path), read_toml(path)) if path.exists() else ("", {})
     if name in old_tables:
         raise UserError(f"{path} has a key called {name} already; choose another name, or delete that table first")

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from tripod.api import tracing
 from tripod.inference.front import Front
-from tripod.inference.keys import read_keys
 from tripod.inference.prediction_log import PredictionLog
+from tripod.server.credentials import Certificate, Credentials
 from tripod.server.http import HttpServer
 
 if TYPE_CHECKING:
@@ -16,26 +16,42 @@ if TYPE_CHECKING:
 
 
 class Endpoints:
-    """Starts and stops a front's HTTP and gRPC servers together."""
+    """Starts, reloads and stops a front's HTTP and gRPC servers together, with their keys and prediction log."""
 
     def __init__(self, front: Front, listener: socket.socket) -> None:
         self._front, self._address = front, listener.getsockname()[0]
         self._http = HttpServer(front, listener)
         self._grpc: GrpcServer | None = None
+        self._certificate: Certificate | None = None
 
-    async def build(self) -> None:
-        """Create the servers, which accept nothing yet. Raises `UserError` for a bad certificate or gRPC port."""
-        self._front.keys = read_keys(self._front.settings)
+    async def build(self, credentials: Credentials) -> None:
+        """Create the servers, which accept nothing yet. Raises `UserError` if gRPC cannot be served."""
+        self._front.keys = credentials.keys
+        self._certificate = certificate = credentials.certificate
         if path := self._front.settings.prediction_log:
             self._front.prediction_log = PredictionLog(path, self._front.metrics.dropped_lines.inc)
-        await self._http.build()
+        await self._http.build(certificate)
         if self._front.settings.grpc_port is not None:
             # Children never use gRPC, and its handlers for a fork would stop its threads for each that is started.
             os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
             os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # It would write among the log's lines, in its own format.
             from tripod.api.oip.grpc_server import GrpcServer
 
-            self._grpc = GrpcServer(self._front, self._address)
+            self._grpc = GrpcServer(self._front, self._address, certificate and (certificate.key, certificate.chain))
+
+    async def reload(self, credentials: Credentials) -> None:
+        """Take new keys and a new certificate, and reopen the prediction log.
+
+        Raises `UserError` if gRPC cannot use the certificate. Both servers then keep the old one.
+        """
+        self._front.keys = credentials.keys
+        if self._front.prediction_log:
+            self._front.prediction_log.reopen()
+        if (certificate := credentials.certificate) and certificate != self._certificate:
+            if self._grpc:
+                await self._grpc.replace_certificate((certificate.key, certificate.chain))
+            self._http.replace_certificate(certificate)
+            self._certificate = certificate
 
     async def accept(self) -> None:
         self._http.accept()

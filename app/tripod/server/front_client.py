@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from tripod.config import Settings
 from tripod.processes.channel import ChildLost
 from tripod.processes.parent import Child, Target
+from tripod.server.credentials import Credentials
 from tripod.supervisor.fronts import MetricsSnapshot, SupervisorHandle
 from tripod.supervisor.routes import Routes
 
@@ -29,6 +30,7 @@ class FrontClient(Child["FrontProcess"]):
     async def open(
         self,
         settings: Settings,
+        credentials: Credentials,
         supervisor: SupervisorHandle,
         listener: socket.socket,
         counters_file: int,
@@ -42,7 +44,9 @@ class FrontClient(Child["FrontProcess"]):
         """
         self.served, self.arena_file = supervisor, arena_file
         handle = self.hand_over(listener, [counters_file, *([] if arena_file is None else [arena_file])])
-        await self.call(lambda process: process.start(handle, settings, index, fronts), seconds=_START_SECONDS)
+        await self.call(
+            lambda process: process.start(handle, settings, credentials, index, fronts), seconds=_START_SECONDS
+        )
 
     def attach(self, worker: int, connection: socket.socket) -> None:
         with connection:
@@ -56,6 +60,11 @@ class FrontClient(Child["FrontProcess"]):
         with suppress(ChildLost, TimeoutError):  # `watch` comes next, and notices both.
             async with asyncio.timeout(_LEAST_FROZEN_SECONDS):
                 await self.call(lambda process: process.endpoints.accept())
+
+    async def reload(self, credentials: Credentials) -> None:
+        """Wait until the front has new credentials, or is lost. Raises `UserError` if it refuses the certificate."""
+        with suppress(ChildLost):
+            await self.call(lambda process: process.endpoints.reload(credentials))
 
     def hurry(self) -> None:
         self.tell(lambda process: process.endpoints.hurry())

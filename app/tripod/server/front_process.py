@@ -11,6 +11,7 @@ from tripod.inference.front import Front, FrontContext
 from tripod.processes import descriptors
 from tripod.processes.channel import Remote
 from tripod.processes.counters import SharedCounters
+from tripod.server.credentials import Credentials
 from tripod.server.endpoints import Endpoints
 from tripod.supervisor.fronts import SupervisorHandle
 
@@ -44,7 +45,9 @@ class FrontProcess:
 
         loop.run(serve())
 
-    async def start(self, handle: descriptors.Handle, settings: Settings, index: int, fronts: int) -> None:
+    async def start(
+        self, handle: descriptors.Handle, settings: Settings, credentials: Credentials, index: int, fronts: int
+    ) -> None:
         """Build the front and start its decoders. `handle` brings the listening socket and the shared memory."""
         logs.configure(settings.log_format, settings.log_level)
         listener, (counters_file, *arena) = descriptors.receive(handle)
@@ -56,7 +59,7 @@ class FrontProcess:
         )
         self.front = Front(settings, self._supervisor, context)
         self.endpoints = Endpoints(self.front, listener)
-        await loop.together(self.front.start(), self.endpoints.build())
+        await loop.together(self.front.start(), self.endpoints.build(credentials))
         gc.freeze()  # What start-up made is never garbage, and walking it would pause every request.
 
     def attach(self, worker: int, handle: descriptors.Handle) -> None:

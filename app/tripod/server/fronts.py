@@ -14,6 +14,7 @@ from tripod.inference.service import only_front
 from tripod.loop import together
 from tripod.processes import arena, counters
 from tripod.processes.restarts import Restarter
+from tripod.server.credentials import Credentials
 from tripod.server.front_client import FRONT, FrontClient
 from tripod.supervisor.supervisor import Supervisor
 from tripod_backends.toolkit import host
@@ -36,15 +37,15 @@ class OwnFront:
 
         self._front = only_front(settings, supervisor)
         self._endpoints = Endpoints(self._front, listener)
-        self.hurry = self._endpoints.hurry
+        self.hurry, self.reload = self._endpoints.hurry, self._endpoints.reload
 
-    async def start(self) -> None:
-        await together(self._front.start(), self._accept())
+    async def start(self, credentials: Credentials) -> None:
+        await together(self._front.start(), self._accept(credentials))
 
-    async def _accept(self) -> None:
+    async def _accept(self, credentials: Credentials) -> None:
         # Importing FastAPI holds the interpreter for a while, so the workers are set going first.
         await asyncio.sleep(_HEAD_START_SECONDS)
-        await self._endpoints.build()
+        await self._endpoints.build(credentials)
         await self._endpoints.accept()
 
     async def stop(self) -> None:
@@ -66,8 +67,9 @@ class FrontPool:
         self._serving: set[FrontClient] = set()
         self._restarter = Restarter(self._run_front, size, _CANNOT_START)
 
-    async def start(self) -> None:
+    async def start(self, credentials: Credentials) -> None:
         """Start every front. Raises `UserError` if one cannot start; call `stop` even then."""
+        self._credentials = credentials
         await self._restarter.start()
         log.info("%d fronts share the port", self._size)
 
@@ -79,7 +81,12 @@ class FrontPool:
             if (arena_file := arena.create()) is not None:
                 at_end.callback(os.close, arena_file)
             front = await at_end.enter_async_context(aclosing(await FrontClient.start(FRONT)))
-            await front.open(settings, supervisor, self._listener, counters_file, arena_file, index, self._size)
+            credentials = self._credentials
+            await front.open(
+                settings, credentials, supervisor, self._listener, counters_file, arena_file, index, self._size
+            )
+            while credentials is not self._credentials:  # SIGHUP came while this front was starting.
+                await front.reload(credentials := self._credentials)
             if self._restarter.is_draining:
                 return
             self._serving.add(front)
@@ -91,6 +98,14 @@ class FrontPool:
             reason = await front.watch(settings.batch_timeout)
             if not self._restarter.is_draining:
                 log.warning("Replacing a front, whose connections are lost, because %s", reason)
+
+    async def reload(self, credentials: Credentials) -> None:
+        """Give new credentials to every front, and to those that start later.
+
+        Raises `UserError` if the fronts refuse the certificate.
+        """
+        self._credentials = credentials
+        await asyncio.gather(*(front.reload(credentials) for front in self._serving))
 
     def hurry(self) -> None:
         for front in self._serving:

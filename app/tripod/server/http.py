@@ -10,9 +10,9 @@ from typing import Any, cast
 
 import uvicorn
 
-from tripod.errors import UserError
 from tripod.inference.front import Front
 from tripod.server import connection
+from tripod.server.credentials import Certificate
 
 _HANG_UP_SECONDS = 2
 
@@ -56,7 +56,7 @@ class _Server(uvicorn.Server):
         )
 
 
-def _build(front: Front) -> _Server:
+def _build(front: Front, certificate: Certificate | None) -> _Server:
     from tripod.api.app import create_app
 
     settings = front.settings
@@ -71,13 +71,9 @@ def _build(front: Front) -> _Server:
         proxy_headers=False,
         timeout_keep_alive=connection.KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=int(2 * settings.request_timeout) + 1,
-        ssl_certfile=settings.tls_cert,
-        ssl_keyfile=settings.tls_key,
     )
-    try:
-        config.load()
-    except (OSError, ssl.SSLError) as error:
-        raise UserError(f"cannot use --tls-cert and --tls-key: {error}; give a PEM certificate and its key") from error
+    config.load()
+    config.ssl = certificate.context() if certificate else None
     return _Server(config)
 
 
@@ -89,9 +85,21 @@ class HttpServer:
         self._server: _Server | None = None
         self._serving: asyncio.Task[None] | None = None
 
-    async def build(self) -> None:
-        """Create the application and its server. Raises `UserError` if the TLS certificate cannot be used."""
-        self._server = await asyncio.to_thread(_build, self._front)
+    async def build(self, certificate: Certificate | None) -> None:
+        """Create the application and its server, which uses TLS if it is given a certificate."""
+        self._server = await asyncio.to_thread(_build, self._front, certificate)
+
+    def replace_certificate(self, certificate: Certificate) -> None:
+        """Show new connections another certificate. Open connections are not disturbed."""
+        assert self._server and self._server.config.ssl
+        context = certificate.context()
+
+        def switch(handshake: ssl.SSLObject | ssl.SSLSocket, *_: object) -> None:
+            handshake.context = context
+
+        # The listener keeps its first context. Loading into that one would leave an old RSA certificate beside a new
+        # EC one. OpenSSL calls this for every handshake, also when the client names no server.
+        self._server.config.ssl.sni_callback = switch
 
     def accept(self) -> None:
         assert self._server is not None

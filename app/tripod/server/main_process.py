@@ -10,14 +10,14 @@ import signal
 import socket
 import time
 from contextlib import suppress
+from dataclasses import replace
 from urllib.parse import quote
-
-from pydantic import SecretStr
 
 from tripod.config import Settings
 from tripod.errors import UserError
 from tripod.inference import prediction_log
 from tripod.loop import together
+from tripod.server.credentials import Credentials, read_again, read_credentials
 from tripod.server.fronts import Fronts, open_fronts
 from tripod.server.systemd import Notifier
 from tripod.supervisor.routes import VersionRoute
@@ -68,8 +68,7 @@ def warn_if_open(address: str, settings: Settings) -> None:
 
 async def serve(settings: Settings) -> int:
     """Run the server until a signal or `--exit-on-fallback` stops it, and return the exit status."""
-    if key := settings.key():  # Its file is read once, so that a front started later asks for the same.
-        settings = settings.model_copy(update={"api_key": SecretStr(key)})
+    credentials = read_credentials(settings)
     if settings.prediction_log:
         prediction_log.check(settings.prediction_log)
     systemd = Notifier()
@@ -88,8 +87,9 @@ async def serve(settings: Settings) -> int:
             grpc_port.close()
 
     supervisor, loop = Supervisor(settings), asyncio.get_running_loop()
-    stopping, hurried = asyncio.Event(), asyncio.Event()
+    stopping, hurried, hung_up = asyncio.Event(), asyncio.Event(), asyncio.Event()
     fronts: Fronts | None = None
+    reloading: asyncio.Task[None] | None = None
 
     def on_signal() -> None:
         if fronts and stopping.is_set():  # A second signal does not wait.
@@ -97,10 +97,16 @@ async def serve(settings: Settings) -> int:
             fronts.hurry()
         stopping.set()
 
+    def on_hang_up() -> None:
+        hung_up.set()
+        supervisor.rescan()
+
     async def start_fronts() -> None:
-        nonlocal fronts
+        nonlocal fronts, reloading
         fronts = await open_fronts(settings, supervisor, listener)
-        await fronts.start()
+        await fronts.start(credentials)
+        if settings.needs_key or settings.tls_cert or settings.prediction_log:
+            reloading = asyncio.create_task(_keep_reloading(settings, credentials, fronts, hung_up))
 
     async def run() -> int:
         await together(supervisor.start(), start_fronts())
@@ -112,7 +118,7 @@ async def serve(settings: Settings) -> int:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: loop.is_closed() or loop.call_soon_threadsafe(on_signal))
     if hasattr(signal, "SIGHUP"):
-        signal.signal(signal.SIGHUP, lambda *_: stopping.is_set() or loop.call_soon_threadsafe(supervisor.rescan))
+        signal.signal(signal.SIGHUP, lambda *_: stopping.is_set() or loop.call_soon_threadsafe(on_hang_up))
     running, signalled = asyncio.create_task(run()), asyncio.create_task(stopping.wait())
     try:
         await asyncio.wait([running, signalled], return_when=asyncio.FIRST_COMPLETED)
@@ -128,6 +134,8 @@ async def serve(settings: Settings) -> int:
     finally:
         running.cancel()
         signalled.cancel()
+        if reloading:
+            reloading.cancel()
         await asyncio.wait([running])
         try:
             if fronts:
@@ -136,6 +144,29 @@ async def serve(settings: Settings) -> int:
             await supervisor.stop()
             if grpc_port:
                 grpc_port.close()
+
+
+async def _keep_reloading(settings: Settings, credentials: Credentials, fronts: Fronts, hung_up: asyncio.Event) -> None:
+    """After each SIGHUP, give the fronts the keys and the certificate as their files are now."""
+    while True:
+        await hung_up.wait()
+        hung_up.clear()
+        try:
+            credentials = await _reload(settings, credentials, fronts)
+        except Exception:  # The next SIGHUP must still be able to withdraw a key.
+            log.exception("Reloading failed, and some fronts may have the old keys; send SIGHUP again")
+
+
+async def _reload(settings: Settings, old: Credentials, fronts: Fronts) -> Credentials:
+    new = await asyncio.to_thread(read_again, settings, old)
+    try:
+        await fronts.reload(new)
+    except UserError as error:
+        log.error("Keeping the old certificate: %s", error)
+        await fronts.reload(new := replace(new, certificate=old.certificate))
+    changed = " The certificate is new." * (new.certificate != old.certificate)
+    log.info("Reloaded. Keys in use: %d.%s", len(new.keys.by_digest), changed)
+    return new
 
 
 def _defaults(supervisor: Supervisor) -> list[VersionRoute]:
