@@ -7,7 +7,7 @@ KIT_PYTHON ?= 3.12
 KIT_MACHINE ?= x86_64
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: run test lint test-slow test-gpu test-deploy bench bench-opencl bench-kernels bench-capacity bench-overhead bench-endurance bench-fleet bench-teaching bench-gpu gpu-kit protos constraints
+.PHONY: run test lint test-slow test-gpu test-deploy bench bench-opencl bench-kernels bench-capacity bench-overhead bench-load-test bench-endurance bench-fleet bench-teaching bench-gpu gpu-kit protos constraints
 
 # Pass flags with ARGS, as in: make run ARGS="--device opencl"
 run: $(VENV)/.run
@@ -47,6 +47,9 @@ bench-capacity: $(VENV)/.dev
 
 bench-overhead: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.overhead $(ARGS)
+
+bench-load-test: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.load_test $(ARGS)
 
 bench-endurance: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.endurance $(ARGS)

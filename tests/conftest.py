@@ -58,7 +58,7 @@ def shared_cache(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     (folder := (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache").mkdir(exist_ok=True)
     with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith("TRIPOD_")]:
+        for name in [name for name in os.environ if name.startswith(("TRIPOD_", "OTEL_"))]:
             patch.delenv(name)
         patch.setenv("TRIPOD_CACHE_DIR", str(folder))
         # Kernels take long to compile, so all tests share them.

@@ -13,7 +13,7 @@ from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExport
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
-from opentelemetry.sdk.trace.sampling import ALWAYS_ON
+from opentelemetry.sdk.trace.sampling import ALWAYS_ON, Decision
 from opentelemetry.trace import Span, SpanKind, StatusCode, format_trace_id, get_current_span, set_span_in_context
 from opentelemetry.trace import Tracer as SpanFactory
 from starlette.types import Scope
@@ -58,7 +58,7 @@ class Tracer:
         if parent.is_valid:
             call.trace_id = format_trace_id(parent.trace_id)
         trace_id = parent.trace_id or random.getrandbits(64)  # Without a parent, a sampler needs only a random number.
-        if not self._sampler.should_sample(context, trace_id, "").decision.is_sampled():
+        if self._sampler.should_sample(context, trace_id, "").decision is not Decision.RECORD_AND_SAMPLE:
             CURRENT.set(None)  # A task can inherit the variable from the connection's previous request.
             return None
         span = self._factory.start_span("request", context, SpanKind.SERVER)

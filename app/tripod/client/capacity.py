@@ -58,8 +58,7 @@ class Step:
 
 
 def _answered(latencies: Sequence[float]) -> np.ndarray:
-    values = np.asarray(latencies)
-    return values[~np.isnan(values)]
+    return np.extract(~np.isnan(latencies), latencies)
 
 
 def _percentile(values: np.ndarray, percent: int) -> float | None:

@@ -131,7 +131,7 @@ class Exchange:
             body = yield from self._persist(self._request(files, options, asked))
             if isinstance(body, RequestError):
                 return body
-            heading = {key: body[key] for key in ("model", "version", "warnings") if key in body}
+            heading: dict[str, Any] = {key: body[key] for key in ("model", "version", "warnings") if key in body}
             self.heading = self.heading or heading
             if body["version"] == self.heading["version"]:
                 break
