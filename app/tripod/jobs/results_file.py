@@ -33,6 +33,7 @@ class Destination:
         """Yield the format's writer, on standard output or after the file's finished rows."""
         writer, progress = writer_for(self._layout), self.progress
         if self._path is None:
+            self.is_written = True
             yield writer(sys.stdout, self._layout)
             return
         try:
@@ -86,7 +87,7 @@ def _packed(output: Path, layout: Layout, inputs: Inputs, *, resume: bool) -> It
         progress = _progress(journal.path, journal.path if was_left else output, layout, inputs, resume=resume)
         yield (opened := Destination(journal.path, layout, progress))
     except BaseException:
-        if opened and opened.is_written and journal.path.stat().st_size > len(layout.heading()):
+        if opened and opened.is_written:
             if not is_replacing:  # A part must not take the place of an earlier run's whole file.
                 _pack(journal, output, layout)
             log.warning("%s holds the results so far; carry on with --resume", journal.path if is_replacing else output)

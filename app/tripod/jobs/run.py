@@ -4,8 +4,9 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 from tripod import loop
@@ -23,7 +24,7 @@ from tripod.jobs.origin import Origin, fingerprint
 from tripod.jobs.remote import Server, remote_results
 from tripod.jobs.results_file import Destination, destination
 from tripod.jobs.resume import Progress
-from tripod.jobs.writers import Heading
+from tripod.jobs.writers import Heading, title_of
 from tripod.progress import progress_bar
 from tripod.supervisor.catalogue import only_entry
 
@@ -97,25 +98,30 @@ async def _run(job: Job, opened: Destination) -> int:
 
 async def _write(job: Job, answers: Answers, under_way: deque[str], opened: Destination) -> int:
     """Write each image's results under the next name in `under_way`, and return how many images failed."""
-    failures, has_answers = 0, bool(opened.progress.done)
+    failures = 0
     # The first result comes before the bar and the heading, since loading has progress and errors of its own.
     answer = await anext(answers, None)
     title = "Embedding" if job.options.embed else "Classifying"
-    with opened.writing() as writer, progress_bar(title, job.inputs.total) as advance:
+    with ExitStack() as stack, progress_bar(title, job.inputs.total) as advance:
+        # The file is left as it is until there is a row for it, so a run that is refused before then changes nothing.
+        writer = cache(lambda: stack.enter_context(opened.writing()))
         while answer:
             (heading, results), name = answer, under_way.popleft()
             failures += any("error" in each for each in results)
-            has_answers |= any("error" not in each for each in results)
             if job.before_writing:
                 job.before_writing(name, results)
-            for result in results:
-                writer.write(heading, {**result, "name": None if name == "-" else name})
-            writer.flush()
+            for result in ({**each, "name": None if name == "-" else name} for each in results):
+                if job.options.embed and "error" in result:
+                    log.warning("Passing over %s: %s", title_of(result), result["error"]["detail"])
+                else:
+                    writer().write(heading, result)
+            if opened.is_written:
+                writer().flush()
             advance(job.inputs.count - len(under_way), job.inputs.total)
             answer = await anext(answers, None)
-        writer.finish()
-    if job.options.embed and not has_answers:
-        raise UserError("no image could be embedded; see the reasons above")
+        if not (opened.is_written or opened.progress.done):
+            raise UserError("no image could be embedded; see the reasons above")
+        writer().finish()
     return failures
 
 

@@ -3,7 +3,6 @@
 import base64
 import csv
 import json
-import logging
 import sys
 from typing import Any, TextIO
 
@@ -14,8 +13,6 @@ from tripod.jobs.cells import inert, valid_unicode
 from tripod.jobs.layout import PART_FIELDS, Format, Layout, Row, rows_of
 from tripod.jobs.origin import ORIGIN_FIELDS
 from tripod.text import printable
-
-log = logging.getLogger(__name__)
 
 Heading = dict[str, Any]
 """The model's name and version, as an answer gives them, and its fingerprint if the results can be resumed."""
@@ -40,7 +37,7 @@ class Table:
         return {key: model[key] for key in ORIGIN_FIELDS if self._has_origin and key in model}
 
     def write(self, model: Heading, result: dict[str, Any]) -> None:
-        name = _title(result)
+        name = title_of(result)
         if "error" in result:
             print(f"{name}: {printable(result['error']['detail'])}", file=sys.stderr)
             return
@@ -123,12 +120,9 @@ class ParquetRows(Table):
 
 
 class Embeddings(Table):
-    """Writes each embedding as a line of JSON, for a reader or for a journal. A failed image is logged and left out."""
+    """Writes each embedding as a line of JSON, for a reader or for a journal. It has no row for an error."""
 
     def write(self, model: Heading, result: dict[str, Any]) -> None:
-        if "error" in result:
-            log.warning("Passing over %s: %s", _title(result), result["error"]["detail"])
-            return
         vector = encoded(result["embedding"]) if self._layout.is_packed else result["embedding"]
         row = {
             "name": self._layout.written(result["name"] or "-"),
@@ -166,7 +160,8 @@ def _cell(column: str, value: Any) -> str:
     return inert(value) if isinstance(value, str) else str(value).lower()
 
 
-def _title(result: dict[str, Any]) -> str:
+def title_of(result: dict[str, Any]) -> str:
+    """Return a result's name and its place in the file, for people to read."""
     return " ".join([printable(result["name"] or "-"), *_place(result)])
 
 
