@@ -9,9 +9,10 @@ if TYPE_CHECKING:
     from tripod.api.mounting import mount
     from tripod.classifier import Classifier
     from tripod.client.clients import AsyncClient, Client
+    from tripod.ray_data import RayClassifier
     from tripod.ray_serve import ray_app
 
-__all__ = ["AsyncClient", "Classifier", "Client", "RequestError", "UserError", "mount", "ray_app"]
+__all__ = ["AsyncClient", "Classifier", "Client", "RayClassifier", "RequestError", "UserError", "mount", "ray_app"]
 
 # Every decoder and worker imports this package, and needs none of these.
 _HOMES = {
@@ -19,6 +20,7 @@ _HOMES = {
     "Client": "tripod.client.clients",
     "Classifier": "tripod.classifier",
     "mount": "tripod.api.mounting",
+    "RayClassifier": "tripod.ray_data",
     "ray_app": "tripod.ray_serve",
 }
 

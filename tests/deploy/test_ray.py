@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from tests.support import graphs
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT, plugins
 
 pytestmark = [pytest.mark.deploy, pytest.mark.needs("ray"), pytest.mark.usefixtures("isolated")]
 
@@ -23,6 +23,11 @@ def test_two_nodes_answer_and_losing_one_heals_itself(tmp_path):
 
 def test_overload_is_refused_and_not_queued(tmp_path, faulty):
     assert run("tests.deploy.ray_overload", graphs.save(tmp_path), faulty) == 0
+
+
+@pytest.mark.needs("torch")
+def test_ray_data_takes_its_card_from_ray_and_survives_a_killed_actor(tmp_path):
+    assert run("tests.deploy.ray_data", graphs.save(tmp_path), plugins(tmp_path, cuda="fake_cuda:Adapter")) == 0
 
 
 def test_the_files_fit_rays_schema_and_bound_the_queue():
