@@ -39,9 +39,9 @@ def _beside(run, variant):
     model = networks.model("resnet", run.work, run.quick)
     model = replace(model, precision=_PRECISION, max_batch=8 if run.quick else 64)
     adapter, batches = _adapter(run), [model.input.sample(images) for images in sizing.buckets(model.max_batch)]
-    with closing(adapter.load(replace(model, variant=GRAPH.name))) as plain, ThreadPoolExecutor(1) as lane:
+    with closing(adapter.load(replace(model, variant=GRAPH.name))) as plain, ThreadPoolExecutor(1) as thread:
         expected, started = [plain.run(pixels) for pixels in batches], time.monotonic()
-        loading, answers, longest_seconds = lane.submit(adapter.load, replace(model, variant=variant.name)), 0, 0
+        loading, answers, longest_seconds = thread.submit(adapter.load, replace(model, variant=variant.name)), 0, 0
         while not loading.done():
             asked = time.monotonic()
             assert relative_difference(plain.run(batches[0]), expected[0]) <= tolerance(), "the load spoilt an answer"
@@ -49,9 +49,9 @@ def _beside(run, variant):
             time.sleep(0.01)
         session, load_seconds = loading.result(), time.monotonic() - started
         try:
-            found = [lane.submit(session.run, pixels).result() for pixels in batches]
+            found = [thread.submit(session.run, pixels).result() for pixels in batches]
         finally:
-            lane.submit(session.close).result()
+            thread.submit(session.close).result()
     worst = max(relative_difference(*pair) for pair in zip(found, expected, strict=True))
     detail = (
         f"differs from the plain graph by at most {worst:.2g}; loaded in {load_seconds:.0f} s, "

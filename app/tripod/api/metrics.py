@@ -82,7 +82,9 @@ class ServerCollector(Collector):
         failed = GaugeMetricFamily("tripod_model_failed", "1 while its files cannot be served", labels=labels)
         default = GaugeMetricFamily("tripod_model_default", "1 for a model's default version", labels=labels)
         loads = CounterMetricFamily("tripod_model_loads", "Times that it was loaded", labels=labels)
-        evictions = CounterMetricFamily("tripod_model_evictions", "Times unloaded for room, or idle", labels=labels)
+        evictions = CounterMetricFamily(
+            "tripod_model_evictions", "Evictions, to free memory or for being idle", labels=labels
+        )
         for name, model in routes.models.items():
             for number, each in model.versions.items():
                 loaded.add_metric([name, number], each.state == "ready")

@@ -29,7 +29,7 @@ class Laboratory(Worker):
                 resident.session.run(batch)
                 times.append(time.perf_counter() - started)
 
-        resident.lane.submit(measure).result()
+        resident.thread.submit(measure).result()
         return float(np.median(times)) / images
 
     def best(self, key: str, images: list[bytes]) -> list[Outcome]:
@@ -38,7 +38,7 @@ class Laboratory(Worker):
         batch = np.frombuffer(bytearray().join(images), np.uint8).reshape(
             load_request.model.input.pixel_shape(len(images))
         )
-        output = resident.lane.submit(resident.session.run, batch).result()
+        output = resident.thread.submit(resident.session.run, batch).result()
         return outcomes(output, load_request, [1] * len(images))
 
     def prove(self) -> None:

@@ -38,17 +38,17 @@ _TRIAL_FACTOR = 2
 
 @dataclass(frozen=True, slots=True)
 class Resident:
-    """A loaded model. Its session is loaded, run and closed on `lane`, a thread of its own."""
+    """A loaded model. Its session is loaded, run and closed on a `thread` of its own."""
 
     load_request: LoadRequest
     session: Session
     loaded: Loaded
-    lane: ThreadPoolExecutor
+    thread: ThreadPoolExecutor
     size: BatchSize
 
 
 class Batcher:
-    """Owns the device's queue. Any thread may call it."""
+    """Owns the device's queue of images, and starts its batches. Any thread may call these methods."""
 
     def __init__(self) -> None:
         self.residents: dict[str, Resident] = {}
@@ -81,7 +81,7 @@ class Batcher:
 
     @contextmanager
     def exclusive(self) -> Iterator[Callable[[], bool]]:
-        """Take a turn on the device with no batch running. Gives a function that tells whether images are waiting."""
+        """Hold the device while no batch runs. Yields a function that tells whether images are waiting."""
 
         def images_wait() -> bool:
             with self._lock:
@@ -157,14 +157,14 @@ class Batcher:
             resident = self.residents.get(key)
             if not resident or self._queue.running or now - self._last_success < _IDLE_SECONDS:
                 return
-            probing = resident.lane.submit(self._probe, resident)
+            probing = resident.thread.submit(self._probe, resident)
         probing.result()
 
     def _schedule(self) -> None:
         while not self._broken and self._exclusive_since is None and (batch := self._queue.take()):
             self._begun_at[batch] = time.monotonic()
             resident = self.residents[batch.key]
-            resident.lane.submit(self._start, resident, batch)
+            resident.thread.submit(self._start, resident, batch)
 
     def _start(self, resident: Resident, batch: Batch[FrontLink]) -> None:
         jobs, started = batch.jobs, time.monotonic()
@@ -201,10 +201,10 @@ class Batcher:
         try:
             found = outcomes(collect(), resident.load_request, [job.batch_key.output for job in batch.jobs])
         except BaseException as error:
-            resident.lane.submit(self._fail, resident, batch, error)
+            resident.thread.submit(self._fail, resident, batch, error)
             return
         if None in found:
-            resident.lane.submit(self._finish_if_sound, resident, batch, found, started)
+            resident.thread.submit(self._finish_if_sound, resident, batch, found, started)
         else:
             self._finish(batch, found, started)
 
@@ -213,7 +213,7 @@ class Batcher:
     ) -> None:
         """Finishes a batch with scores that are not finite, after a probe has shown that the device still works.
 
-        Only then are those scores the fault of their image.
+        Only after that probe can those scores be blamed on their images.
         """
         try:
             self._probe(resident)

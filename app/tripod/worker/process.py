@@ -52,12 +52,12 @@ class Worker:
         return Status(memory=self.adapter.memory(), sensors=self.adapter.sensors())
 
     def load(self, key: str, load_request: LoadRequest) -> Loaded:
-        lane = ThreadPoolExecutor(1, key)
+        thread = ThreadPoolExecutor(1, key)
         with self._tuner.paused():
             before_bytes = self._used_bytes()
-            session, loaded = lane.submit(self._tuner.load, key, load_request).result()
+            session, loaded = thread.submit(self._tuner.load, key, load_request).result()
             loaded = replace(loaded, size_bytes=self._used_bytes() - before_bytes)
-            self._batcher.add(key, Resident(load_request, session, loaded, lane, BatchSize(loaded.max_batch)))
+            self._batcher.add(key, Resident(load_request, session, loaded, thread, BatchSize(loaded.max_batch)))
         return loaded
 
     def settle(self, key: str) -> Loaded:
@@ -74,8 +74,8 @@ class Worker:
         with self._tuner.paused():
             self._tuner.forget(key)
             if resident := self._batcher.remove(key):
-                with resident.lane:
-                    resident.lane.submit(resident.session.close).result()
+                with resident.thread:
+                    resident.thread.submit(resident.session.close).result()
 
     def check(self, key: str, batch_seconds: float) -> None:
         self._batcher.check(key, batch_seconds)

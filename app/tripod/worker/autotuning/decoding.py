@@ -39,4 +39,4 @@ def decoding_timers(adapter: Adapter, resident: Resident) -> tuple[Timer, Timer]
     def work() -> None:
         run_batches(session, (decoded() for _ in range(_BATCHES)))
 
-    return on_host, lambda: resident.lane.submit(adapter.elapsed_seconds, work).result() / (_BATCHES * len(batch))
+    return on_host, lambda: resident.thread.submit(adapter.elapsed_seconds, work).result() / (_BATCHES * len(batch))

@@ -27,7 +27,7 @@ def engine_timer(adapter: Adapter, resident: Resident, seconds_per_image: float)
     """Returns a timer that runs full batches of a loaded model, on the thread that owns its session."""
     size, count = batch_plan(seconds_per_image, resident.loaded.max_batch, _TURN_SECONDS)
     work = partial(run_batches, resident.session, [resident.load_request.model.input.sample(size)] * count)
-    return lambda: resident.lane.submit(adapter.elapsed_seconds, work).result() / (size * count)
+    return lambda: resident.thread.submit(adapter.elapsed_seconds, work).result() / (size * count)
 
 
 def compare(batcher: Batcher, incumbent: Timer, challenger: Timer, *, threads: int, stop: threading.Event) -> Verdict:

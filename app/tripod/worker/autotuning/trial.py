@@ -76,14 +76,14 @@ class Trial:
             hung_seconds = max(_LEAST_HUNG_SECONDS, 3 * load_request.longest_seconds)
             rehearse(device, alone, free_bytes, hung_seconds, self._stop)
         self._report(self._tuning, trying=variant.name)
-        lane = ThreadPoolExecutor(1, self._key)
+        thread = ThreadPoolExecutor(1, self._key)
         try:
-            session, loaded = lane.submit(
+            session, loaded = thread.submit(
                 load_challenger, self._adapter, load_request, incumbent.session, incumbent.loaded
             ).result(_LOAD_SECONDS)
         except TimeoutError:
             raise DeviceLost(f"its load hung for {_LOAD_SECONDS} s") from None
-        loser = challenger = replace(incumbent, session=session, loaded=loaded, lane=lane)
+        loser = challenger = replace(incumbent, session=session, loaded=loaded, thread=thread)
         try:
             tuning = self._tuning
             wins = variant.name == tuning.results.winner
@@ -99,8 +99,8 @@ class Trial:
                 self._resident, loser = challenger, incumbent
                 tuning = replace(tuning, moved_to=variant.name if variant.slow_build else None)
         finally:
-            with loser.lane:
-                loser.lane.submit(loser.session.close).result()
+            with loser.thread:
+                loser.thread.submit(loser.session.close).result()
         return tuning
 
     def _compare(self, incumbent: rounds.Timer, challenger: rounds.Timer) -> Verdict:
@@ -121,7 +121,7 @@ class Trial:
         resident, framing = self._resident, self._resident.load_request.device_framing
         assert framing is not None
         self._report(self._tuning, trying=_DEVICE_DECODING)
-        checked = resident.lane.submit(jpegs.checked, resident.session, resident.loaded, framing).result()
+        checked = resident.thread.submit(jpegs.checked, resident.session, resident.loaded, framing).result()
         works, note = checked.decodes_jpegs, checked.notes[-1]
         if works:
             verdict = self._compare(*decoding_timers(self._adapter, resident))
