@@ -18,9 +18,11 @@ pytestmark = pytest.mark.needs("tensorflow", "tf_keras", "tf2onnx", "ai_edge_lit
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tensorflow")
-    subprocess.run([sys.executable, "-m", "tests.support.keras_files", folder], cwd=ROOT, check=True)
     for name in ("new", "new-hdf5"):
         (folder / f"{name}.toml").write_text('resize = "squash"')
+    # Each importer's process would load TensorFlow again, so only one file of each format is left to the server's.
+    imported = ["new-hdf5.h5", "teachable", "teachable-lite", "uint8.tflite", "int8.tflite"]
+    subprocess.run([sys.executable, "-m", "tests.support.keras_files", folder, *imported], cwd=ROOT, check=True)
     (folder / "cut.tflite").write_bytes((folder / "int8.tflite").read_bytes()[:900])
     return folder
 
@@ -28,6 +30,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(folder):
     with serving(folder, "--device", "cpu,opencl") as running:
+        assert "Importing new;" in running.log and "Importing described;" in running.log
         yield running
 
 
@@ -45,18 +48,15 @@ def check(server, folder, file, device):
 
 @pytest.mark.parametrize("file", ["new.keras", "new-hdf5.h5", "teachable", "teachable-lite", "described.tflite"])
 @pytest.mark.parametrize("device", ["cpu", "opencl"])
-@pytest.mark.slow
 def test_a_float_model_runs_on_every_device(server, folder, file, device):
     assert not any("range" in note for note in check(server, folder, file, device)["notes"])
 
 
 @pytest.mark.parametrize("file", ["uint8.tflite", "int8.tflite"])
-@pytest.mark.slow
 def test_a_quantised_model(server, folder, file):
     assert check(server, folder, file, "cpu")["placements"][0]["precision"] == "int8"
 
 
-@pytest.mark.slow
 def test_a_file_with_code_is_refused_and_the_code_never_runs(server, folder):
     reasons = {each["name"]: each["reason"] for each in server.get("/health").json()["failed_models"]}
     assert ["Lambda layer" in reasons.pop(name) for name in ("lambda", "lambda-hdf5")] == [True, True]
@@ -77,7 +77,6 @@ def test_only_arithmetic_may_be_called_by_name(layer, is_code):
     assert any(_code_in({"config": {"layers": [layer]}})) == is_code
 
 
-@pytest.mark.slow
 def test_what_cannot_be_converted_runs_on_the_cpu_and_says_so(folder, tmp_path):
     (tmp_path / "tf2onnx.py").write_text("raise ImportError('the converter is absent')")
     env = {"PYTHONPATH": str(tmp_path), "TRIPOD_CACHE_DIR": str(tmp_path / "cache")}

@@ -73,7 +73,7 @@ def test_the_first_page_serves_two_versions_of_a_model(tmp_path):
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("manual")
     (folder / "photo.jpg").write_bytes(photo("chelsea.png").read_bytes())
-    with serving() as server:
+    with serving(env={"TRIPOD_ENGINE": "onnxruntime"}) as server:  # Otherwise it would compile the other engines.
         yield lambda *command: subprocess.check_output(
             [part.replace(":8000", f":{server.port}") for part in command],
             cwd=folder,

@@ -173,10 +173,9 @@ def test_the_check_at_load_turns_it_off_where_pixels_differ(monkeypatch, spoil, 
     assert ("--decode device is off" in loaded.notes[-1]) != works
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.slow)])
-def test_a_server_gives_the_same_answers_and_the_same_errors(probe, tmp_path, device):
-    env = plugins(tmp_path, cuda="fake_cuda:Adapter")
-    flags = "--device", device, "--engine", "torch", "--max-batch", "4", "--decode", "device"
+@pytest.fixture(scope="module")
+def uploads(probe):
+    """Plain JPEGs, other files, all of them as a form's files, and what the cpu's decoders make of that form."""
     plain = [jpeg(), jpeg("coffee.png", orientation=6), jpeg("astronaut.png", orientation=3)] * 3
     others = [without_tables(jpeg()), jpeg(progressive=True), jpeg()[:-900], encoded(Image.open(photo("coffee.png")))]
     files = [("f", data) for data in (*plain[:2], *others, *plain[2:])]
@@ -184,6 +183,14 @@ def test_a_server_gives_the_same_answers_and_the_same_errors(probe, tmp_path, de
         expected = server.post("/v1/classify?top_k=0", files=files).json()["results"]
         assert "--decode device is off" in server.log and not server.metric("tripod_device_jpegs_total")
     assert [each["error"]["code"] for each in expected if "error" in each] == ["damaged_image"] * 2
+    return plain, others, files, expected
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_server_gives_the_same_answers_and_the_same_errors(probe, uploads, tmp_path, device):
+    env = plugins(tmp_path, cuda="fake_cuda:Adapter")
+    flags = "--device", device, "--engine", "torch", "--max-batch", "4", "--decode", "device"
+    plain, others, files, expected = uploads
     with serving(probe, *flags, env=env) as server:
         results = server.post("/v1/classify?top_k=0", files=files).json()["results"]
         counts = [server.metric(f'tripod_device_jpegs_total{{outcome="{each}"}}') for each in ("decoded", "returned")]
@@ -198,7 +205,6 @@ def test_a_server_gives_the_same_answers_and_the_same_errors(probe, tmp_path, de
         assert result.get("scores", []) == pytest.approx(wanted.get("scores", []), abs=1)
 
 
-@pytest.mark.slow
 def test_without_the_flag_a_card_decodes_once_that_has_been_checked_and_timed(probe, tmp_path):
     def verdicts():
         (placement,) = server.get("/v1/models/probe").json()["placements"]

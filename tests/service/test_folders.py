@@ -166,7 +166,6 @@ def test_sighup_follows_the_folder_and_loses_no_request(tmp_path, fronts):
         assert (loaded(server), "has gone" in server.log) == (["kept", "mended", "new"], True)
 
 
-@pytest.mark.slow
 def test_watching_follows_changes_and_waits_for_a_copy_to_finish(tmp_path):
     whole, folder = put(tmp_path / "whole.onnx", 2).read_bytes(), tmp_path / "models"
     folder.mkdir()

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from tests.support import graphs
+from tests.support.importing import prepared
 from tests.support.pictures import flat
 from tests.support.processes import busy, plugins, serving, until
 from tests.support.repository import ask, loaded, put, rescan, states
@@ -67,7 +68,7 @@ def hammer(server, gains, requests):
 def test_many_models_under_a_limit_that_holds_five_all_answer_rightly(tmp_path, count, flags):
     gains = {f"m{gain}": gain for gain in range(1, count + 1)}
     for name, gain in gains.items():
-        put(tmp_path / f"{name}.onnx", gain, ballast=BALLAST)
+        prepared(put(tmp_path / f"{name}.onnx", gain, ballast=BALLAST))
     with serving(tmp_path, "--memory-limit", "6250KiB", *flags, env={"TRIPOD_DEVICE": "cpu"}) as server:
         assert 0 < hammer(server, gains, count) <= 6250 << 10
         assert 3 <= len(loaded(server)) <= 5 and moves(server, "evictions") >= count - 5

@@ -37,7 +37,6 @@ def test_auto_says_why_it_passed_over_a_card(probe, tmp_path):
 
 
 @pytest.mark.needs("torch")
-@pytest.mark.slow
 def test_auto_passes_over_a_gpu_that_is_slower_than_the_cpu(probe, tmp_path):
     (tmp_path / "slow").touch()
     with serving(probe, "--max-batch", 1, env=plugins(tmp_path, cuda="fake_cuda:Adapter")) as server:

@@ -62,14 +62,42 @@ def test_two_devices_with_three_models_survive_losing_a_device_and_the_decoders(
         served_by(answers, "opencl:0")
 
 
+@pytest.fixture(scope="module")
+def faults(tmp_path_factory):
+    """The folder in which the shared server's device looks for its faults."""
+    return tmp_path_factory.mktemp("faults")
+
+
+@pytest.fixture(scope="module")
+def shared(probe, faults):
+    """A server on the faulty device, for the tests that leave it sound."""
+    with serving(probe, "--device", "faulty", env=plugins(faults, faulty="faulty:FaultyAdapter")) as server:
+        yield server
+
+
 @pytest.mark.parametrize(("grey", "restarts"), [(greys.CRASHES, True), (greys.FAILS, False), (greys.NOT_FINITE, False)])
-def test_a_harmful_image_fails_alone(probe, faulty, grey, restarts):
-    with serving(probe, "--device", "faulty", env=faulty) as server:
-        files = [("f", flat(each)) for each in (greys.SLOW, 1, 2, grey, 4, 5)]
-        results = server.post("/v1/classify?top_k=0", files=files).json()["results"]
-        assert results.pop(3)["error"]["code"] == "inference_failed"
-        assert [each["scores"][0] for each in results] == [greys.SLOW, 1, 2, 4, 5]
-        assert bool(back(server, "faulty:0", 0)["restarts"]) == restarts
+def test_a_harmful_image_fails_alone(shared, grey, restarts):
+    before = back(shared, "faulty:0", 0)["restarts"]
+    files = [("f", flat(each)) for each in (greys.SLOW, 1, 2, grey, 4, 5)]
+    results = shared.post("/v1/classify?top_k=0", files=files).json()["results"]
+    assert results.pop(3)["error"]["code"] == "inference_failed"
+    assert [each["scores"][0] for each in results] == [greys.SLOW, 1, 2, 4, 5]
+    assert (back(shared, "faulty:0", 0)["restarts"] > before) == restarts
+
+
+@pytest.mark.parametrize("fault", ["nan", "wrong"])
+def test_an_idle_device_that_goes_bad_is_noticed_and_later_trusted_again(shared, faults, fault):
+    before = back(shared, "faulty:0", 0)["restarts"]
+    (faults / fault).touch()
+    try:
+        until(lambda: shared.device("faulty:0")["state"] == "failed")
+        assert shared.get("/health/ready").status_code == shared.get("/health").status_code == 503
+        assert shared.get("/health/live").status_code == 200
+        assert shared.post("/v1/classify", content=flat(1)).json()["code"] == "no_device"
+    finally:
+        (faults / fault).unlink()
+    back(shared, "faulty:0", before + 1)
+    assert shared.classify(flat(3), top_k=0)["scores"] == [3] * 12
 
 
 def test_a_request_waits_out_a_hang_and_running_out_of_memory_lowers_the_batch(probe, faulty, tmp_path):
@@ -83,19 +111,6 @@ def test_a_request_waits_out_a_hang_and_running_out_of_memory_lowers_the_batch(p
         assert server.get("/v1/models/probe").json()["placements"][0]["max_batch"] <= 2
         (tmp_path / "tight").unlink()
         until(lambda: server.get("/v1/models/probe").json()["placements"][0]["max_batch"] > 2)
-
-
-@pytest.mark.parametrize("fault", ["nan", "wrong"])
-def test_an_idle_device_that_goes_bad_is_noticed_and_later_trusted_again(probe, faulty, tmp_path, fault):
-    with serving(probe, "--device", "faulty", env=faulty) as server:
-        (tmp_path / fault).touch()
-        until(lambda: server.device("faulty:0")["state"] == "failed")
-        assert server.get("/health/ready").status_code == server.get("/health").status_code == 503
-        assert server.get("/health/live").status_code == 200
-        assert server.post("/v1/classify", content=flat(1)).json()["code"] == "no_device"
-        (tmp_path / fault).unlink()
-        back(server, "faulty:0", 1)
-        assert server.classify(flat(3), top_k=0)["scores"] == [3] * 12
 
 
 def test_an_image_is_not_blamed_for_decoders_that_hang(probe):
@@ -160,7 +175,6 @@ def test_a_device_that_is_unusable_at_the_start_is_tried_again(probe, faulty, tm
         assert (server.classify(flat(1))["device"], server.health()) == ("faulty:0", "ok")
 
 
-@pytest.mark.slow
 def test_a_worker_killed_or_frozen_during_a_load_costs_no_model(probe, faulty, tmp_path):
     flags = "--device", "faulty", "--fallback", "cpu", "--allow-model-control", "--batch-timeout", "1"
     (tmp_path / "killed").touch()
@@ -219,7 +233,6 @@ def test_cuda_faults(probe, tmp_path):
                 served_by(answers, "cuda:0")
 
 
-@pytest.mark.slow
 @pytest.mark.needs("torch")
 def test_a_failed_capture_costs_one_worker_and_no_model(tmp_path):
     env = plugins(tmp_path, cuda="fake_cuda:Adapter")

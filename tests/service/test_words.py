@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from tests.support import towers
+from tests.support.importing import prepared
 from tests.support.pictures import encoded, picture
 from tests.support.processes import serving, tripod, until
 
@@ -18,7 +19,8 @@ IMAGE = picture(width=towers.SIDE, height=towers.SIDE)
 
 @pytest.fixture(scope="module")
 def clip(tmp_path_factory):
-    return towers.clip(tmp_path_factory.mktemp("clip"))
+    prepared(folder := towers.clip(tmp_path_factory.mktemp("clip")))
+    return folder
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,7 @@
-"""Writes Keras and TensorFlow Lite files, and their runtimes' scores. It is a program, to keep TensorFlow apart."""
+"""Writes Keras and TensorFlow Lite files, and their runtimes' scores. It is a program, to keep TensorFlow apart.
+
+Its arguments are the folder to write to, and the names of the files that it then imports into Tripod's cache.
+"""
 
 import json
 import sys
@@ -12,6 +15,8 @@ import tensorflow as tf
 import tf_keras
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
+
+from tests.support.importing import prepared
 
 SIDE = 32
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 4, 3), np.uint8).repeat(8, 0).repeat(8, 1)
@@ -127,3 +132,5 @@ def main(folder):
 
 if __name__ == "__main__":
     main(Path(sys.argv[1]))
+    for name in sys.argv[2:]:
+        prepared(Path(sys.argv[1], name))
