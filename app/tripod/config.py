@@ -118,6 +118,8 @@ class Settings(AnyCase, BaseSettings):
     max_queue_bytes: Size = _about(192 << 20, "Most bytes of bodies, pixels and answers at once, besides one request.")
     max_body: Size = _about(64 << 20, "The largest request body, after decompression.")
     max_images: PositiveInt = _about(256, "Most images in a request.")
+    max_frames: PositiveInt = _about(10_000, "Most frames that a request asks for, times their tiles or regions.")
+    max_duration: Seconds = _about(DecodeLimits().max_seconds, "Most seconds in a video whose frames are asked for.")
     max_pixels: PositiveInt = _about(DecodeLimits().max_pixels, "Most pixels in an image.")
     decode_memory: Size = _about(DecodeLimits().memory_bytes, "Memory shared by all large images being decoded.")
     fronts: Annotated[int, Field(ge=1, le=64)] | None = _about(

@@ -1,28 +1,20 @@
 """Decodes one image within limits. Runs in the decoder processes."""
 
-import io
-import logging
-import os
 import struct
-import time
-import warnings
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from PIL import ExifTags, Image, ImageFile
+from PIL import ExifTags, Image
 
 from tripod.errors import RequestError
 from tripod.images.formats import UnusualTiff, open_image
 from tripod.images.geometry import Framing
 from tripod.images.jpeg import components_in_first_scan, endings, plain_frame, top_rows
 from tripod.images.limits import DecodeLimits, NeedsMemory
-from tripod.images.overlay import overlaid
 from tripod.images.regions import IMAGE_SIZE
 from tripod.images.resize import cropped, padded, resize, rows_read
-from tripod.processes.frames import bulk_result
-from tripod.processes.system import wait_your_turn
 
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -38,67 +30,30 @@ _BYTES_PER_PIXEL = {"WEBP": 20, "AVIF": 24, "HEIF": 20}
 _USUAL_BYTES_PER_PIXEL = 12
 # Reduced-scale decoding averages blocks. With this much left for the real filter to do, the model sees no difference.
 _HEADROOM = 1.4
-_GOOD_TIME_SECONDS = 0.05
-# Pillow hands pixels over in blocks, which it then joins. A usual model's input fits in one of these.
-_BLOCK_BYTES = 256 << 10
-
-
-class Decoder:
-    """The object inside a decoder process, whose methods the pool calls."""
-
-    def __init__(self) -> None:
-        warnings.simplefilter("ignore")  # Pillow warns about odd metadata, which is the sender's business.
-        logging.disable(logging.ERROR)  # So does tifffile.
-        ImageFile.MAXBLOCK = _BLOCK_BYTES
-        wait_your_turn()
-
-    def decode(
-        self, images: Sequence[tuple[bytes, Framing, tuple[int, int] | None]], limits: DecodeLimits, granted_bytes: int
-    ) -> list[memoryview | NeedsMemory | RequestError]:
-        """An outcome for the first image, and for as many more as are reached in good time.
-
-        Pixels that have a slot, which is a file and an offset, are written there and not returned.
-        """
-        outcomes: list[memoryview | NeedsMemory | RequestError] = []
-        deadline = time.monotonic() + _GOOD_TIME_SECONDS
-        for data, framing, slot in images:
-            outcome = decode(data, framing, limits, granted_bytes)
-            if slot and isinstance(outcome, bytes) and os.pwrite(slot[0], outcome, slot[1]) == len(outcome):
-                outcome = b""
-            outcomes.append(bulk_result(outcome) if isinstance(outcome, bytes) else outcome)
-            if time.monotonic() > deadline:
-                break
-        return outcomes
-
-    def to_png(self, pixels: bytes, framing: Framing, heat: list[list[float]] | None) -> bytes:
-        file = io.BytesIO()
-        image = Image.frombytes("L" if framing.channels == 1 else "RGB", (framing.width, framing.height), pixels)
-        (overlaid(image, heat) if heat else image).save(file, "PNG", compress_level=1)
-        return file.getvalue()
-
-    def warm(self) -> None:
-        file = io.BytesIO()
-        Image.new("RGB", (16, 16)).save(file, "JPEG")
-        _decode(file.getvalue(), Framing(height=8, width=8), DecodeLimits(), 1 << 20)
 
 
 def decode(
     data: bytes, framing: Framing, limits: DecodeLimits, granted_bytes: int
 ) -> bytes | NeedsMemory | RequestError:
-    """[height, width, channels] uint8 pixels, unless decoding fails or needs more memory than was granted."""
+    """Return an image's uint8 pixels as [height, width, channels], or an error, or the memory that it needs first."""
     try:
         return _decode_plain(data, framing, limits, granted_bytes) or _decode(data, framing, limits, granted_bytes)
-    except RequestError as error:
-        return RequestError(error.code, error.detail)  # Without its frames, which hold the image.
-    except MemoryError:
-        return RequestError("too_large", "the host has no memory to decode this image; send a smaller one")
     except Exception as error:  # On damaged input Pillow's plugins raise nearly every built-in type.
-        return RequestError("damaged_image", f"the image is damaged or cut short ({error}); send it again")
+        return refusal(error)
+
+
+def refusal(error: Exception) -> RequestError:
+    """Return the result of a file whose decoding raised `error`."""
+    if isinstance(error, RequestError):
+        return RequestError(error.code, error.detail)  # Without its traceback, which holds the image.
+    if isinstance(error, MemoryError):
+        return RequestError("too_large", "the host has no memory to decode this image; send a smaller one")
+    return RequestError("damaged_image", f"the image is damaged or cut short ({error}); send it again")
 
 
 def _decode_plain(data: bytes, framing: Framing, limits: DecodeLimits, granted_bytes: int) -> bytes | None:
-    """The same pixels as `_decode` for the commonest kind of JPEG, without Pillow's file handling or unseen rows."""
-    if framing.channels != 3 or framing.pads or framing.regions or not (frame := plain_frame(data)):
+    """Decode the commonest kind of JPEG to the pixels that `_decode` gives, but faster. Returns None for any other."""
+    if framing.channels != 3 or framing.pads or framing.regions or framing.tiles or not (frame := plain_frame(data)):
         return None
     width, height = frame.width, frame.height
     least_width, least_height = _least_size(framing.scaled_size(width, height))
@@ -128,7 +83,7 @@ def _decode(data: bytes, framing: Framing, limits: DecodeLimits, granted_bytes: 
     except UnusualTiff:
         return _decode_tiff(data, framing, limits, granted_bytes)
     width, height = image.size
-    _check_size(image.size, limits)
+    limits.check_size(image.size)
     is_jpeg = image.format in ("JPEG", "MPO")
     held_bytes, extent, least = 0, None, None
     if is_jpeg:
@@ -138,8 +93,9 @@ def _decode(data: bytes, framing: Framing, limits: DecodeLimits, granted_bytes: 
         # Nearest-neighbour sampling picks single source pixels, which reduced-scale decoding would average.
         least = _least_size(wanted) if framing.reduced_decode and framing.interpolation != "nearest" else None
         extent = drafted[1][2:] if (drafted := image.draft(None, least)) else None
-    held_bytes += image.width * image.height * _BYTES_PER_PIXEL.get(image.format or "", _USUAL_BYTES_PER_PIXEL)
-    if _waits(held_bytes, f"{width} x {height} {image.format}", limits, granted_bytes):
+    held_bytes += held_bytes_of(image)
+    limits.check_memory(held_bytes, f"{width} x {height} {image.format}")
+    if held_bytes > granted_bytes:
         return NeedsMemory(held_bytes)
     try:
         image.load()
@@ -148,43 +104,29 @@ def _decode(data: bytes, framing: Framing, limits: DecodeLimits, granted_bytes: 
             raise
         image = whole
     # The TIFF decoder turns the image itself as it loads.
-    return _framed(image, (width, height) if is_jpeg else image.size, extent, framing)
+    return framed(image, (width, height) if is_jpeg else image.size, extent, framing)
 
 
 def _decode_tiff(data: bytes, framing: Framing, limits: DecodeLimits, granted_bytes: int) -> bytes | NeedsMemory:
     from tripod.images.tiff import Tiff
 
     tiff = Tiff(data)
-    _check_size(tiff.size, limits)
+    limits.check_size(tiff.size)
     width, height = tiff.size
     held_bytes = max(tiff.held_bytes, width * height * _USUAL_BYTES_PER_PIXEL)
-    if _waits(held_bytes, f"{width} x {height} TIFF", limits, granted_bytes):
+    limits.check_memory(held_bytes, f"{width} x {height} TIFF")
+    if held_bytes > granted_bytes:
         return NeedsMemory(held_bytes)
-    return _framed(tiff.image(), tiff.size, None, framing)
+    return framed(tiff.image(), tiff.size, None, framing)
 
 
-def _check_size(size: tuple[int, int], limits: DecodeLimits) -> None:
-    if size[0] * size[1] > limits.max_pixels:
-        raise RequestError(
-            "too_large",
-            f"the image is {size[0]} x {size[1]} pixels and the limit is {limits.max_pixels}; "
-            "send a smaller one, or raise --max-pixels",
-        )
-
-
-def _waits(needed_bytes: int, what: str, limits: DecodeLimits, granted_bytes: int) -> bool:
-    """Whether it needs more memory than it has been granted. Raises if it could never have it."""
-    if needed_bytes > limits.memory_bytes:
-        raise RequestError(
-            "too_large",
-            f"decoding this {what} would take {needed_bytes >> 20} MiB and the limit is "
-            f"{limits.memory_bytes >> 20} MiB; send a smaller one or a baseline JPEG, or raise --decode-memory",
-        )
-    return needed_bytes > granted_bytes
+def held_bytes_of(image: Image.Image) -> int:
+    """Return the memory that decoding an image takes, judged from its header."""
+    return image.width * image.height * _BYTES_PER_PIXEL.get(image.format or "", _USUAL_BYTES_PER_PIXEL)
 
 
 def _ended(data: bytes, components: int, least: tuple[int, int] | None) -> Image.Image | None:
-    """A JPEG that lacks only its end marker. libjpeg would as gladly make up pixels that are missing."""
+    """Decode a JPEG that lacks only its end marker. Returns None if it lacks pixels, which libjpeg would make up."""
     image, checksums = None, set()
     for ending in endings(data, components):
         image = open_image(ending)
@@ -193,8 +135,11 @@ def _ended(data: bytes, components: int, least: tuple[int, int] | None) -> Image
     return image if len(checksums) == 1 else None
 
 
-def _framed(image: Image.Image, size: tuple[int, int], extent: Sequence[float] | None, framing: Framing) -> bytes:
-    """`size` is the file's. `extent` is what that has become, if it was decoded at reduced scale."""
+def framed(image: Image.Image, size: tuple[int, int], extent: Sequence[float] | None, framing: Framing) -> bytes:
+    """Turn a decoded image upright, and return the model's input for it or for each of its regions.
+
+    `size` is the size in the file. `extent` is what that has become, if the image was decoded at reduced scale.
+    """
     (width, height), (across, down) = size, extent or size
     orientation = orientation_of(image)
     image = _plain(image, "L" if framing.channels == 1 else "RGB")
@@ -202,10 +147,10 @@ def _framed(image: Image.Image, size: tuple[int, int], extent: Sequence[float] |
         image = image.transpose(_TURNS[orientation])
         if orientation >= 5:
             width, height, across, down = height, width, down, across
-    if not framing.regions:
+    if not (regions := framing.regions_in(width, height)):
         return _fitted(image, (width, height), (across, down), framing)
     parts = []
-    for box in (region.within(width, height) for region in framing.regions):
+    for box in (region.within(width, height) for region in regions):
         if box is None:
             parts.append(bytes(framing.size_bytes))
             continue
@@ -231,7 +176,7 @@ def orientation_of(image: Image.Image) -> int:
 
 
 def _coefficient_bytes(image: Any, data: bytes) -> int:
-    """A JPEG of several scans keeps two bytes for every sample until its last, whatever the output scale."""
+    """Return the extra memory for a JPEG of several scans, which keeps two bytes for every sample at any scale."""
     # If the first scan lacks a component, more scans follow.
     if not image.info.get("progressive") and components_in_first_scan(data) == image.layers:
         return 0
@@ -240,7 +185,7 @@ def _coefficient_bytes(image: Any, data: bytes) -> int:
 
 
 def _plain(image: Image.Image, mode: str) -> Image.Image:
-    """Eight bits a channel, with transparency put on white."""
+    """Convert an image to `mode`, with eight bits a channel and transparency put on white."""
     if image.mode.startswith("I"):
         image = _eight_bits(image)
     if image.has_transparency_data:

@@ -66,6 +66,12 @@ WHOLE = Sampling()
 """Asks for the whole of a file's first frame."""
 
 
+class FirstFrame(NamedTuple):
+    """A decoder's pixels for a file that has more frames than the one that was decoded."""
+
+    pixels: memoryview
+
+
 class Frame(NamedTuple):
     """One frame or page of a file, and how a decoder reaches it."""
 

@@ -22,5 +22,7 @@ def pool_for(
     """Return a pool with the given front's share of the server's decoders, which is at least one."""
     total = settings.decoders or min(host.cpu_count(), _MOST_DECODERS * fronts)
     size = max(1, total // fronts + (front < total % fronts))
-    limits = DecodeLimits(max_pixels=settings.max_pixels, memory_bytes=settings.decode_memory)
+    limits = DecodeLimits(
+        max_pixels=settings.max_pixels, memory_bytes=settings.decode_memory, max_seconds=settings.max_duration
+    )
     return DecoderPool(size, limits, settings.batch_timeout, counters, files)

@@ -4,9 +4,10 @@ import asyncio
 import itertools
 import socket
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import cast
 
 from tripod.config import Settings
@@ -154,8 +155,8 @@ class Front:
         if self._leases.release(key):
             asyncio.get_running_loop().call_soon(self._arena.trim)
 
-    def deadline(self) -> AbstractAsyncContextManager[None]:
-        return self._deadline("send fewer images")
+    def deadline(self, remedy: str = "send fewer images") -> AbstractAsyncContextManager[None]:
+        return self._deadline(remedy)
 
     @asynccontextmanager
     async def _deadline(self, remedy: str) -> AsyncIterator[None]:
@@ -208,11 +209,14 @@ class Front:
         loop, number, parts = asyncio.get_running_loop(), next(self._numbers), len(request.regions) or 1
         futures: list[asyncio.Future[Result | None]] = [loop.create_future() for _ in range(len(images) * parts)]
         waiting = enumerate(images)
+        with_more_frames: set[int] = set()
 
         async def feed() -> None:
             for place, image in waiting:
                 try:
-                    form, inputs = await self._inputs(request, image, on_device=on_device)
+                    form, inputs = await self._inputs(
+                        request, image, partial(with_more_frames.add, place), on_device=on_device
+                    )
                 except RequestError as error:
                     # Without its frames, which hold the body.
                     form, inputs = "pixels", [RequestError(error.code, error.detail)] * parts
@@ -229,15 +233,19 @@ class Front:
             # A request has no more images at the decoders than there are decoders, so others get turns.
             feeders = min(len(images), self.decoders.size)
             await (together(*(feed() for _ in range(feeders))) if feeders > 1 else feed())
-            return [await future for future in futures]
+            results = [await future for future in futures]
         except BaseException:
             for future in futures:
                 future.cancel()
             self._router.abandon(number)
             raise
+        for index, each in enumerate(results if with_more_frames else ()):
+            if isinstance(each, Answer) and index // parts in with_more_frames:
+                results[index] = replace(each, is_first_frame=True)
+        return results
 
     async def _inputs(
-        self, request: Request, image: Upload | Tensor | Pixels, *, on_device: bool
+        self, request: Request, image: Upload | Tensor | Pixels, on_more_frames: Callable[[], None], *, on_device: bool
     ) -> tuple[Form, Sequence[Slot | Data | RequestError]]:
         if isinstance(image, Unreadable):
             raise RequestError(image.error.code, image.error.detail)
@@ -249,11 +257,11 @@ class Front:
         with traces.stage("decode"):
             if request.regions:
                 found: Sequence[Slot | Data | RequestError] = await self.decoders.regions(
-                    image.data, framing, request.regions
+                    image.data, framing, request.regions, on_more_frames
                 )
             else:
                 slot = self._arena.take(framing.size_bytes)
-                pixels = await self.decoders.decode(image.data, framing, slot)
+                pixels = await self.decoders.decode(image.data, framing, slot, on_more_frames)
                 found = [slot if slot and not pixels else pixels]
         self.metrics.decode.observe(time.monotonic() - started)
         return "pixels", found

@@ -14,6 +14,7 @@ from tripod.images.geometry import Framing
 from tripod.images.regions import split, upright_size
 from tripod.images.sampling import SEVERAL_FRAMES, WHOLE, Frame, Source, Survey, check_count
 from tripod.images.turns import TURN_BYTES, Turn, turns
+from tripod.inference import traces
 from tripod.inference.admission import Ticket
 from tripod.inference.combining import Combination
 from tripod.inference.front import Front
@@ -109,7 +110,8 @@ class Sampler:
         framing = replace(self._framing, regions=turn.regions)
         async with self._room_for(turn.parts * framing.size_bytes):
             started = time.monotonic()
-            decoded = await self._front.decoders.frames(source, turn.frames, framing, survey.held_bytes)
+            with traces.stage("decode"):
+                decoded = await self._front.decoders.frames(source, turn.frames, framing, survey.held_bytes)
             if isinstance(decoded, RequestError):
                 unread = f"frame {turn.frames[0].number} and those after it were not read: " * survey.has_more
                 return RequestError(decoded.code, unread + decoded.detail)
