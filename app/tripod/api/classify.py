@@ -11,6 +11,7 @@ from tripod.api.parameters import Parameters
 from tripod.api.problems import json_response
 from tripod.errors import RequestError
 from tripod.inference import explain as masking
+from tripod.inference import thumbnails
 from tripod.inference.request import Unreadable
 
 router = APIRouter(tags=["Images"])
@@ -100,7 +101,19 @@ async def preview(request: Request) -> Response:
         {**in_body, "region": query.getlist("region") or in_body.get("region")}
     )
     regions = given.output_options(front.settings.max_images).regions
-    ticket.admit(framing.size_bytes)
+    is_whole = _is_true("whole", str(query.get("whole", in_body.get("whole", False))))
+    if is_whole and regions:
+        raise RequestError("bad_request", "whole and region exclude each other; leave one out")
+    ticket.admit(thumbnails.MOST_BYTES if is_whole else framing.size_bytes)
     async with while_client_waits(request), front.deadline():
+        if is_whole:
+            png, (width, height) = await thumbnails.thumbnail(front.decoders, file.data)
+            return Response(png, media_type="image/png", headers={"Tripod-Image-Size": f"{width}x{height}"})
         pixels = await front.decoders.part(file.data, framing, regions[0] if regions else None)
         return Response(await front.decoders.to_png(pixels, framing), media_type="image/png")
+
+
+def _is_true(name: str, text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise RequestError("bad_request", f"{name} is {text[:40]!r}; give true or false")
+    return text.lower() == "true"

@@ -23,7 +23,7 @@ CONTROL_ERRORS: tuple[Code, ...] = ("model_not_found", "no_device", "forbidden",
 
 BINARY = {"type": "string", "format": "binary"}
 # One grey pixel, as a PNG.
-_EXAMPLE_IMAGE = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNoAAAAggCBd81ytgAAAABJRU5ErkJggg=="
+EXAMPLE_IMAGE = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNoAAAAggCBd81ytgAAAABJRU5ErkJggg=="
 _WHERE = {"name": "cat.png", "device": "cpu", "fallback": False}
 _CAT = {"index": 285, "label": "Egyptian cat", "score": 0.499}
 _MODEL = {"model": "resnet-50", "version": "1"}
@@ -54,6 +54,7 @@ _PARAMETERS = [
     parameter("class", "The class to explain, by its label or number. Without it, the best."),
     parameter("classes", "For CLIP and SigLIP, words to choose among; otherwise, the labels to keep.", **_TEXTS),
     parameter("min_score", "Drops predictions below it, such as 0.5. Without it, the model's own.", type="number"),
+    parameter("whole", "Gives a thumbnail of the whole upright image, not the model's crop.", type="boolean"),
     parameter("region", "X,Y,W,H in pixels of the upright image, such as 40,0,320,240. Each has a result.", **_TEXTS),
 ]
 
@@ -73,7 +74,7 @@ def for_images(names: Collection[str]) -> dict[str, Any]:
                 "schema": {"type": "object", "properties": {"image": {"type": "array", "items": BINARY}}}
             },
             "application/octet-stream": {"schema": BINARY},
-            "application/json": {"schema": as_json, "example": {"images": [_EXAMPLE_IMAGE]}},
+            "application/json": {"schema": as_json, "example": {"images": [EXAMPLE_IMAGE]}},
         },
     }
     return {"parameters": own, "requestBody": body}

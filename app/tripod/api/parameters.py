@@ -14,7 +14,7 @@ from tripod.inference.output_options import OutputOptions, classes_from, regions
 CLASSIFY = ("model", "version", "top_k", "device", "classes", "min_score", "region")
 EMBED = ("model", "version", "device", "region")
 EXPLAIN = ("model", "version", "device", "class", "classes", "region")
-PREVIEW = ("model", "version", "region")
+PREVIEW = ("model", "version", "region", "whole")
 
 _REPEATED = ("classes", "region")
 _MOST_WARNINGS = 16

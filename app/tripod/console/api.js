@@ -42,27 +42,26 @@ export async function call(path, { body, signal, accept = "application/json" } =
 // Tripod's own challenge for this file would open the browser's password dialog, on top of the page's form.
 const credentials = (path) => (path === "openapi.json" ? "omit" : "same-origin");
 
+// A list becomes a repeated parameter, and an empty value is left out.
 export function pathOf(route, query) {
-  const pairs = Object.entries(query).filter(([, value]) => value !== undefined && value !== "");
-  return `v1/${route}?${new URLSearchParams(pairs)}`;
+  const pairs = Object.entries(query).flatMap(([name, values]) => [values].flat().map((value) => [name, value]));
+  return `v1/${route}?${new URLSearchParams(pairs.filter(([, value]) => value !== undefined && value !== ""))}`;
 }
 
 export async function classify(file, query, signal) {
   const started = performance.now();
   const response = await call(pathOf("classify", query), { body: file, signal });
-  const { results, ...about } = await response.json().catch(() => {
+  const answer = await response.json().catch(() => {
     throw problem("unreachable", "The answer was cut short.");
   });
-  return { ...about, ...results[0], milliseconds: performance.now() - started };
+  return { ...answer, milliseconds: performance.now() - started };
 }
 
-export const picture = async (route, file, query) =>
-  (await call(pathOf(route, query), { body: file, accept: "image/png" })).blob();
+export const picture = (route, file, query, signal) => call(pathOf(route, query), { body: file, signal, accept: "image/png" });
 
 export function asCurl(file, query) {
   const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
   const header = key() ? ' -H "Authorization: Bearer $TRIPOD_API_KEY"' : "";
   const url = new URL(pathOf("classify", query), location).href;
-  const needs = `Run it in the folder that holds the image${key() ? ", with TRIPOD_API_KEY set to the key" : ""}.`;
-  return { command: `curl${header} --data-binary ${quoted(`@${file.name}`)} ${quoted(url)}`, needs };
+  return `curl${header} --data-binary ${quoted(`@${file.name}`)} ${quoted(url)}`;
 }

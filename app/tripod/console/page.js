@@ -19,6 +19,7 @@ export function bar(fraction) {
 
 export function button(text, action, className = "") {
   const made = element("button", className, text);
+  made.type = "button";
   made.addEventListener("click", () => action(made));
   return made;
 }
@@ -26,6 +27,27 @@ export function button(text, action, className = "") {
 export function table(headings, rows) {
   const row = (tag, cells) => element("tr", "", ...cells.map((cell) => element(tag, "", cell)));
   return element("table", "", headings && row("th", headings), ...rows.map((cells) => row("td", cells)));
+}
+
+// Sets a menu's options, which are pairs of a value and its text. An open menu is disturbed only by a change.
+export function offer(select, options, chosen) {
+  const shown = [...select.options].map(({ value, textContent }) => [value, textContent]);
+  if (JSON.stringify(shown) !== JSON.stringify(options)) {
+    select.replaceChildren(...options.map(([value, text]) => new Option(text, value, false, value === chosen)));
+  }
+}
+
+export function svg(tag, attributes, ...children) {
+  const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
+  made.append(...children);
+  return made;
+}
+
+export function download(blob, name) {
+  const href = URL.createObjectURL(blob);
+  Object.assign(element("a"), { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
 
 export function show(image, blob) {

@@ -1,45 +1,40 @@
-// Dragging a rectangle over a thumbnail. Regions are in pixels of the upright image, as browsers show it.
+// Drags and outlines a rectangle on a thumbnail. A region, like `size`, is in pixels of the upright image.
 
 import { element } from "./page.js";
 
 const LEAST_DRAG_PIXELS = 8;
 
-export function outline(frame, image, [x, y, width, height]) {
+// Without a region, removes the outline.
+export function outline(frame, size, region) {
+  if (!region) return frame.querySelector(".outline")?.remove();
   const box = frame.querySelector(".outline") ?? frame.appendChild(element("div", "outline"));
-  const [across, down] = [image.naturalWidth, image.naturalHeight].map((side) => (value) => `${(100 * value) / side}%`);
-  Object.assign(box.style, { left: across(x), top: down(y), width: across(width), height: down(height) });
+  const [left, top, width, height] = region.map((value, place) => `${(100 * value) / size[place % 2]}%`);
+  Object.assign(box.style, { left, top, width, height });
 }
 
-// `own` is the region that the thumbnail shows between drags, if it has one.
-export function onDrag(frame, image, own, chosen) {
+// `ended` is called after each drag, with its region unless the drag was cancelled or tiny.
+export function onDrag(frame, size, ended) {
   let start;
   const within = (value, side) => Math.round(Math.min(Math.max(value, 0), 1) * side);
   const point = ({ clientX, clientY }) => {
-    const { left, top, width, height } = image.getBoundingClientRect();
-    return [within((clientX - left) / width, image.naturalWidth), within((clientY - top) / height, image.naturalHeight)];
+    const { left, top, width, height } = frame.getBoundingClientRect();
+    return [within((clientX - left) / width, size[0]), within((clientY - top) / height, size[1])];
   };
   const region = (event) => {
     const [[x0, y0], [x1, y1]] = [point(start), point(event)];
     return [Math.min(x0, x1), Math.min(y0, y1), Math.abs(x1 - x0) || 1, Math.abs(y1 - y0) || 1];
   };
-  const rest = () => {
-    start = undefined;
-    if (own) outline(frame, image, own);
-    else frame.querySelector(".outline")?.remove();
-  };
   frame.classList.add("draggable");
-  frame.title = "Drag to classify a part";
   frame.onpointerdown = (event) => {
     if (event.button) return;
     start = event;
     frame.setPointerCapture(event.pointerId);
   };
-  frame.onpointermove = (event) => start && outline(frame, image, region(event));
-  frame.onpointercancel = rest;
-  frame.onpointerup = (event) => {
+  frame.onpointermove = (event) => start && outline(frame, size, region(event));
+  frame.onpointerup = frame.onpointercancel = (event) => {
     const moved = start && Math.min(Math.abs(event.clientX - start.clientX), Math.abs(event.clientY - start.clientY));
-    if (moved >= LEAST_DRAG_PIXELS) chosen(region(event));
-    rest();
+    const chosen = event.type === "pointerup" && moved >= LEAST_DRAG_PIXELS ? region(event) : undefined;
+    start = undefined;
+    ended(chosen);
   };
-  rest();
 }

@@ -13,7 +13,10 @@ function draw(place, children) {
   drawn.set(place, text);
 }
 
-export const showDevices = (devices) => draw(byId("devices"), devices.map(deviceCard));
+export function showDevices(devices) {
+  if (!devices.length) counted.clear(); // A rate must not span a time in which the server was away.
+  draw(byId("devices"), devices.map(deviceCard));
+}
 
 function deviceCard(device) {
   const card = element(
@@ -61,8 +64,9 @@ export function showModel(model) {
     (each) => `${each.device}: ${each.engine}, ${each.precision}, batches of ${each.max_batch}${each.fallback ? ", fallback" : ""}`,
   );
   const classes = model.takes_words ? "classes from words" : model.recipe ? `${model.classes} classes` : "";
+  const version = model.versions.length > 1 ? ` version ${model.version}` : "";
   draw(byId("details"), [
-    element("div", "title", element("h3", "", model.name), element("span", "quiet", classes)),
+    element("div", "title", element("h3", "", model.name, version), element("span", "quiet", classes)),
     ...[...placements, ...(model.repairs ?? [])].map((text) => element("p", "quiet", text)),
     ...(model.notes ?? []).map((text) => element("p", "note", text)),
     table(null, [...versions, ...settings]),

@@ -1,11 +1,10 @@
 // Two small charts, from the server's own counters of answered requests.
 
 import { call } from "./api.js";
-import { byId, element } from "./page.js";
+import { byId, element, svg } from "./page.js";
 
 const STEP_MILLISECONDS = 2000;
 const SPAN_MILLISECONDS = 120_000;
-const SVG = "http://www.w3.org/2000/svg";
 
 let last;
 let points = [];
@@ -24,23 +23,33 @@ export async function showTraffic(signal) {
     points.push({ now, rate: isAfterGap ? null : (1000 * answered) / (now - last.now), milliseconds });
   }
   last = { now, count, seconds };
-  points = points.filter((point) => now - point.now < SPAN_MILLISECONDS);
-  byId("traffic").replaceChildren(...chart("rate", "Requests a second", ""), ...chart("milliseconds", "Mean latency", " ms"));
+  draw(now);
 }
 
-function chart(field, title, unit) {
+// While the server gives no counters, the charts move on and their present values are unknown.
+export function showNoTraffic() {
+  last = undefined;
+  const now = performance.now();
+  points.push({ now, rate: null, milliseconds: null });
+  draw(now);
+}
+
+function draw(now) {
+  points = points.filter((point) => now - point.now < SPAN_MILLISECONDS);
+  byId("traffic").replaceChildren(...chart(now, "rate", "Requests a second", ""), ...chart(now, "milliseconds", "Mean latency", " ms"));
+}
+
+function chart(now, field, title, unit) {
   const values = points.map((point) => point[field]).filter((value) => value !== null);
   const top = Math.max(...values, 0);
   const steps = points.map((point, index) => {
     if (point[field] === null) return "";
-    const place = `${100 - (100 * (last.now - point.now)) / SPAN_MILLISECONDS} ${19 - (18 * point[field]) / (top || 1)}`;
+    const place = `${100 - (100 * (now - point.now)) / SPAN_MILLISECONDS} ${19 - (18 * point[field]) / (top || 1)}`;
     return index && points[index - 1][field] !== null ? `L${place}` : `M${place}h0`;
   });
-  const [svg, path] = ["svg", "path"].map((tag) => document.createElementNS(SVG, tag));
   const attributes = { class: "chart", viewBox: "0 0 101 20", preserveAspectRatio: "none", "aria-hidden": true };
-  for (const [name, value] of Object.entries(attributes)) svg.setAttribute(name, value);
-  path.setAttribute("d", steps.join(""));
-  svg.append(path);
-  const figures = values.length ? `${values.at(-1).toFixed(1)}${unit}, at most ${top.toFixed(1)}` : "none yet";
-  return [element("div", "title quiet", element("span", "", title), element("span", "number", figures)), svg];
+  const latest = points.at(-1)?.[field]?.toFixed(1).concat(unit) ?? (last ? "none now" : "unknown");
+  const figures = values.length ? `${latest}, at most ${top.toFixed(1)}${unit}` : last ? "none yet" : "unknown";
+  const heading = element("div", "title quiet", element("span", "", title), element("span", "number", figures));
+  return [heading, svg("svg", attributes, svg("path", { d: steps.join("") }))];
 }

@@ -13,7 +13,7 @@ from tripod.api.body import parsed, read_body, while_client_waits
 from tripod.api.intake import call_of, device_headers, front_of
 from tripod.api.oip import outputs, service, tensors
 from tripod.api.oip.statistics import statistics
-from tripod.api.openapi import BINARY, CONTROL_ERRORS, IMAGE_ERRORS, MODEL_ERRORS, documented, parameter
+from tripod.api.openapi import BINARY, CONTROL_ERRORS, EXAMPLE_IMAGE, IMAGE_ERRORS, MODEL_ERRORS, documented, parameter
 from tripod.api.problems import json_response
 from tripod.api.status import control_of
 from tripod.errors import Code, RequestError
@@ -51,7 +51,8 @@ _INFER_BODY = {
                     },
                     "parameters": {"type": "object"},
                 },
-            }
+            },
+            "example": {"inputs": [{"name": "image", "shape": [1], "datatype": "BYTES", "data": [EXAMPLE_IMAGE]}]},
         },
         "application/octet-stream": {"schema": BINARY},
     },
