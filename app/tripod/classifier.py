@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Coroutine, Iterable
 from concurrent.futures import CancelledError, Future
+from contextlib import aclosing
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -17,7 +18,7 @@ from tripod.inference.methods import ImageMethods, Results, Source
 from tripod.inference.output_options import OutputOptions
 from tripod.inference.request import Unreadable
 from tripod.inference.service import Service
-from tripod.inference.stream import classify_all, head_for
+from tripod.inference.stream import chunks_of, head_for
 from tripod.supervisor.catalogue import only_entry
 
 log = logging.getLogger(__name__)
@@ -51,16 +52,18 @@ class Classifier(ImageMethods[Results]):
         async def work() -> Results:
             model = front.pinned()
             head, pin = await head_for(front, model, options), model.pin(device)
-            found = [each async for each in classify_all(front, model, sources, head, pin, options.regions)]
             for warning in caveats(model, options):
                 log.warning("%s", warning)
-            return [
-                result
-                for source, results in zip(sources, found, strict=True)
-                for result in reports.parts(
-                    str(source) if isinstance(source, Path) else None, results, head.labels, options
-                )
-            ]
+            found: Results = []
+            place = 0
+            async with aclosing(chunks_of(front, model, sources, head, options, pin)) as chunks:
+                async for chunk in chunks:
+                    name = str(sources[place]) if isinstance(sources[place], Path) else None
+                    found += map(dict, reports.results(name, chunk, head.labels))
+                    for warning in chunk.warnings:
+                        log.warning("%s %s", name or f"image {place + 1}", warning)
+                    place += chunk.is_last
+            return found
 
         return self._wait(work())
 

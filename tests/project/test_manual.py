@@ -10,6 +10,7 @@ from contextlib import ExitStack
 
 import onnx
 import pytest
+from PIL import Image
 
 from tests.support import graphs
 from tests.support.pictures import flat, photo
@@ -88,6 +89,22 @@ def test_requests(run):
     assert len(lines) >= 5
     for line in lines:
         assert "Egyptian cat" in run("sh", "-c", line), line
+
+
+@pytest.mark.needs("curl")
+def test_an_animal_in_the_corner_of_a_frame_is_found_only_with_tiles(run, tmp_path):
+    frame = Image.new("RGB", (1920, 1080), (110, 120, 100))
+    frame.paste(Image.open(photo("chelsea.png")), (1920 - 451, 1080 - 300))
+    frame.save(tmp_path / "frame.jpg")
+
+    def best(query):
+        body = run("curl", "-sF", f"image=@{tmp_path}/frame.jpg", f"localhost:8000/v1/classify?{query}")
+        return json.loads(body)["results"][0]["predictions"]
+
+    assert not any(each["label"].endswith(" cat") for each in best(""))
+    cat = next(each for each in best("tiles=4x3&combine=max") if each["label"].endswith(" cat"))
+    x, y, width, height = cat["region"]
+    assert (x + width, y + height) == (1920, 1080) and cat["score"] > 0.2
 
 
 @pytest.mark.slow

@@ -25,7 +25,9 @@ def pixels_of(number, seconds, size=(96, 64)):
     return pixels
 
 
-def video(container="mp4", codec="libx264", seconds=4, *, times=None, draw=pixels_of, prepare=None, muxer=None, **options):
+def video(
+    container="mp4", codec="libx264", seconds=4, *, times=None, draw=pixels_of, prepare=None, muxer=None, **options
+):
     """Return a video's bytes. `times` replaces the steady rate, and `prepare(stream)` runs before the first frame."""
     tick = Fraction(1, RATE if times is None else 1000)
     times = [number / RATE for number in range(seconds * RATE)] if times is None else times

@@ -1,8 +1,8 @@
 """Takes an HTTP request with image files from its upload to its results, for each protocol that accepts files."""
 
-import itertools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from starlette.requests import Request
 
@@ -13,31 +13,34 @@ from tripod.api.parameters import Parameters
 from tripod.api.predictions import Recorder
 from tripod.api.uploads import Body, find_images
 from tripod.errors import RequestError
+from tripod.images.sampling import SEVERAL_FRAMES
 from tripod.inference.admission import Ticket
 from tripod.inference.front import Front
 from tripod.inference.heads import caveats, indices_of
 from tripod.inference.output_options import OutputOptions, check_parts
-from tripod.inference.request import Answer, Result, Upload
+from tripod.inference.request import Answer, Chunk, Upload
 from tripod.inference.request import Request as Inference
+from tripod.inference.sampler import sample
 from tripod.supervisor.routes import ServedModel
 
 
 @dataclass(frozen=True, slots=True)
 class Classified:
-    """The results of one request, for its protocol to render."""
+    """The results of one request, for its protocol to render. `files` has all of each file's results."""
 
     model: ServedModel
     options: OutputOptions
     labels: Sequence[str]
     names: Sequence[str | None]
-    results: Sequence[Result]
+    files: Sequence[Chunk]
     warnings: Sequence[str]
     is_large: bool
 
     def rendered(self) -> Iterator[tuple[int, schemas.ImageResult]]:
         """Yield each result as `/v1/classify` gives it, after the place of its file in the request."""
-        parts = zip(itertools.product(enumerate(self.names), self.options.parts), self.results, strict=True)
-        return ((place, reports.result(name, each, self.labels, region)) for ((place, name), region), each in parts)
+        for place, chunk in enumerate(self.files):
+            for result in reports.results(self.names[place], chunk, self.labels):
+                yield place, result
 
 
 def front_of(request: Request) -> Front:
@@ -92,17 +95,24 @@ async def classify_upload(
         head = await front.head(model, options, ticket)
         start, end = model.prepared.embedding or (0, 0)
         values, top_k = (end - start, 0) if embed else (len(head.labels), options.top_k)
-        answer_bytes = answers.held_bytes(parts, values, top_k)
+        answer_bytes = partial(answers.held_bytes, classes=values, top_k=top_k)
         asked = Inference(
             model=model,
             images=uploads,
             output=head.output,
             finish=head.finish,
+            rank=head.rank,
             regions=options.regions,
+            sampling=options.sampling,
             pin=model.pin(parameters.text("device")),
-            answer_bytes=answer_bytes,
+            answer_bytes=0 if options.sampling else answer_bytes(parts),
         )
-        results = await front.classify(asked, ticket)
+        if options.sampling:
+            files = await sample(front, asked, ticket, answer_bytes)
+        else:
+            found, each = await front.classify(asked, ticket), len(options.parts)
+            files = [Chunk.of(found[start : start + each], options.regions) for start in range(0, parts, each)]
+    results = [each.result for chunk in files for each in chunk.results]
     errors = [result for result in results if isinstance(result, RequestError)]
     everything_failed = len(errors) == len(results)
     for error in errors[everything_failed:]:
@@ -110,7 +120,10 @@ async def classify_upload(
     if everything_failed:
         raise RequestError(errors[0].code, errors[0].detail)
     names, warnings = [upload.name for upload in uploads], [*parameters.warnings, *caveats(model, options)]
-    done = Classified(model, options, head.labels, names, results, warnings, answer_bytes > answers.SMALL_BYTES)
+    for place, chunk in enumerate(files):
+        warnings += (f"{names[place] or f'image {place + 1}'} {each}" for each in chunk.warnings)
+    is_large = answer_bytes(len(results)) > answers.SMALL_BYTES
+    done = Classified(model, options, head.labels, names, files, warnings, is_large)
     if not embed:
         are_words = bool(options.classes and model.prepared.words)
         kept = indices_of(model, options.classes) if options.classes and not (are_words or options.top_k) else ()
@@ -123,8 +136,11 @@ async def classify_upload(
 
 def device_headers(model: ServedModel, found: Sequence[Answer]) -> dict[str, str]:
     """Return headers that name the devices and the version, for protocols whose bodies have no place for them."""
-    return {
+    headers = {
         "Tripod-Device": ",".join(dict.fromkeys(answer.device for answer in found)),
         "Tripod-Fallback": str(any(answer.fallback for answer in found)).lower(),
         "Tripod-Version": model.version,
     }
+    if any(answer.is_first_frame for answer in found):
+        headers["Tripod-Warning"] = f"an image {SEVERAL_FRAMES} on /v1/classify"
+    return headers

@@ -56,6 +56,10 @@ _PARAMETERS = [
     parameter("min_score", "Drops predictions below it, such as 0.5. Without it, the model's own.", type="number"),
     parameter("whole", "Gives a thumbnail of the whole upright image, not the model's crop.", type="boolean"),
     parameter("region", "X,Y,W,H in pixels of the upright image, such as 40,0,320,240. Each has a result.", **_TEXTS),
+    parameter("tiles", "Overlapping regions that cover each image: auto, or columns by rows such as 3x2."),
+    parameter("frames", "Gives a result for each page or frame.", enum=["all"]),
+    parameter("every", "Gives a result for a frame every so many seconds of a video or an animation.", type="number"),
+    parameter("combine", "Gives one result for each file, from those of its tiles and frames.", enum=["max", "mean"]),
 ]
 
 

@@ -9,10 +9,17 @@ from starlette.requests import Request
 
 from tripod.api.uploads import QUERY_ONLY
 from tripod.errors import RequestError
-from tripod.inference.output_options import OutputOptions, classes_from, regions_from, score_from
+from tripod.inference.output_options import (
+    SAMPLING_OPTIONS,
+    OutputOptions,
+    classes_from,
+    regions_from,
+    sampling_from,
+    score_from,
+)
 
-CLASSIFY = ("model", "version", "top_k", "device", "classes", "min_score", "region")
-EMBED = ("model", "version", "device", "region")
+CLASSIFY = ("model", "version", "top_k", "device", "classes", "min_score", "region", *SAMPLING_OPTIONS)
+EMBED = ("model", "version", "device", "region", *SAMPLING_OPTIONS)
 EXPLAIN = ("model", "version", "device", "class", "classes", "region")
 PREVIEW = ("model", "version", "region", "whole")
 
@@ -71,5 +78,6 @@ class Parameters:
             classes=classes_from(self.given.get("classes")),
             min_score=score_from(self.given.get("min_score")),
             regions=regions_from(self.given.get("region"), most_regions),
+            sampling=sampling_from(*map(self.given.get, SAMPLING_OPTIONS)),
             embed=embed,
         )

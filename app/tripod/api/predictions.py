@@ -43,7 +43,7 @@ class Recorder:
             elif isinstance(outcome, list):
                 label = self._labels[self._class_at(outcome.index(max(outcome)))]
             else:
-                label = self._labels[self._raw_scores(result).argmax()]
+                label = self._labels[int(self._raw_scores(result).argmax())]
             add(name, version, label, is_own=are_own_labels)
 
     async def log(self, files: Sequence[Upload | Tensor], results: Iterable[tuple[int, Mapping[str, Any]]]) -> None:

@@ -1,17 +1,15 @@
 """The server's state and answers, in the shapes that the HTTP contract gives them."""
 
-from collections.abc import Sequence
-from typing import Any, cast
+from collections.abc import Iterator, Sequence
+from typing import cast
 
 import numpy as np
 
 from tripod.api import schemas
 from tripod.api.calls import Call
 from tripod.errors import RequestError
-from tripod.images.regions import Region
 from tripod.inference.metrics import images_on
-from tripod.inference.output_options import OutputOptions
-from tripod.inference.request import Result
+from tripod.inference.request import Chunk, Part, Result
 from tripod.models.prepare import Prepared
 from tripod.supervisor.fronts import DeviceSummary, ServerSnapshot
 from tripod.supervisor.routes import ModelRoute, Routes, ServedModel
@@ -152,20 +150,23 @@ def model(route: ModelRoute, version: str | None, served: ServedModel | None) ->
     return cast(schemas.Model, {**report, **details(served.prepared)}) if served else report
 
 
-def result(
-    name: str | None, answer: Result, labels: Sequence[str], region: Region | None = None
-) -> schemas.ImageResult:
-    found = _result(name, answer, labels)
-    if region:
-        found["region"] = list(region)
-    return found
+def results(name: str | None, chunk: Chunk, labels: Sequence[str]) -> Iterator[schemas.ImageResult]:
+    """Yield a file's results as `/v1/classify` gives them, each with its place in the file."""
+    for part, answer, best_at in chunk.results:
+        found = _result(name, answer, labels)
+        _add_place(found, part)
+        for prediction, peak in zip(cast(schemas.Predictions, found).get("predictions", ()), best_at, strict=False):
+            _add_place(prediction, peak)
+        yield found
 
 
-def parts(
-    name: str | None, answers: Sequence[Result], labels: Sequence[str], options: OutputOptions
-) -> list[dict[str, Any]]:
-    """Return one image's results as dicts: one for each region, or one for the whole image."""
-    return [dict(result(name, each, labels, region)) for each, region in zip(answers, options.parts, strict=True)]
+def _add_place(found: schemas.Place, part: Part) -> None:
+    if part.region:
+        found["region"] = list(part.region)
+    if part.frame is not None:
+        found["frame"] = part.frame
+    if part.seconds is not None:
+        found["seconds"] = part.seconds
 
 
 def _result(name: str | None, answer: Result, labels: Sequence[str]) -> schemas.ImageResult:

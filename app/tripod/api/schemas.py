@@ -28,15 +28,22 @@ class Problem(_Exact):
     detail: str
 
 
-class Prediction(_Exact):
+class Place(_Exact):
+    """Where in its file a result is. After `combine=max`, where a prediction scored best."""
+
+    region: NotRequired[Annotated[list[int], Field(description="X, Y, W and H, if the request gave regions or tiles")]]
+    frame: NotRequired[Annotated[int, Field(description="The frame or page, from 0, if the request asked for frames")]]
+    seconds: NotRequired[Annotated[float, Field(description="The frame's time, in a video or an animation")]]
+
+
+class Prediction(Place):
     index: int
     label: str
     score: float
 
 
-class _Part(_Exact):
+class _Part(Place):
     name: str | None
-    region: NotRequired[Annotated[list[int], Field(description="X, Y, W and H, if the request gave regions")]]
 
 
 class _Answered(_Part):

@@ -56,7 +56,7 @@ async def predict(request: Request, model: str) -> Response:
     given = {"version": version and version.removesuffix(".0"), "device": request.query_params.get("device")}
     parameters = Parameters(("model", *given), {"model": model}).with_body(given)
     done = await classify_upload(request, parameters, only_field=("data", "body"))
-    (answer,) = done.results
+    answer = done.files[0].results[0].result
     assert isinstance(answer, Answer) and isinstance(answer.outcome, tuple)
     scores: dict[str, float] = {}
     for index, score in zip(*answer.outcome, strict=True):

@@ -13,7 +13,8 @@ import orjson
 from python_multipart.multipart import MultipartParser, parse_options_header
 
 from tripod.errors import RequestError
-from tripod.images.signatures import format_of, is_file_name, is_url
+from tripod.images.signatures import is_file_name, is_image_or_video, is_url
+from tripod.inference.output_options import SAMPLING_OPTIONS
 from tripod.inference.request import ImageFile, Unreadable, Upload
 from tripod.models.words import MOST_CLASSES
 
@@ -23,7 +24,7 @@ _BOUNDARY = re.compile(rb"(?:\r\n)?--([ -~]{1,200})\r\n")
 _FORM_FIELD = re.compile(rb"(?:data|body|image)=")
 QUERY_ONLY = ("model", "top_k", "device")
 _JSON_SHAPE = 'send {"images": ["<base64>", ...]}'
-_TEXT_FIELDS = ("class", "classes", "region", "min_score", "version")
+_TEXT_FIELDS = ("class", "classes", "region", "min_score", "version", *SAMPLING_OPTIONS)
 # Text fields beside the files.
 _SPARE_PARTS = 64
 # A JSON string, with the colon that would make it a key; or a comma or bracket outside any string.
@@ -39,7 +40,7 @@ class Body(NamedTuple):
 
 def find_images(body: bytes, content_type: str, max_images: int, fields: Collection[str] = ()) -> Body:
     """At least one. With `fields`, a form's other parts are passed over if one of these is there."""
-    if format_of(body) or not body:
+    if is_image_or_video(body) or not body:
         return Body([ImageFile(body)])
     parameters: dict[str, Any] = {}
     kind, options = parse_options_header(content_type)
@@ -79,7 +80,7 @@ def from_base64(text: bytes) -> Upload:
 
 def _image_in_text(text: bytes) -> bytes | None:
     file = from_base64(text)
-    return file.data if isinstance(file, ImageFile) and format_of(file.data) else None
+    return file.data if isinstance(file, ImageFile) and is_image_or_video(file.data) else None
 
 
 def _json(body: bytes, max_images: int) -> tuple[list[Upload], dict[str, Any]]:
@@ -165,8 +166,10 @@ def _multipart(
                 is_repeated = part.field in ("classes", "region")
                 parameters[part.field] = [*parameters.get(part.field, ()), text] if is_repeated else text
             continue
-        data = data if format_of(data) else _image_in_text(data) or data
-        meant = part.file_name is not None or format_of(data) or is_file_name(data) or is_url(data) or b"\0" in data
+        data = data if is_image_or_video(data) else _image_in_text(data) or data
+        meant = (
+            part.file_name is not None or is_image_or_video(data) or is_file_name(data) or is_url(data) or b"\0" in data
+        )
         (uploads if meant else texts).append(ImageFile(data, part.file_name or None))
         if not meant and data:
             parameters[part.field] = None  # To be named as unknown.

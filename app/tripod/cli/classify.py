@@ -6,10 +6,22 @@ from typing import Annotated, Any
 
 import typer
 
-from tripod.cli.images import FLAGS, FromList, ImagesArgument, RegionFlag, ResumeFlag, ShardFlag, exit_after
+from tripod.cli.images import (
+    FLAGS,
+    CombineFlag,
+    EveryFlag,
+    FramesFlag,
+    FromList,
+    ImagesArgument,
+    RegionFlag,
+    ResumeFlag,
+    ShardFlag,
+    TilesFlag,
+    exit_after,
+)
 from tripod.cli.options import settings_from, with_settings
 from tripod.cli.remote import CaFileFlag, ServerFlag, VersionFlag, server_from
-from tripod.inference.output_options import OutputOptions, classes_from, regions_from, score_from
+from tripod.inference.output_options import OutputOptions, classes_from, regions_from, sampling_from, score_from
 from tripod.jobs.classify import classify_files
 from tripod.jobs.inputs import named_files
 from tripod.jobs.layout import Format
@@ -30,6 +42,10 @@ def classify(
     ] = None,
     min_score: Annotated[float | None, typer.Option(help="Drop predictions below this.")] = None,
     region: RegionFlag = None,
+    tiles: TilesFlag = None,
+    frames: FramesFlag = None,
+    every: EveryFlag = None,
+    combine: CombineFlag = None,
     output_format: Annotated[
         Format | None,
         typer.Option(
@@ -57,6 +73,7 @@ def classify(
       tripod classify cat.jpg
       tripod classify photos/ --model birds.onnx -o birds.csv --resume --sort-into sorted/
       tripod classify shards/*.tar --model birds.onnx --shard 0/4 -o part-0.parquet
+      tripod classify clips/ --every 1 --tiles auto --combine max
       tripod classify cat.jpg --model google/siglip-base-patch16-224 --classes cat,dog,fox
       find . -name '*.png' | tripod classify --from-list - --server http://gpu-host:8000
     """
@@ -66,10 +83,11 @@ def classify(
         classes=classes_from(classes or None),
         min_score=score_from(min_score),
         regions=regions_from(region or None, settings.max_images),
+        sampling=sampling_from(tiles, frames, every, combine),
     )
     done = classify_files(
         settings,
-        named_files(images, from_list),
+        named_files(images, from_list, with_videos=options.sampling.has_frames),
         options,
         output=output,
         output_format=Format.JSON if as_json else output_format,

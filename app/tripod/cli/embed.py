@@ -5,10 +5,22 @@ from typing import Annotated, Any
 
 import typer
 
-from tripod.cli.images import FLAGS, FromList, ImagesArgument, RegionFlag, ResumeFlag, ShardFlag, exit_after
+from tripod.cli.images import (
+    FLAGS,
+    CombineFlag,
+    EveryFlag,
+    FramesFlag,
+    FromList,
+    ImagesArgument,
+    RegionFlag,
+    ResumeFlag,
+    ShardFlag,
+    TilesFlag,
+    exit_after,
+)
 from tripod.cli.options import settings_from, with_settings
 from tripod.cli.remote import CaFileFlag, ServerFlag, VersionFlag, server_from
-from tripod.inference.output_options import OutputOptions, regions_from
+from tripod.inference.output_options import OutputOptions, regions_from, sampling_from
 from tripod.jobs.embed import embed_files
 from tripod.jobs.inputs import named_files
 from tripod.jobs.shards import Shard
@@ -23,6 +35,10 @@ def embed(
     ] = None,
     from_list: FromList = None,
     region: RegionFlag = None,
+    tiles: TilesFlag = None,
+    frames: FramesFlag = None,
+    every: EveryFlag = None,
+    combine: CombineFlag = None,
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", metavar="FILE", help="An .npz file for numpy, or a .parquet or .jsonl file."),
@@ -42,10 +58,14 @@ def embed(
       tripod embed shards/ --server http://gpu-host:8000 -o vectors.parquet --resume
     """
     settings = settings_from(flags, model=[model] if model and not server else None)
-    options = OutputOptions(embed=True, regions=regions_from(region or None, settings.max_images))
+    options = OutputOptions(
+        embed=True,
+        regions=regions_from(region or None, settings.max_images),
+        sampling=sampling_from(tiles, frames, every, combine),
+    )
     done = embed_files(
         settings,
-        named_files(images, from_list),
+        named_files(images, from_list, with_videos=options.sampling.has_frames),
         options,
         output=output,
         resume=resume,

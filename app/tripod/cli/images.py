@@ -8,7 +8,16 @@ import typer
 from tripod.cli.options import DEVICE_FLAGS, MODEL_FLAGS
 from tripod.jobs.run import Counts
 
-FLAGS = (*DEVICE_FLAGS, "fallback", *MODEL_FLAGS, "max_body", "max_pixels", "decode_memory", "request_timeout")
+FLAGS = (
+    *DEVICE_FLAGS,
+    "fallback",
+    *MODEL_FLAGS,
+    "max_body",
+    "max_pixels",
+    "decode_memory",
+    "max_duration",
+    "request_timeout",
+)
 
 ImagesArgument = Annotated[
     list[str] | None,
@@ -19,6 +28,18 @@ FromList = Annotated[
 ]
 RegionFlag = Annotated[
     list[str] | None, typer.Option(metavar="X,Y,W,H", help="A part of each image, in pixels. May be repeated.")
+]
+TilesFlag = Annotated[
+    str | None, typer.Option(metavar="auto|3x2", help="Cover each image with overlapping regions, columns by rows.")
+]
+FramesFlag = Annotated[
+    str | None, typer.Option(metavar="all", help="Take every page or frame, and not only the first.")
+]
+EveryFlag = Annotated[
+    float | None, typer.Option(metavar="SECONDS", help="Take a frame of each video or animation this often.")
+]
+CombineFlag = Annotated[
+    str | None, typer.Option(metavar="max|mean", help="Give one result for each file, from its tiles and frames.")
 ]
 ResumeFlag = Annotated[bool, typer.Option("--resume", help="Carry on with the file that -o names.")]
 ShardFlag = Annotated[

@@ -62,7 +62,8 @@ class Exchange:
         if options.classes:
             listed_classes(options.classes)  # The server's refusal of too many would look like one of a large image.
         self._target, self._options, self._device = target, options, device
-        self.limits = BatchLimits(images=max(1, _PARTS_IN_REQUEST // len(options.parts)))
+        # A file may have any number of tiles and frames, so a response could not be divided among several files.
+        self.limits = BatchLimits(images=1 if options.sampling else max(1, _PARTS_IN_REQUEST // len(options.parts)))
         self._said: set[str] = set()
         self.heading: dict[str, Any] = {}
 
@@ -117,7 +118,7 @@ class Exchange:
             else:
                 self.limits.images = min(self.limits.images, len(files) // 2)
             return (yield from self._in_batches(files, self.limits, options))
-        if len(options.regions) < 2 or not (is_outside or "--max-images" in error.detail):
+        if len(options.regions) < 2 or options.sampling or not (is_outside or "--max-images" in error.detail):
             return [_failed(error, options)]
         half = len(options.regions) // 2
         [first] = yield from self._batch(files, replace(options, regions=options.regions[:half]))
@@ -151,6 +152,7 @@ class Exchange:
 
     def _request(self, files: Sequence[File], options: OutputOptions, version: str | None) -> httpx.Request:
         query: dict[str, Any] = {"model": self._target.model, "version": version, "device": self._device}
+        query |= options.sampling.parameters()
         if not options.embed:
             query |= {"top_k": options.top_k, "min_score": options.min_score}
         return httpx.Request(
@@ -229,9 +231,9 @@ def _json_object(content: bytes) -> dict[str, Any]:
 
 
 def _failed(error: RequestError, options: OutputOptions) -> Results:
-    """Return the results of a file that failed whole: its error, once for each region."""
+    """Return the results of a file that failed whole: its error, once for each region unless it is sampled."""
     return [
         {"name": None, "error": {"code": error.code, "detail": error.detail}}
         | ({"region": list(region)} if region else {})
-        for region in options.parts
+        for region in ([None] if options.sampling else options.parts)
     ]

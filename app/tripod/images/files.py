@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from tripod.errors import UserError
-from tripod.images.signatures import format_of
+from tripod.images.signatures import VIDEO_SUFFIXES, format_of
 from tripod.text import decode_text, read_text
 
 log = logging.getLogger(__name__)
@@ -81,6 +81,10 @@ def has_image_name(name: str) -> bool | None:
     if name.startswith(".") or suffix in _SUFFIXES or _EXTENSION.fullmatch(suffix):
         return suffix in _SUFFIXES and not name.startswith(".")
     return None
+
+
+def has_video_name(name: str) -> bool:
+    return name.lower().endswith(VIDEO_SUFFIXES) and not name.startswith(".")
 
 
 def is_image(path: str) -> bool:

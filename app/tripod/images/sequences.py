@@ -179,7 +179,9 @@ def _outcomes(
 
 
 def _framed(image: Image.Image, frame: Frame, framing: Framing) -> bytes | RequestError:
-    if framing.tiles and framing.tiles.count(*image.size) > frame.tiles:  # The request's limits allowed for no more.
+    if (
+        framing.tiles and framing.tiles.number_in(*image.size) > frame.tiles
+    ):  # The request's limits allowed for no more.
         return RequestError("bad_request", f"frame {frame.number} has another shape than the first; give tiles as 3x2")
     image.load()
     return framed(image, image.size, None, framing)

@@ -17,13 +17,13 @@ class Tiles(NamedTuple):
     columns: int
     rows: int
 
-    def count(self, width: int, height: int) -> int:
+    def number_in(self, width: int, height: int) -> int:
         """Return the number of tiles in an image, which is the same whichever way the image is turned."""
         return self.columns * self.rows or math.ceil(max(width, height) / min(width, height))
 
     def regions(self, width: int, height: int) -> tuple[Region, ...]:
         """Return the tiles of an upright image, row by row."""
-        if (count := self.count(width, height)) > MOST_TILES:
+        if (count := self.number_in(width, height)) > MOST_TILES:
             raise RequestError(
                 "too_large",
                 f"an image of {width} x {height} takes {count} square tiles, and the limit is {MOST_TILES}; "

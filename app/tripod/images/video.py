@@ -7,7 +7,7 @@ from array import array
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -29,6 +29,8 @@ except ImportError:
         "this is a video, which needs PyAV; where Tripod runs, run: pip install 'tripod-server[video]', "
         "or build its container image with --build-arg EXTRAS=video",
     ) from None
+
+Packets = Iterator["av.Packet[av.VideoStream]"]
 
 MOST_FRAMES = 5_000_000
 # A codec may keep 16 frames to refer to, and the wanted frame is copied on its way to RGB.
@@ -184,7 +186,7 @@ def _index(container: InputContainer, stream: av.VideoStream, *, is_whole: bool)
     return _Index(np.unique(stamps), np.unique(keys), end_seconds, is_cut)
 
 
-def _stamp(packet: av.Packet) -> int | None:
+def _stamp(packet: "av.Packet[Any]") -> int | None:
     return None if not packet.size else packet.dts if packet.pts is None else packet.pts
 
 
@@ -223,7 +225,7 @@ def _runs(frames: Sequence[Frame]) -> Iterator[list[Frame]]:
     yield run
 
 
-def _packets_from(container: InputContainer, stream: av.VideoStream, frame: Frame) -> Iterator[av.Packet]:
+def _packets_from(container: InputContainer, stream: av.VideoStream, frame: Frame) -> Packets:
     """Yield the packets from the keyframe of `frame` on. Some demuxers seek past it, and are then asked for less."""
     assert stream.time_base is not None
     for seconds_before in (0, 1, 1_000_000):
@@ -240,7 +242,7 @@ def _packets_from(container: InputContainer, stream: av.VideoStream, frame: Fram
                     return
 
 
-def _needed(packets: Iterator[av.Packet], stream: av.VideoStream, stamps: set[int]) -> Iterator[av.Packet]:
+def _needed(packets: Packets, stream: av.VideoStream, stamps: set[int]) -> Iterator[av.Packet]:
     """Yield packets until all `stamps` have passed, and have the codec skip the others where nothing refers to them.
 
     Only H.264 marks such packets exactly. In HEVC, a higher temporal layer may still refer to them.
@@ -255,9 +257,7 @@ def _needed(packets: Iterator[av.Packet], stream: av.VideoStream, stamps: set[in
             return
 
 
-def _decoded(
-    stream: av.VideoStream, packets: Iterator[av.Packet], count: int | None
-) -> Iterator[tuple[int, av.VideoFrame | None]]:
+def _decoded(stream: av.VideoStream, packets: Packets, count: int | None) -> Iterator[tuple[int, av.VideoFrame | None]]:
     """Yield each picture with its timestamp, or with its number if they are counted from `count`.
 
     A picture is None from the first damage until the next keyframe, since the pictures between are built on it.
@@ -287,7 +287,7 @@ def _picture(frame: av.VideoFrame, reformatter: VideoReformatter) -> Image.Image
     size, order = (plane.width, plane.height), -1 if plane.line_size < 0 else 1
     picture = Image.frombytes("RGB", size, memoryview(plane), "raw", "RGB", abs(plane.line_size), order)
     # `frame.side_data` would tie the frame in a cycle, and keep its pixels until a garbage collection.
-    if matrix := SideDataContainer(frame).get("DISPLAYMATRIX"):
+    if matrix := SideDataContainer(frame).get("DISPLAYMATRIX"):  # type: ignore[call-arg]
         a, b, _, c, d = struct.unpack_from("=5i", bytes(matrix))
         most = max(map(abs, (a, b, c, d))) or 1
         signs = round(a / most), round(b / most), round(c / most), round(d / most)

@@ -4,14 +4,15 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import numpy as np
 from PIL.Image import Image as Picture
 
 from tripod.errors import RequestError, UserError
 from tripod.images.frames import as_file
-from tripod.inference.output_options import OutputOptions, classes_from, regions_from, score_from
+from tripod.images.sampling import Combine
+from tripod.inference.output_options import OutputOptions, classes_from, regions_from, sampling_from, score_from
 
 Image = str | os.PathLike[str] | bytes | Picture | np.ndarray
 """A path, the bytes of a file, one of Pillow's images, or uint8 pixels in RGB order."""
@@ -38,8 +39,12 @@ class ImageMethods(ABC, Generic[R]):
         classes: str | Iterable[str] | None = None,
         min_score: float | None = None,
         region: Regions | None = None,
+        tiles: str | tuple[int, int] | None = None,
+        frames: Literal["all"] | None = None,
+        every: float | None = None,
+        combine: Combine | None = None,
     ) -> R:
-        """One result for each image and region, as `POST /v1/classify` gives them."""
+        """Return one result for each image, or for each of its regions, tiles or frames, as `/v1/classify` does."""
         if top_k < 0:
             raise UserError("top_k is negative; give a whole number, or 0 for every score")
         options = OutputOptions(
@@ -47,12 +52,27 @@ class ImageMethods(ABC, Generic[R]):
             classes=classes_from(classes),
             min_score=score_from(min_score),
             regions=regions_from(region, self._most_regions),
+            sampling=sampling_from(tiles, frames, every, combine),
         )
         return self._ask(map(_source, _listed(images)), options, device)
 
-    def embed(self, images: Image | Iterable[Image], device: str | None = None, *, region: Regions | None = None) -> R:
-        """One result for each image and region, as `POST /v1/embed` gives them."""
-        options = OutputOptions(embed=True, regions=regions_from(region, self._most_regions))
+    def embed(
+        self,
+        images: Image | Iterable[Image],
+        device: str | None = None,
+        *,
+        region: Regions | None = None,
+        tiles: str | tuple[int, int] | None = None,
+        frames: Literal["all"] | None = None,
+        every: float | None = None,
+        combine: Combine | None = None,
+    ) -> R:
+        """Return one result for each image, or for each of its regions, tiles or frames, as `/v1/embed` does."""
+        options = OutputOptions(
+            embed=True,
+            regions=regions_from(region, self._most_regions),
+            sampling=sampling_from(tiles, frames, every, combine),
+        )
         return self._ask(map(_source, _listed(images)), options, device)
 
     @abstractmethod

@@ -14,6 +14,9 @@ from tripod.images.sampling import WHOLE, Combine, Sampling
 from tripod.images.tiles import AUTO, MOST_TILES, Tiles
 from tripod.models.words import MOST_CHARACTERS, MOST_CLASSES
 
+SAMPLING_OPTIONS = ("tiles", "frames", "every", "combine")
+"""The names of the options that `sampling_from` takes, in its order."""
+
 _GRID = re.compile(r"([0-9]{1,9}) *[x\u00d7] *([0-9]{1,9})")
 _LEAST_EVERY_SECONDS = 0.001
 
@@ -89,6 +92,8 @@ def sampling_from(
     tiles: object = None, frames: object = None, every: object = None, combine: object = None
 ) -> Sampling:
     """Check the options that choose the parts of each file, and how their results are combined."""
+    if tiles is frames is every is combine is None:
+        return WHOLE
     if frames is not None and _word(frames) != "all":
         raise _bad("frames", frames, "give frames=all, or take fewer with every=SECONDS")
     if frames is not None and every is not None:

@@ -129,6 +129,7 @@ class Chunk(NamedTuple):
     @classmethod
     def of(cls, results: Sequence[Result], regions: Sequence[Region]) -> "Chunk":
         """Return the one chunk of a file that `Front.classify` gave these results for."""
-        parts = [PartResult(Part(region), each) for region, each in zip(regions or [None], results, strict=True)]
+        places = map(Part, regions) if regions else [Part()]
+        parts = [PartResult(*pair) for pair in zip(places, results, strict=True)]
         is_first_frame = any(isinstance(each, Answer) and each.is_first_frame for each in results)
         return cls(parts, [SEVERAL_FRAMES] * is_first_frame)

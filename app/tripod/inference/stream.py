@@ -135,5 +135,5 @@ async def _results(front: Front, request: Request, file: Upload) -> list[Result]
 def _width(front: Front, request: Request) -> int:
     """Return how many files to work on at once, which keeps the devices' batches full and the decoders busy."""
     tiles = request.sampling.tiles
-    parts = len(request.regions) or (tiles.count(2, 1) if tiles else 1)
+    parts = len(request.regions) or (tiles.number_in(2, 1) if tiles else 1)
     return 3 * request.batch_size // parts + front.decoders.size

@@ -106,7 +106,8 @@ def stage(name: str) -> AbstractContextManager[None]:
 
 @contextmanager
 def _noted(trace: Trace, name: str) -> Iterator[None]:
-    started, error = time.monotonic(), None
+    started = time.monotonic()
+    error: tuple[str, str] | None = None
     try:
         yield
     except RequestError as failure:

@@ -13,7 +13,7 @@ from functools import partial
 from typing import IO, Any, NamedTuple
 
 from tripod.errors import Code, RequestError
-from tripod.images.files import PassedOver, has_image_name
+from tripod.images.files import PassedOver, has_image_name, has_video_name
 from tripod.images.signatures import format_of
 from tripod.inference.request import Unreadable
 from tripod.jobs.name_list import NameList
@@ -44,7 +44,7 @@ def is_archive(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES)
 
 
-def images_of(archive: str, max_bytes: int) -> Iterator[Member | None]:
+def images_of(archive: str, max_bytes: int, *, with_videos: bool = False) -> Iterator[Member | None]:
     """Yield an archive's images in their stored order, named `ARCHIVE/MEMBER`, and None for each other member.
 
     Members are chosen as a folder's files are. Raises `RequestError` at the place where the archive turns out to be
@@ -56,7 +56,9 @@ def images_of(archive: str, max_bytes: int) -> Iterator[Member | None]:
         for inner, read in members(archive, max_bytes):
             inner = _LEADING.sub("", inner)
             name = f"{archive}/{inner}"
-            is_image = not _HIDDEN_FOLDER.search(inner) and has_image_name(inner.rpartition("/")[2])
+            base = inner.rpartition("/")[2]
+            is_wanted_video = with_videos and has_video_name(base)
+            is_image = not _HIDDEN_FOLDER.search(inner) and (is_wanted_video or has_image_name(base))
             if is_image is None and isinstance(data := read(), bytes) and format_of(data):
                 is_image, read = True, partial(bytes, data)
             if not is_image:

@@ -53,7 +53,12 @@ def classify_files(
     job = Job(
         settings=settings,
         options=options,
-        inputs=Inputs(_sortable(names, options, sorter) if sorter else names, shard, is_unique=bool(output)),
+        inputs=Inputs(
+            _sortable(names, options, sorter) if sorter else names,
+            shard,
+            is_unique=bool(output),
+            with_videos=options.sampling.has_frames,
+        ),
         output=output,
         output_format=output_format,
         resume=resume,
@@ -71,6 +76,8 @@ def classify_files(
 
 def _sortable(names: Iterable[str], options: OutputOptions, sorter: Sorter) -> NameList:
     """Return the names of the images that are not sorted already. Raises `UserError` if any cannot be sorted."""
+    if options.sampling.has_frames and not options.sampling.combine:
+        raise UserError("--sort-into needs one label for each file, and frames have one each; add --combine max")
     outside = NameList()
     for name in names:
         if name == "-" or not options.top_k:

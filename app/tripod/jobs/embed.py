@@ -35,7 +35,7 @@ def embed_files(
         settings=settings,
         options=options,
         # An image that is listed twice gets two rows, so that the rows line up with the list.
-        inputs=Inputs(names, shard, is_unique=resume),
+        inputs=Inputs(names, shard, is_unique=resume, with_videos=options.sampling.has_frames),
         output=output,
         output_format=output_format,
         resume=resume,

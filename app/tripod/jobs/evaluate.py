@@ -107,7 +107,7 @@ def _by_label(
     ranker: Ranker, found: Mapping[Example, Ranking], unfiltered: Sequence[Judged], common: Threshold | None
 ) -> dict[str, Any] | None:
     """Return a `min_score` table with its effect on these images, or None if no label gains from its own threshold."""
-    if not (table := thresholds_by_label(unfiltered, ranker.labels, common and common.min_score)):
+    if not (table := thresholds_by_label(unfiltered, ranker.labels, common.min_score if common else None)):
         return None
     # With no threshold for the other labels, an image that misses its own would just get its second best.
     table[OTHER_LABELS] = common.min_score if common else math.floor(100 * min(each.score for each in unfiltered)) / 100

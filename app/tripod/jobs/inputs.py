@@ -21,7 +21,10 @@ from tripod.jobs.shards import Shard
 
 log = logging.getLogger(__name__)
 
-NO_IMAGE = "there is no image to read; name files, or a folder or an archive that holds some, or use --from-list"
+NO_IMAGE = (
+    "there is no image to read; name files, or a folder or an archive that holds some, or use --from-list. "
+    "For a folder of videos, add --every SECONDS"
+)
 _RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
 _MOST_IN_RANGES = 1_000_000
 
@@ -33,10 +36,13 @@ class Input(NamedTuple):
     image: Image
 
 
-def named_files(arguments: Iterable[str] | None, from_list: str | None = None) -> NameList:
+def named_files(
+    arguments: Iterable[str] | None, from_list: str | None = None, *, with_videos: bool = False
+) -> NameList:
     """Expand folders, globs and ranges, and add the paths in the file `from_list`.
 
     The name `-` stands for standard input. An archive stays one name, since its members are found as it is read.
+    A folder's videos count only `with_videos`.
     """
     names = NameList()
     for argument in arguments or ():
@@ -44,7 +50,7 @@ def named_files(arguments: Iterable[str] | None, from_list: str | None = None) -
             names.append(argument)
             continue
         own = NameList()
-        for name in filter(own.add, _expanded(argument)):
+        for name in filter(own.add, _expanded(argument, with_videos)):
             names.append(name)
     if from_list == "-" and "-" in names:
         raise UserError("standard input cannot hold both an image and the list; give one of them as a file")
@@ -62,12 +68,12 @@ def named_files(arguments: Iterable[str] | None, from_list: str | None = None) -
     return names
 
 
-def _expanded(argument: str) -> Iterator[str]:
+def _expanded(argument: str, with_videos: bool) -> Iterator[str]:
     """Yield the files that an argument stands for. A name that matches nothing stays, to be reported as missing."""
     for pattern in [argument] if os.path.exists(argument) else _numbered(argument):
         paths = [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True)) or [pattern]
         for path in paths:
-            yield from _in_folder(path) if os.path.isdir(path) else [path]
+            yield from _in_folder(path, with_videos) if os.path.isdir(path) else [path]
 
 
 def _numbered(argument: str, most: int = _MOST_IN_RANGES) -> Iterator[str]:
@@ -83,11 +89,13 @@ def _numbered(argument: str, most: int = _MOST_IN_RANGES) -> Iterator[str]:
         yield from _numbered(filled, most // len(numbers))
 
 
-def _in_folder(folder: str) -> Iterator[str]:
+def _in_folder(folder: str, with_videos: bool) -> Iterator[str]:
     """Yield a folder's images or, if it has none, its archives. Beside images, an archive is often a copy of them."""
 
     def is_wanted(path: str) -> bool:
-        return files.is_image(path) or (is_archive(path) and not os.path.basename(path).startswith("."))
+        name = os.path.basename(path)
+        is_wanted_video = with_videos and files.has_video_name(name)
+        return is_wanted_video or files.is_image(path) or (is_archive(name) and not name.startswith("."))
 
     archives, has_images = NameList(), False
     for path in files.walk(Path(folder), is_wanted):
@@ -110,7 +118,8 @@ class Inputs:
     `count` says how many were met, and `is_empty` whether no shard has had any.
     """
 
-    def __init__(self, names: Iterable[str], shard: Shard, *, is_unique: bool) -> None:
+    def __init__(self, names: Iterable[str], shard: Shard, *, is_unique: bool, with_videos: bool = False) -> None:
+        self._with_videos = with_videos
         self.files, self.archives, self.shard = NameList(), NameList(), shard
         self._in_order = NameList()
         self.count, self.is_empty = 0, True
@@ -144,7 +153,7 @@ class Inputs:
             yield Input(name, sys.stdin.buffer.read() if name == "-" else Path(name)) if is_wanted(name) else None
             return
         try:
-            for member in images_of(name, max_bytes):
+            for member in images_of(name, max_bytes, with_videos=self._with_videos):
                 self.is_empty &= member is None
                 if member and self.shard.holds(member.name) and is_wanted(member.name):
                     try:

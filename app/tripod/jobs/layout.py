@@ -35,7 +35,10 @@ class Format(StrEnum):
 
 def part_fields(options: OutputOptions) -> tuple[str, ...]:
     """Return those of `PART_FIELDS` that the results for these options may have."""
-    return ("region",) * bool(options.regions)
+    sampling = options.sampling
+    if sampling.combine and (sampling.combine != "max" or options.embed or not options.top_k):
+        return ()
+    return ("region",) * bool(options.regions or sampling.tiles) + ("frame", "seconds") * sampling.has_frames
 
 
 @dataclass(frozen=True, slots=True)

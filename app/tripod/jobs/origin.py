@@ -2,11 +2,12 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 from tripod.errors import UserError
+from tripod.inference.output_options import OutputOptions
 from tripod.models.cache import digest
 from tripod.models.external import external_files
 from tripod.models.prepare import Prepared
@@ -41,20 +42,22 @@ class Origin:
         if self.fingerprint == earlier.fingerprint if self.fingerprint and earlier.fingerprint else same_title:
             return None
         if same_title:
-            return f"the files, settings or classes of {self} have changed since"
+            return f"the files, settings or classes of {self} have changed since, or the tiles and frames asked for"
         return f"they are from {earlier}, and the model is now {self}"
 
     def __str__(self) -> str:
         return f"{self.model} version {self.version}"
 
 
-def fingerprint(prepared: Prepared, classes: Sequence[str]) -> str:
-    """Return a short hash of what decides a model's results: its files, its recipe, its labels and `classes`."""
+def fingerprint(prepared: Prepared, options: OutputOptions) -> str:
+    """Return a short hash of what decides a model's results: its files, recipe and labels, and the options."""
     source = prepared.source
     try:
         files = [*map(digest, source.files() + (external_files(source.path) if source.format == "onnx" else []))]
     except OSError as error:
         raise UserError(f"cannot read {error.filename}: {error.strerror}; check its permissions") from error
     settings = [prepared.recipe.values[key] for key in _SETTINGS]
-    found = hashlib.sha256(json.dumps([files, settings, [*prepared.labels], [*classes]]).encode()).hexdigest()
+    sampling = [str(options.sampling)] * bool(options.sampling)
+    facts = [files, settings, [*prepared.labels], [*options.classes], *sampling]
+    found = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
     return f"sha256:{found[:12]}"

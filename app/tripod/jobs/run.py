@@ -3,11 +3,12 @@
 import asyncio
 import logging
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import ExitStack, aclosing
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from tripod import loop
 from tripod.api import reports
@@ -17,7 +18,7 @@ from tripod.inference.heads import caveats
 from tripod.inference.methods import Results
 from tripod.inference.output_options import OutputOptions
 from tripod.inference.service import Service
-from tripod.inference.stream import Image, Images, classify_all, head_for
+from tripod.inference.stream import Image, Images, chunks_of, head_for
 from tripod.jobs.inputs import NO_IMAGE, Input, Inputs
 from tripod.jobs.layout import Format, Layout, part_fields
 from tripod.jobs.origin import Origin, fingerprint
@@ -30,8 +31,17 @@ from tripod.supervisor.catalogue import only_entry
 
 log = logging.getLogger(__name__)
 
-Answers = AsyncGenerator[tuple[Heading, Results]]
-"""Yields for each image, in order, the heading that names its model, and its results."""
+
+class Answered(NamedTuple):
+    """Consecutive results of one file, with the heading that names their model. A long video gives many of these."""
+
+    heading: Heading
+    results: Results
+    warnings: Sequence[str] = ()
+    is_last: bool = True
+
+
+Answers = AsyncGenerator[Answered]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -98,7 +108,7 @@ async def _run(job: Job, opened: Destination) -> int:
 
 async def _write(job: Job, answers: Answers, under_way: deque[str], opened: Destination) -> int:
     """Write each image's results under the next name in `under_way`, and return how many images failed."""
-    failures = 0
+    failures, has_failed = 0, False
     # The first result comes before the bar and the heading, since loading has progress and errors of its own.
     answer = await anext(answers, None)
     title = "Embedding" if job.options.embed else "Classifying"
@@ -106,8 +116,13 @@ async def _write(job: Job, answers: Answers, under_way: deque[str], opened: Dest
         # The file is left as it is until there is a row for it, so a run that is refused before then changes nothing.
         writer = cache(lambda: stack.enter_context(opened.writing()))
         while answer:
-            (heading, results), name = answer, under_way.popleft()
-            failures += any("error" in each for each in results)
+            heading, results, warnings, is_last = answer
+            name = under_way.popleft() if is_last else under_way[0]
+            has_failed = has_failed or any("error" in each for each in results)
+            if is_last:
+                failures, has_failed = failures + has_failed, False
+            for warning in warnings:
+                log.warning("%s %s", name, warning)
             if job.before_writing:
                 job.before_writing(name, results)
             for result in ({**each, "name": None if name == "-" else name} for each in results):
@@ -129,17 +144,23 @@ async def _answers(job: Job, progress: Progress, images: Images) -> Answers:
     """Yield the answers of the job's model, for as long as that is the model which wrote the file's earlier rows."""
     if job.server:
         version = job.server.version or (progress.origin and progress.origin.version) or None
-        answers = remote_results(job.settings, replace(job.server, version=version), job.options, images)
+        answers = _remote(job.settings, replace(job.server, version=version), job.options, images)
     else:
         answers = _local(job.settings, job.options, images, has_origin=bool(job.output) and job.layout.is_resumable)
     async with aclosing(answers):
-        async for heading, results in answers:
-            if difference := progress.difference_from(Origin.of(heading), results):
+        async for answer in answers:
+            if difference := progress.difference_from(Origin.of(answer.heading), answer.results):
                 raise UserError(
                     f"{job.output} holds another model's rows: {difference}; "
                     "go back to that model, or start a new file with another -o"
                 )
-            yield heading, results
+            yield answer
+
+
+async def _remote(settings: Settings, server: Server, options: OutputOptions, images: Images) -> Answers:
+    async with aclosing(remote_results(settings, server, options, images)) as found:
+        async for heading, results in found:
+            yield Answered(heading, results)
 
 
 async def _local(settings: Settings, options: OutputOptions, images: Images, *, has_origin: bool) -> Answers:
@@ -149,9 +170,11 @@ async def _local(settings: Settings, options: OutputOptions, images: Images, *, 
         head = await head_for(front, model, options)
         heading: Heading = {"model": model.name, "version": model.version}
         if has_origin:
-            heading["fingerprint"] = await asyncio.to_thread(fingerprint, model.prepared, options.classes)
+            heading["fingerprint"] = await asyncio.to_thread(fingerprint, model.prepared, options)
         for warning in caveats(model, options):
             heading["warnings"] = [*heading.get("warnings", ()), warning]
             log.warning("%s", warning)
-        async for results in classify_all(front, model, images, head, regions=options.regions):
-            yield heading, reports.parts(None, results, head.labels, options)
+        async with aclosing(chunks_of(front, model, images, head, options)) as chunks:
+            async for chunk in chunks:
+                results = [*map(dict, reports.results(None, chunk, head.labels))]
+                yield Answered(heading, results, chunk.warnings, chunk.is_last)

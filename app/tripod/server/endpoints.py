@@ -37,7 +37,8 @@ class Endpoints:
             os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # It would write among the log's lines, in its own format.
             from tripod.api.oip.grpc_server import GrpcServer
 
-            self._grpc = GrpcServer(self._front, self._address, certificate and (certificate.key, certificate.chain))
+            pair = (certificate.key, certificate.chain) if certificate else None
+            self._grpc = GrpcServer(self._front, self._address, pair)
 
     async def reload(self, credentials: Credentials) -> None:
         """Take new keys and a new certificate, and reopen the prediction log.
