@@ -7,7 +7,7 @@ KIT_PYTHON ?= 3.12
 KIT_MACHINE ?= x86_64
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: run test lint test-slow test-gpu test-deploy bench bench-opencl bench-kernels bench-capacity bench-overhead bench-load-test bench-endurance bench-fleet bench-teaching bench-gpu gpu-kit protos constraints
+.PHONY: run test lint test-slow test-gpu test-deploy bench bench-opencl bench-kernels bench-capacity bench-overhead bench-load-test bench-endurance bench-fleet bench-teaching bench-frames bench-bulk bench-gpu gpu-kit protos constraints
 
 # Pass flags with ARGS, as in: make run ARGS="--device opencl"
 run: $(VENV)/.run
@@ -59,6 +59,13 @@ bench-fleet: $(VENV)/.dev
 
 bench-teaching: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.teaching $(ARGS)
+
+bench-frames: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.frames $(ARGS)
+
+bench-bulk: $(VENV)/.dev
+	$(PINNED) -e '.[ray]'
+	$(BIN)/python -m benchmarks.bulk $(ARGS)
 
 bench-gpu: $(VENV)/.dev $(VENV)/.run
 	$(BIN)/python -m kit --work $(VENV)/kit --stage host --stage engine-speed --stage server-speed $(ARGS)

@@ -242,7 +242,9 @@ def test_a_finger_selects_the_region_that_it_sees_and_the_answer_is_in_sight(pag
     session = page.context.new_cdp_session(page)
     for kind in ("WEBP", "JPEG", "TIFF"):
         card(page, kind).scroll_into_view_if_needed()
-        card(page, kind).get_by_role("button", name="Select a region").tap()
+        card(page, kind).get_by_role(
+            "button", name="Select a region"
+        ).click()  # A tap so soon after a swipe is dropped.
         card(page, kind).locator(".frame").scroll_into_view_if_needed()
         box = card(page, kind).locator(".frame").bounding_box()
         for step, corner in [("touchStart", (0.1, 0.55)), ("touchMove", (0.1, 0.9)), ("touchMove", (0.4, 0.9))]:
@@ -260,11 +262,32 @@ def test_a_finger_selects_the_region_that_it_sees_and_the_answer_is_in_sight(pag
     expect(page.locator(".heat")).to_have_js_property("naturalWidth", graphs.SIDE)
     expect(page.locator(".comparison td:first-child")).to_have_text(["faulty:0", "cpu"])
     assert float(page.locator(".comparison td").last.inner_text()) < 0.001
-    page.screenshot(path="/tmp/console_phone.png", full_page=True)
     assert len(saved_rows(page)) == 4
     assert broken_words(page.locator("main")) == []
     assert page.locator(".comparison").evaluate("(box) => box.scrollWidth <= box.clientWidth")
     assert page.evaluate("() => document.documentElement.scrollWidth") <= PHONE["width"]
+
+
+@pytest.mark.needs("av")
+def test_a_video_shows_its_labels_over_time_and_tiles_reach_the_edges(page, console):
+    from tests.support.videos import video
+
+    console("corners")
+    page.fill("#classes", "red ↘, green ↘, blue ↘")
+    add(page, ("clip.webm", video("webm", "libvpx-vp9", seconds=3, deadline="realtime")))
+    expect(page.locator(".stretches li")).to_have_text(
+        [re.compile(each) for each in ("0:00red", "0:01green", "0:02blue")]
+    )
+    assert [row["label"] for row in saved_rows(page)] == [""]
+    press(page, "Clear")
+    wide = Image.new("RGB", (64, 16))
+    wide.paste((0, 250, 0), (56, 8, 64, 16))
+    page.get_by_role("switch").check()
+    add(page, ("wide", encoded(wide)))
+    expect(card(page, "wide")).to_contain_text("in tiles")
+    assert [(row["label"], row["region"], row["score"]) for row in saved_rows(page)] == [
+        ("green ↘", "48,0,16,16", "250")
+    ]
 
 
 def test_a_thumbnail_is_upright_and_comes_with_the_images_size(shared):

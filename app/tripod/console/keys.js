@@ -37,7 +37,10 @@ function act(key, card) {
 
 addEventListener("keydown", (event) => {
   const [{ target }, key] = [event, event.key?.toLowerCase()];
-  if (event.ctrlKey || event.metaKey || event.altKey || target.matches("input, select, video")) return;
+  // Sorting and filtering leave the focus in their menus, and reviewing comes next.
+  const startsReview = key === "j" && target.matches("#view select");
+  if (event.ctrlKey || event.metaKey || event.altKey || (target.matches("input, select, video") && !startsReview)) return;
+  if (startsReview) event.preventDefault();
   if (key === "enter" && !target.matches(".result")) return; // Enter presses a button.
   if (event.repeat && !Object.hasOwn(STEPS, key)) return; // A held key must not label images unseen.
   const article = target.closest(".result");

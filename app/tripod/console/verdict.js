@@ -34,7 +34,7 @@ export class Verdict {
       this.#card.element.focus({ preventScroll: true });
       this.#form.hidden = true;
     };
-    field.onkeydown = ({ key }) => key === "Escape" && close();
+    field.addEventListener("keydown", ({ key }) => key === "Escape" && close());
     this.#form.onsubmit = (event) => {
       event.preventDefault();
       close();

@@ -18,6 +18,7 @@ from tripod.inference.stream import Image
 from tripod.jobs.archives import images_of, is_archive
 from tripod.jobs.name_list import NameList
 from tripod.jobs.shards import Shard
+from tripod.text import printable
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +64,7 @@ def named_files(
         log.warning(
             "%d file names are not UTF-8, such as %s. Such a byte is written as \\xNN, and in JSON as \\udcNN",
             1 + sum(1 for _ in odd),
-            first,
+            printable(first),
         )
     return names
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from tripod.errors import UserError
 from tripod.images.geometry import Framing
@@ -24,11 +24,16 @@ from tripod.models.thresholds import Thresholds
 from tripod.models.triton import CONFIG, Signature, position_in
 from tripod.models.words import DEFAULT_PROMPT, MOST_CLASSES, Words
 from tripod.processes.frames import Bug
-from tripod.processes.parent import ChildLost, call_once
+from tripod.processes.parent import ChildLost, Target, run_once
 from tripod.text import read_text
 from tripod_backends import Model, TorchSource
 
+if TYPE_CHECKING:
+    from tripod.models.importers.entry import Importer
+
 log = logging.getLogger(__name__)
+
+_IMPORTER: "Target[Importer]" = Target("tripod.models.importers.entry:Importer")
 
 WITH_TOKENS = "with tokens"
 """The override with which teaching asks for the mean of a backbone's tokens after its embedding, if it has tokens."""
@@ -133,12 +138,9 @@ async def prepare(
 
 async def _import_in_child(source: Source, options: ImportOptions, folder: Path) -> ModelMetadata:
     try:
-        metadata: ModelMetadata = await call_once(
-            "tripod.models.importers.entry:Importer", "run", source, options, folder
-        )
+        return await run_once(_IMPORTER, lambda importer: importer.run(source, options, folder))
     except (ChildLost, Bug) as error:
         raise UserError(f"importing {source.path} failed: {error}. Export the model again, as ONNX") from error
-    return metadata
 
 
 def assemble(

@@ -11,7 +11,7 @@ import socket
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, aclosing, closing, suppress
-from typing import Any, Generic, Self
+from typing import Generic, Self
 
 from tripod.processes import system
 from tripod.processes.channel import ChildLost as ChildLost
@@ -124,8 +124,3 @@ async def run_once(
             with suppress(AttributeError, OSError):
                 os.setpriority(os.PRIO_PROCESS, child.pid, _LOWEST_PRIORITY)
         return await child.call(method, thread="main", seconds=seconds)
-
-
-async def call_once(target: str, method: str, *arguments: object) -> Any:
-    """Like `run_once`, for a method that is named as text."""
-    return await run_once(Target[Any](target), lambda served: getattr(served, method)(*arguments))

@@ -1,4 +1,4 @@
-"""The supervisor's side of the fronts: what it tells them, and what it asks of them all."""
+"""Sends the routes to every front, and collects the fronts' metrics and their use of each model."""
 
 import asyncio
 from collections import Counter
@@ -46,7 +46,7 @@ class Publisher:
         await asyncio.gather(*(front.catch_up(retired) for front in self._fronts))
 
     async def used_at(self) -> dict[str, float]:
-        """When each key last had a request, on any front. A silent front is waited for, since it may be busy."""
+        """Return when each model last had a request, by key. A silent front is waited for, since it may be busy."""
         latest: dict[str, float] = {}
         for times in await asyncio.gather(*(front.used_at() for front in self._fronts)):
             latest |= {key: max(at, latest.get(key, at)) for key, at in times.items()}

@@ -194,8 +194,9 @@ class ModelRoute:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Routes:
-    """`by_key` has what is placed, and what was replaced or unloaded and is finishing its work.
+    """All that a front knows of the models.
 
+    `by_key` has the loaded versions, and those that are finishing their requests before they are unloaded.
     `skipped` gives the reason why each of the folders' other entries is not served.
     """
 

@@ -98,6 +98,5 @@ class FolderWatcher:
             return
         is_eager, is_pinned = self._settings.load == "startup", listed.versions[listed.default].pinned
         for number in (None, *listed.eager[1:]) if is_eager else (None,) * is_pinned:
-            await self._models.ask(Wanted(listed.name, number, "load" if is_pinned and not number else "load_if_room"))[
-                0
-            ]
+            wanted = Wanted(listed.name, number, "load" if is_pinned and not number else "load_if_room")
+            await self._models.ask(wanted)[0]

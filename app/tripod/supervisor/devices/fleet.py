@@ -110,11 +110,8 @@ class Fleet:
     async def find_missing(self) -> None:
         """List the devices again, with growing pauses, for as long as a wanted one is absent or unusable."""
         for attempt in itertools.count(1):
-            if not (
-                missing := [
-                    state.device for state in self.states.values() if state.device.problem and state.phase != "unused"
-                ]
-            ):
+            missing = [each.device for each in self.states.values() if each.device.problem and each.phase != "unused"]
+            if not missing:
                 return
             await asyncio.sleep(min(2**attempt, _LONGEST_PAUSE_SECONDS))
             found = await discover({device.backend for device in missing}, idly=True)
