@@ -91,11 +91,12 @@ def passing(place):
 
 
 def broken_words(locator):
-    """The words below `locator` that are laid out on more than one line."""
+    """The words below `locator` that are laid out on more than one line, except in commands, whose URLs must wrap."""
     return locator.evaluate(
         r"""(root) => {
           const [walker, range, found] = [document.createTreeWalker(root, NodeFilter.SHOW_TEXT), new Range(), []];
           while (walker.nextNode()) for (const word of walker.currentNode.data.matchAll(/[A-Za-z]+/g)) {
+            if (walker.currentNode.parentElement.closest("pre")) break;
             range.setStart(walker.currentNode, word.index);
             range.setEnd(walker.currentNode, word.index + word[0].length);
             if (new Set([...range.getClientRects()].map(({ top }) => top)).size > 1) found.push(word[0]);
