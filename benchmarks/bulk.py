@@ -9,7 +9,6 @@ import statistics
 import subprocess
 import sys
 import tarfile
-import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -18,13 +17,13 @@ import psutil
 import pyarrow.parquet as pq
 
 from benchmarks.endurance import JPEG, timed, watching
+from benchmarks.parts import run_parts
 from benchmarks.servers import free_model
 from tests.support import graphs
 from tests.support.pictures import flat
 from tests.support.processes import COMMAND
 from tripod import RayClassifier
 from tripod.models.prepare import prepare
-from tripod_backends import host
 
 # A fixed engine, since autotuning would take the processor during some runs and not others.
 SETTINGS = {"device": "cpu", "engine": "onnxruntime"}
@@ -87,7 +86,10 @@ class Timed(RayClassifier):
 
 
 def ray(arguments, folder):
-    """Ray is started in namespaces of its own, where it can reach only loopback and none of its processes is left."""
+    """Ray is started in namespaces of its own, where it can reach only loopback and none of its processes is left.
+
+    That needs root.
+    """
     shutil.copy(asyncio.run(prepare("model", arguments.model)).model.onnx_path, folder / "model.onnx")
     isolated = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
     isolated += ["sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
@@ -170,17 +172,11 @@ def memory(arguments, folder):
 
 
 def main():
-    parts = {"tar": tar, "ray": ray, "memory": memory}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=list(parts), help="tar, ray (which needs root) or memory")
     parser.add_argument("--images", type=int, help=f"how many in a run, over {2 * RAY_BATCH}")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--model", default="microsoft/resnet-50", help="the model for Ray Data")
-    arguments = parser.parse_args()
-    print(f"{host.processor_name()} with {host.cpu_count()} cores", flush=True)
-    for name in arguments.parts:
-        with tempfile.TemporaryDirectory() as folder:
-            parts[name](arguments, Path(folder))
+    run_parts(parser, tar, ray, memory)
 
 
 if __name__ == "__main__":

@@ -3,8 +3,6 @@
 import argparse
 import asyncio
 import io
-import tempfile
-from pathlib import Path
 
 import av
 import numpy as np
@@ -12,6 +10,7 @@ from PIL import Image
 
 from benchmarks.bulk import SETTINGS, peak_bytes
 from benchmarks.fleet import quartiles
+from benchmarks.parts import run_parts
 from benchmarks.servers import free_model
 from benchmarks.timing import in_turns, milliseconds
 from tests.support import graphs
@@ -20,7 +19,6 @@ from tests.support.videos import video
 from tripod import Classifier
 from tripod.images.tiles import Tiles
 from tripod.models.prepare import prepare
-from tripod_backends import host
 
 SIZE, RATE = (1920, 1080), 30
 
@@ -95,16 +93,10 @@ def memory(_, folder):
 
 
 def main():
-    parts = {each.__name__: each for each in (tiles, videos, memory)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--model", default="microsoft/resnet-50", help="the model for the tiles")
-    arguments = parser.parse_args()
-    print(f"{host.processor_name()} with {host.cpu_count()} cores", flush=True)
-    for name in arguments.parts:
-        with tempfile.TemporaryDirectory() as folder:
-            parts[name](arguments, Path(folder))
+    run_parts(parser, tiles, videos, memory)
 
 
 if __name__ == "__main__":

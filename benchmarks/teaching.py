@@ -5,7 +5,6 @@ import json
 import shutil
 import statistics
 import subprocess
-import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -16,13 +15,13 @@ from PIL import Image, ImageEnhance
 
 from benchmarks.endurance import JPEG, timed
 from benchmarks.fleet import quartiles
+from benchmarks.parts import run_parts
 from benchmarks.timing import in_turns, milliseconds
 from tests.support import graphs
 from tests.support.processes import COMMAND, serving, tripod
 from tripod import Classifier
 from tripod.models.labels import imagenet
 from tripod.teaching.lessons import MOST_EXAMPLES
-from tripod_backends import host
 from tripod_backends.toolkit import cache_folder
 
 WORDS, EXAMPLES = "google/siglip-base-patch16-224", "facebook/dinov2-small"
@@ -188,18 +187,12 @@ def memory(arguments, folder):
 
 
 def main():
-    parts = {each.__name__: each for each in (words, examples, bursts, again, memory)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     parser.add_argument("--photos", type=Path, required=True, help="ImageNet photos, named by WordNet id")
     parser.add_argument("--backbone", default=EXAMPLES)
     parser.add_argument("--draws", type=int, default=5, help="the first takes each group's first five photos")
     parser.add_argument("--examples", type=int, default=1000, help="how many the part `again` starts from")
-    arguments = parser.parse_args()
-    print(f"{host.processor_name()} with {host.cpu_count()} cores")
-    for name in arguments.parts:
-        with tempfile.TemporaryDirectory() as folder:
-            parts[name](arguments, Path(folder))
+    run_parts(parser, words, examples, bursts, again, memory)
 
 
 if __name__ == "__main__":

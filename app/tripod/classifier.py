@@ -1,4 +1,4 @@
-"""Classifying from Python, with no server."""
+"""Classifies images inside a Python program, with no server."""
 
 import asyncio
 import logging
@@ -28,7 +28,7 @@ _CLOSED = "this Classifier is closed; make a new one"
 
 
 class Classifier(ImageMethods[Results]):
-    """One model on Tripod's workers and decoders. `settings` mirror the flags. Threads may share it."""
+    """Runs one model on Tripod's workers and decoders. `settings` mirror the flags. Threads may share one."""
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
         checked = load_settings({**settings, "model": None if model is None else [os.fspath(model)]})

@@ -77,7 +77,7 @@ def nearest(word: str, known: Iterable[str]) -> str:
 
 
 def printable(text: str) -> str:
-    """Escapes what would start a new log line or steer a terminal."""
+    """Escape the characters that would start a new log line or steer a terminal."""
     if text.isprintable():
         return text
     escaped = (ascii(c)[1:-1] if unicodedata.category(c)[0] == "C" or c in "\u2028\u2029" else c for c in text)

@@ -1,4 +1,4 @@
-"""The server's state and answers, in the shapes that the HTTP contract gives them."""
+"""Builds the bodies of responses from the server's state and from results."""
 
 from collections.abc import Iterator, Sequence
 from typing import cast

@@ -15,11 +15,11 @@ from tripod.supervisor.routes import State
 
 @with_config(ConfigDict(extra="forbid"))
 class _Exact(TypedDict):
-    """Has no other fields."""
+    """The base of every body, which may have no fields but those it declares."""
 
 
 class Problem(_Exact):
-    """RFC 9457. `detail` gives the cause and the remedy."""
+    """An error, as RFC 9457 gives it. `detail` has the cause and the remedy."""
 
     type: str
     title: str
@@ -172,7 +172,7 @@ class EmbeddingSource(_Exact):
 
 
 class ModelDetails(_Exact, total=False):
-    """Absent from a model that is broken, or that no request has needed yet."""
+    """What an import found out about a model. It is absent if the model is broken or not yet imported."""
 
     input: ModelInput
     classes: int

@@ -41,7 +41,7 @@ async def ready(request: Request) -> Response:
 
 @router.get("/health", **documented(schemas.Health, also=503))
 async def health(request: Request) -> Response:
-    """`degraded` is ready, but a wanted device is not, a model is missing from one, or a model is broken."""
+    """The server's status: ok, degraded or down. A degraded server answers, but a device or a model has failed."""
     body = await reports.health(call_of(request))
     return json_response(body, 503 if body["status"] == "down" else 200)
 

@@ -39,7 +39,10 @@ class Body(NamedTuple):
 
 
 def find_images(body: bytes, content_type: str, max_images: int, fields: Collection[str] = ()) -> Body:
-    """At least one. With `fields`, a form's other parts are passed over if one of these is there."""
+    """Return a body's images, or raise if it has none.
+
+    If a form has one of the `fields`, its other parts are passed over.
+    """
     if is_image_or_video(body) or not body:
         return Body([ImageFile(body)])
     parameters: dict[str, Any] = {}
@@ -65,7 +68,7 @@ def check_count(images: int, max_images: int) -> None:
 
 
 def from_base64(text: bytes) -> Upload:
-    """Takes a data URL, line breaks, the URL-safe alphabet and missing padding."""
+    """Decode an image from base64, which may be a data URL, wrapped, URL-safe or unpadded."""
     if is_url(text) or is_file_name(text):
         return ImageFile(text)  # The decoder says what to send instead.
     if prefix := _DATA_URL.match(text):

@@ -1,1 +1,1 @@
-"""From encoded bytes to upright, resized uint8 pixels."""
+"""Decodes image and video files into upright, resized uint8 pixels."""

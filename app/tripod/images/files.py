@@ -99,21 +99,21 @@ def is_image(path: str) -> bool:
 
 
 def expand(argument: str) -> list[str]:
-    """A name that matches nothing stays, to be reported as a missing file."""
+    """Return the files that a path, folder or glob names. A name that matches nothing stays, to be reported."""
     paths = [argument] if os.path.exists(argument) else sorted(glob.glob(argument, recursive=True)) or [argument]
     found = (each for path in paths for each in (images_in(Path(path)) if os.path.isdir(path) else [path]))
     return list(dict.fromkeys(found))
 
 
 def listed(list_file: str) -> list[str]:
-    """One path on each line, as it is from here or else from the list's own folder."""
+    """Read a file with a path on each line. Each path is tried from here, and then from the list's own folder."""
     text = decode_text(sys.stdin.buffer.read(), "the list") if list_file == "-" else read_text(Path(list_file))
     lines = [line for line in text.split("\n") if line.strip()]
     return [near(line, [Path(), Path(list_file).parent]) for line in lines]
 
 
 def near(name: str, folders: list[Path]) -> str:
-    """Allows for stray spaces, Explorer's quotes, and backslashes."""
+    """Find a named file in one of the `folders`, allowing for stray spaces, Explorer's quotes and backslashes."""
     tidy = name.strip().strip('"')
     for folder in folders:
         for spelling in (name, tidy, tidy.replace("\\", "/")):

@@ -47,7 +47,7 @@ def open_image(data: bytes) -> Image.Image:
 
 
 def _mangled_by_curl(data: bytes, name: str | None) -> bool:
-    """`curl -d` drops line breaks and zero bytes, and every binary image format has zeros in its header."""
+    """Recognise an image that was sent with `curl -d`, which drops the zero bytes that every header has."""
     looks_like_one = name not in (None, "PPM") or data.startswith((b"\x89PNG", b"RIFF", b"ftyp", b"II*", b"MM*"), 0, 8)
     return looks_like_one and b"\0" not in data[:256] and b"\n" not in data[:256]
 

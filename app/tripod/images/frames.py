@@ -1,4 +1,4 @@
-"""Pillow's images and numpy's frames, as the bytes of a file that loses nothing."""
+"""Encodes Pillow's images and numpy's arrays without loss, so that the decoders can treat them as files."""
 
 import io
 

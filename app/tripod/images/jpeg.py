@@ -1,4 +1,4 @@
-"""What a JPEG's markers say, read without Pillow."""
+"""Reads a JPEG's size and layout from its markers, without decoding it."""
 
 import struct
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ class Frame(NamedTuple):
 
 
 def _first_scan(data: bytes) -> int | None:
-    """None if the header ends first. Like libjpeg, it passes over stray bytes between segments."""
+    """Read the header up to the first scan, passing over stray bytes as libjpeg does. Returns None if it has none."""
     at = 2
     while 0 <= (at := data.find(b"\xff", at)) < len(data) - 4:
         marker = data[at + 1]
@@ -43,9 +43,10 @@ def components_in_first_scan(data: bytes) -> int | None:
 
 
 def endings(data: bytes, components: int) -> Iterator[bytes]:
-    """A file that has no end marker, with one behind each of two fillings. If no pixel is missing, they decode alike.
+    """Return two completed copies of a JPEG that lacks its end marker, each padded with different bytes.
 
-    There are none if a whole scan is missing, which no filling would show.
+    If no pixel is missing, both decode alike. No copy is returned if a whole scan is missing, since no padding would
+    show that.
     """
     at, finished = _first_scan(data) or len(data), 0
     while 0 <= at < len(data) - 4 and len(tail := data[(end := at + 5 + 2 * data[at + 4]) : end + 3]) == 3:
@@ -59,7 +60,7 @@ def endings(data: bytes, components: int) -> Iterator[bytes]:
 
 
 def plain_frame(data: bytes, allowed: frozenset[int] = _PLAIN) -> Frame | None:
-    """The frame of an upright, three-colour JPEG of one scan; None for anything else.
+    """Return the frame header of an upright, three-colour JPEG with one scan, or None for any other file.
 
     The size becomes that of libjpeg's output buffer, so nothing is accepted that libjpeg could read another way.
     """
@@ -84,7 +85,10 @@ def plain_frame(data: bytes, allowed: frozenset[int] = _PLAIN) -> Frame | None:
 
 
 def device_frame(data: bytes, max_pixels: int = _MOST_DEVICE_PIXELS) -> Frame | None:
-    """The frame of a JPEG that a device may decode. One that is cut short is not, as a device might not notice."""
+    """Return the frame header of a JPEG that a device may decode, or else None.
+
+    A file that is cut short is left to the CPU, since a device might not notice the damage.
+    """
     if not (data.endswith(_END_OF_IMAGE) and (frame := plain_frame(data, _FOR_DEVICES))):
         return None
     short, long = sorted(frame[:2])
@@ -106,7 +110,7 @@ def without_exif(data: bytes) -> bytes:
 
 
 def top_rows(data: bytes, frame: Frame, rows: int) -> tuple[bytes, int]:
-    """A JPEG whose first `rows` rows are the same, and its height. libjpeg passes over the data for the others.
+    """Shorten a JPEG to about its first `rows` rows, so that libjpeg skips the rest. Returns it and its height.
 
     A file that may be cut short is left whole, since only decoding it to the end would show that.
     """

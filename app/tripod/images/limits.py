@@ -40,6 +40,6 @@ class DecodeLimits:
 
 @dataclass(frozen=True, slots=True)
 class NeedsMemory:
-    """A decoder's answer when an image is too large to decode without asking."""
+    """A decoder's answer when an image needs more memory than the decoder has been granted."""
 
     size_bytes: int

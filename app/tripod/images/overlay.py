@@ -4,7 +4,7 @@ from PIL import Image, ImageEnhance, ImageOps
 
 
 def overlaid(image: Image.Image, heat: list[list[float]]) -> Image.Image:
-    """Cold parts are dimmed, and hot ones glow from red to yellow."""
+    """Draw a heat map on an image. Cold parts are dimmed, and hot ones glow from red to yellow."""
     cells = Image.frombytes("L", (len(heat[0]), len(heat)), bytes(round(255 * value) for row in heat for value in row))
     smooth = cells.resize(image.size, Image.Resampling.BICUBIC)
     plain = image.convert("RGB")

@@ -33,14 +33,14 @@ _PAD_HEADROOM = 3
 
 
 def rows_read(box: Box, framing: Framing, height: int) -> tuple[int, int]:
-    """The range of an image's rows that its filter can reach."""
+    """Return the range of an image's rows that resizing will read."""
     _, top, _, bottom = box
     reach = _REACH[framing.interpolation] * max(1, (bottom - top) / framing.height) + 1
     return max(0, int(top - reach)), min(height, int(bottom + reach) + 1)
 
 
 def padded(image: Image.Image, extent: tuple[float, float], framing: Framing) -> bytes:
-    """Centres the image on a ground of the model's shape, and resizes that. `extent` is the part that is picture."""
+    """Centre the image on a background of the model's shape, and resize that. `extent` is the picture's part."""
     across, down = extent
     # A ground for all of a long strip would be huge.
     if (factor := int(max(across / framing.width, down / framing.height) / _PAD_HEADROOM)) > 1:
@@ -51,7 +51,7 @@ def padded(image: Image.Image, extent: tuple[float, float], framing: Framing) ->
 
 
 def cropped(image: Image.Image, size: tuple[int, int], extent: tuple[float, float], framing: Framing) -> bytes:
-    """`size` is the file's. A crop that is larger than the resized image has a border."""
+    """Resize and crop an image whose file has this `size`. A crop larger than the resized image gets a border."""
     own, (across, down) = framing, extent
     left, top, right, bottom = framing.box(*size)
     if framing.pads:

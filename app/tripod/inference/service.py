@@ -1,4 +1,4 @@
-"""A front and the supervisor in one process: all of Tripod but HTTP."""
+"""Runs a front and the supervisor in one process, for the commands and `Classifier`, which need no HTTP."""
 
 import os
 import weakref

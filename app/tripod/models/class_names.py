@@ -1,4 +1,4 @@
-"""The names by which people call a model's classes."""
+"""Finds a model's classes by the names that people give them: labels in any spelling, or numbers."""
 
 import unicodedata
 from collections import defaultdict

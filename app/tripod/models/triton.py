@@ -1,4 +1,4 @@
-"""Triton's config.pbtxt, as far as it says something that the model's own file does not."""
+"""Reads from Triton's config.pbtxt what the model's own file does not say."""
 
 import math
 import re

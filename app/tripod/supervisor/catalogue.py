@@ -1,4 +1,4 @@
-"""Which models the settings ask for, in which versions, and how each is to be placed."""
+"""Scans the settings and the served folders for models and their versions."""
 
 import asyncio
 import logging
@@ -104,7 +104,7 @@ class Listed:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Catalogue:
-    """`skipped` gives the reason why each of the folders' other entries is not served."""
+    """The models that a scan found. `skipped` says why each of the folders' other entries is not served."""
 
     models: Mapping[str, Listed]
     skipped: Mapping[str, str]
@@ -148,7 +148,7 @@ def scan(settings: Settings) -> Catalogue:
 
 
 def at_start(settings: Settings) -> Catalogue:
-    """Unless models are expected to come later, what the settings name must be there."""
+    """Scan the served folders at start-up. Unless models may come later, what the settings name must be there."""
     found = scan(settings)
     if not (settings.allow_model_control or settings.watch):
         if not found.models:
@@ -161,9 +161,9 @@ def at_start(settings: Settings) -> Catalogue:
 
 
 def only_entry(settings: Settings) -> Entry:
-    """The default version of the model that the command line names, or of the only one that the settings do.
+    """Return the default version of the one model that a command or `Classifier` runs.
 
-    It stays in memory, and gives only its scores.
+    That version stays in memory, and gives only its scores.
     """
     served = at_start(settings).models
     named = [model for name, model in served.items() if not (name in settings.tables and settings.tables[name].source)]
@@ -178,7 +178,7 @@ def _is_name(name: str) -> bool:
 
 
 def _expand(argument: str, skipped: dict[str, str]) -> dict[str, tuple[str, bool]]:
-    """By name, each location and whether it was found in a folder."""
+    """Return each model's location by its name, and whether the model was found in a folder."""
     name, location = split_name(argument)
     if not repository.is_collection(location):
         return {default_name(location) if name is None else name: (location, False)}
@@ -201,7 +201,7 @@ def _expand(argument: str, skipped: dict[str, str]) -> dict[str, tuple[str, bool
 
 
 def _encodable(text: str) -> str:
-    """A file's name need not be valid UTF-8."""
+    """Make a file's name fit to be a model's name, since it need not be valid UTF-8."""
     return text.encode(errors="replace").decode()
 
 

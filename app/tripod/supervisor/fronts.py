@@ -87,7 +87,7 @@ class FrontHandle(Protocol):
     async def metrics_snapshot(self) -> MetricsSnapshot: ...
 
     async def used_at(self) -> Mapping[str, float]:
-        """When each key last had a request, on the monotonic clock, or `BUSY`."""
+        """Return when each model last had a request, by key: a time on the monotonic clock, or `BUSY`."""
 
 
 class SupervisorHandle(Protocol):
@@ -99,10 +99,10 @@ class SupervisorHandle(Protocol):
         """The unit vector of each phrase, in float32."""
 
     async def available(self) -> dict[str, list[str]]:
-        """The names that `load` would take, each with its versions."""
+        """Return the names that `load` would take, each with its versions."""
 
     async def imported(self) -> list[ServedModel]:
-        """The default version of each model that is on disk and has been imported."""
+        """Return the default version of each model that has been imported but is not in memory."""
 
     async def describe(self, name: str, version: str | None) -> ServedModel:
         """Describe one version of a model. It is imported if need be, but not loaded."""

@@ -1,4 +1,4 @@
-"""A device's worker, as the supervisor calls it."""
+"""The supervisor's calls to a device's worker process."""
 
 import asyncio
 import socket

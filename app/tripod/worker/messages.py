@@ -1,4 +1,4 @@
-"""What a device's worker says to the supervisor and to the fronts, and they to it."""
+"""The messages that a device's worker exchanges with the supervisor and the fronts."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace

@@ -1,4 +1,4 @@
-"""A model's inputs and outputs as this protocol's clients know them: by config.pbtxt, or else by its own file."""
+"""Describes a model's inputs and outputs to this protocol's clients, from config.pbtxt or else from its file."""
 
 import math
 from collections.abc import Sequence

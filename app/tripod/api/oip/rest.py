@@ -98,7 +98,7 @@ async def ready(request: Request) -> Response:
 
 @router.get("/models/stats", **documented(schemas.OipStatistics | schemas.OipModel, MODEL_ERRORS, "oip"))
 async def all_statistics(request: Request) -> Response:
-    """Every model's statistics, unless one is called stats: then its metadata."""
+    """Every model's statistics. If a model is called stats, this route gives that model's metadata instead."""
     call = call_of(request)
     if "stats" in call.routes.models:
         return json_response(await service.metadata(call.front, "stats", None))

@@ -93,14 +93,14 @@ class LoadStep:
 
 @dataclass(frozen=True, slots=True)
 class UnloadStep:
-    """Gives a model's memory back."""
+    """The step that unloads a model, to give its memory back."""
 
     key: str
 
 
 @dataclass(frozen=True, slots=True)
 class GrowStep:
-    """Loads a model again for larger batches, if it fitted at all."""
+    """The step that loads a model again for larger batches, if the model fitted at all."""
 
     key: str
     max_batch: int
@@ -108,14 +108,14 @@ class GrowStep:
 
 @dataclass(frozen=True, slots=True)
 class ReviewStep:
-    """Follows the first loads into a new worker, and does them over if memory proved short."""
+    """The step after a new worker's first loads, which does those loads again if memory proved short."""
 
     loads: tuple[LoadStep, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class FinishStep:
-    """Ends the filling of a new worker. `proven` are the models that had worked here before."""
+    """The last step of filling a new worker. `proven` are the models that had worked on this device before."""
 
     proven: tuple[str, ...]
 
