@@ -14,7 +14,7 @@ from tests.support import graphs
 from tests.support.pictures import flat
 from tests.support.processes import plugins, serving
 from tripod import UserError, loop
-from tripod.cli import app, bench
+from tripod.cli import bench, create_app
 from tripod.client import capacity, load_generator
 from tripod.client.capacity import Step
 from tripod.client.endpoint import Endpoint
@@ -184,7 +184,7 @@ def test_the_command_finds_the_capacity_of_a_real_server(tmp_path, capsys, caplo
     model = graphs.save(tmp_path, "probe", graphs.network(classes=256), 'range = [0, 1]\nresize = "squash"\n')
     with serving(model, *flags, env=plugins(tmp_path, paced="paced:PacedAdapter")) as server:
         asked = ["bench", "--server", server.url, str(tmp_path / "photos"), "--api-key", "k", "--seconds", "0.5"]
-        done = CliRunner().invoke(app, [*asked, "--p99", "30000", "--json"], catch_exceptions=False)
+        done = CliRunner().invoke(create_app(["bench"]), [*asked, "--p99", "30000", "--json"], catch_exceptions=False)
     report = json.loads(done.stdout)
     assert done.exit_code == 0 and f"Leaving out {tmp_path}/photos/notes.png" in caplog.text
     assert (report["model"], report["devices"], report["images"]) == ("probe", ["paced:0"], 1)

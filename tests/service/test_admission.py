@@ -6,7 +6,7 @@ import os
 import pytest
 
 from tripod.errors import RequestError
-from tripod.images.pool import _Allowance
+from tripod.images.allowance import Allowance
 from tripod.inference.admission import Admission, Ticket
 from tripod.processes import counters
 
@@ -58,7 +58,7 @@ def test_requests_are_counted_over_all_fronts_and_a_dead_one_holds_none(boards):
 
 def test_memory_for_large_images_goes_to_the_front_that_asked_first(boards):
     async def main():
-        one, other = (_Allowance(100, each) for each in boards)
+        one, other = (Allowance(100, each) for each in boards)
         await one.take(60)
         large = asyncio.create_task(other.take(90))
         await asyncio.sleep(0.02)

@@ -20,6 +20,7 @@ from tests.support.processes import busy, serving, tripod, until
 from tripod.config import Settings
 from tripod.errors import UserError
 from tripod.processes.frames import Unpacker
+from tripod.server.credentials import read_credentials
 from tripod.server.front_client import FrontClient
 from tripod.server.fronts import FrontPool, usual_fronts
 from tripod.supervisor.supervisor import Supervisor
@@ -168,7 +169,7 @@ def test_a_front_that_fails_as_it_begins_to_accept_is_forgotten(monkeypatch):
         supervisor = Supervisor(settings := Settings(decoders=1))
         pool = FrontPool(settings, supervisor, socket.create_server(("127.0.0.1", 0)), 1)
         with pytest.raises(UserError, match="port is taken"):
-            await pool.start()
+            await pool.start(read_credentials(settings))
         monkeypatch.setattr(FrontClient, "publish", lambda front, routes: told.append(front))
         await supervisor.stop()
         await pool.stop()

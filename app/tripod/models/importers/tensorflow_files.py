@@ -74,7 +74,9 @@ def import_keras(source: Source, options: ImportOptions, folder: Path) -> ModelM
         if placeholder.name in inputs:
             graph.graph.initializer.append(numpy_helper.from_array(value.numpy(), placeholder.name))
     metadata = import_graph(graph, options, _beside(source), folder)
-    _compare(metadata, folder, lambda tensor: traced(tensor)[metadata.output_name].numpy(), tolerance(metadata.dtype))
+    # Without those functions, TensorFlow's CPU kernels cannot run grouped or channels-first convolutions.
+    own = tf.function(forward)
+    _compare(metadata, folder, lambda tensor: own(tensor)[metadata.output_name].numpy(), tolerance(metadata.dtype))
     return dataclasses.replace(metadata, repairs=[*repairs, *metadata.repairs])
 
 
