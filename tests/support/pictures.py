@@ -1,6 +1,7 @@
 """Images whose quadrants have known colours."""
 
 import io
+from functools import cache
 from importlib.resources import files
 
 import numpy as np
@@ -25,6 +26,7 @@ def means(colours=COLOURS):
     return np.asarray(colours, float).T.ravel()
 
 
+@cache
 def flat(value):
     """One grey, which resizing cannot change."""
     return encoded(Image.new("RGB", (16, 16), (value,) * 3))

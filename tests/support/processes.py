@@ -1,6 +1,7 @@
 """Real `tripod` processes."""
 
 import itertools
+import json
 import os
 import re
 import subprocess
@@ -8,8 +9,10 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection
 from pathlib import Path
+from urllib.parse import urlencode
 
 import httpx
 import psutil
@@ -148,18 +151,18 @@ def busy(server, clients=8, models=(None,), gains=(1,)):
     answers, wrong, stop = [], [], threading.Event()
 
     def client(number):
-        with httpx.Client(base_url=server.url, timeout=120, trust_env=False) as http:
-            for step in itertools.takewhile(lambda _: not stop.is_set(), itertools.count()):
-                grey, model = 1 + (number * 31 + step) % 200, models[step % len(models)]
+        # httpx, or clients that never pause, would take the cores from the server's restarts and loads.
+        with closing(HTTPConnection("127.0.0.1", server.port, timeout=120)) as connection:
+            for step in itertools.takewhile(lambda _: not stop.wait(0.005 * (1 + number)), itertools.count()):
+                grey, model, body = 1 + (number * 31 + step) % 200, models[step % len(models)], b""
                 try:
-                    response = http.post(
-                        "/v1/classify", content=flat(grey), params={"top_k": 0, **({"model": model} if model else {})}
-                    )
-                    result = response.json()["results"][0]
+                    query = urlencode({"top_k": 0, **({"model": model} if model else {})})
+                    connection.request("POST", f"/v1/classify?{query}", flat(grey))
+                    result = json.loads(body := connection.getresponse().read())["results"][0]
                     assert any(all(abs(score - grey * gain) < 0.01 for score in result["scores"]) for gain in gains)
                     answers.append(result | {"model": model})
                 except Exception as error:
-                    wrong.append(repr(error) + (response.text if isinstance(error, KeyError | AssertionError) else ""))
+                    wrong.append(f"{error!r} {body}")
                     return
 
     threads = [threading.Thread(target=client, args=(number,)) for number in range(clients)]
