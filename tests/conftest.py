@@ -41,7 +41,7 @@ def _lacking(need):
 
 
 def pytest_collection_modifyitems(items):
-    """The longest files start first, so that neither of two workers is left to finish one alone."""
+    """The longest files start first, so that no worker is left to finish one alone."""
     items.sort(key=lambda item: item.path.stem not in ("test_gpu_kit", "test_opencl", "test_recovery"))
 
 
@@ -64,6 +64,22 @@ def shared_cache(tmp_path_factory):
         # Kernels take long to compile, so all tests share them.
         patch.setenv("POCL_CACHE_DIR", os.environ.get("POCL_CACHE_DIR") or os.path.expanduser("~/.cache/pocl/kcache"))
         yield folder
+
+
+@cache
+def _lasting_context():
+    import pyopencl as cl
+
+    from tripod_backends.opencl.discovery import inventory
+
+    return cl.Context([next(iter(inventory().values()))])
+
+
+@pytest.fixture(autouse=True)
+def _opencl_stays_open(request):
+    """PoCL drops its library of built-in functions with the last context, and is slow to parse it for the next one."""
+    if any("opencl" in mark.args for mark in request.node.iter_markers("needs")):
+        _lasting_context()
 
 
 @pytest.fixture(autouse=True)

@@ -124,14 +124,21 @@ def test_on_torch(name):
     assert difference_on_torch(GRAPHS[name], channels_last=True, dtype=torch.float16) < tolerance("fp16")
 
 
+@pytest.fixture(scope="module")
+def runtime():
+    from tests.support import opencl
+
+    return opencl.Guarded()
+
+
 @needs("opencl")
 @pytest.mark.parametrize(("family", "half"), [("vector", False), ("tiled", True)])
 @pytest.mark.parametrize("name", GRAPHS)
-def test_on_opencl(name, family, half):
+def test_on_opencl(runtime, name, family, half):
     from tests.support import opencl
 
     items = random(2, *SHAPE)
-    found, _ = opencl.run(opencl.Guarded(), GRAPHS[name], items, family, channels_last=True, half=half)
+    found, _ = opencl.run(runtime, GRAPHS[name], items, family, channels_last=True, half=half)
     assert relative_difference(found, reference(GRAPHS[name], items)) < (tolerance("fp16") if half else 1e-5)
 
 

@@ -242,7 +242,7 @@ def _packets_from(container: InputContainer, stream: av.VideoStream, frame: Fram
                     return
 
 
-def _needed(packets: Packets, stream: av.VideoStream, stamps: set[int]) -> Iterator[av.Packet]:
+def _needed(packets: Packets, stream: av.VideoStream, stamps: set[int]) -> Packets:
     """Yield packets until all `stamps` have passed, and have the codec skip the others where nothing refers to them.
 
     Only H.264 marks such packets exactly. In HEVC, a higher temporal layer may still refer to them.
