@@ -46,6 +46,7 @@ def test_a_file_cut_at_any_byte_is_resumed_whole(folder, ending):
     whole, names = path.read_bytes(), [os.path.relpath(each, folder) for each in images_in(folder / "photos")]
     starts, inputs, layout = {}, Inputs(names, WHOLE, is_unique=True), Layout(Format(ending), ("region",))
     for size in range(len(whole) + 1):
+        path.unlink()  # ext4 would write a file that is overwritten to the disk at once.
         path.write_bytes(whole[:size])
         progress = progress_in(path, inputs, layout)
         assert [*progress.done] == [*map(layout.written, names[: len(progress.done)])] and progress.end <= size

@@ -20,7 +20,8 @@ from tripod.errors import RequestError
 from tripod.images import sequences
 from tripod.images.geometry import Framing
 from tripod.images.limits import DecodeLimits
-from tripod.images.sampling import Survey
+from tripod.images.sampling import Frame, Survey, pack
+from tripod.images.turns import turns
 from tripod.inference.output_options import sampling_from
 
 FRAMING = Framing(height=8, width=8, resize="squash")
@@ -264,3 +265,10 @@ def test_a_file_says_whether_it_has_more_than_its_first_frame():
         pixels, has_more = sequences.first_frame(data, FRAMING, LIMITS, GRANTED)
         assert has_more == surveyed(data, tiles="auto").has_more == (data in several)
         np.testing.assert_allclose(corners(pixels)[[0, 1], [0, 1]], [[grey_of(0)] * 3, colour_at(0)], atol=8)
+
+
+def test_a_turn_of_tiny_frames_ends_at_a_keyframe_before_its_results_pile_up():
+    frames = [Frame(number, number / 30, pixels=64, start=number - number % 30) for number in range(20_000)]
+    planned = [turn.frames for turn in turns(Survey(packed=pack(frames, None)), (), part_bytes=192)]
+    assert [frame for each in planned for frame in each] == frames
+    assert max(map(len, planned)) == 510 and all(each[0].number == each[0].start for each in planned)

@@ -11,6 +11,8 @@ TURN_BYTES = 32 << 20
 
 # Work is counted in a photo's pixels. A decoder does the usual amount in about a second.
 _USUAL_WORK, _MOST_WORK = 100_000_000, 500_000_000
+# However small a frame is, its results take memory until the turn ends.
+_USUAL_FRAMES = 500
 
 
 class Turn(NamedTuple):
@@ -38,7 +40,8 @@ def turns(survey: Survey, regions: tuple[Region, ...], part_bytes: int) -> Itera
         cutting = sum(min(each.width * each.height, frame.pixels) for each in regions) or frame.pixels
         own_bytes, step = (len(regions) or frame.tiles) * part_bytes, frame.pixels * survey.cost
         if frames:
-            is_good_end = frame.start > frames[-1].number and (work >= _USUAL_WORK or 2 * size_bytes >= TURN_BYTES)
+            is_enough = work >= _USUAL_WORK or 2 * size_bytes >= TURN_BYTES or len(frames) >= _USUAL_FRAMES
+            is_good_end = is_enough and frame.start > frames[-1].number
             work += (frame.number - max(frames[-1].number, frame.start - 1)) * step + cutting
             size_bytes += own_bytes
             if not is_good_end and work <= most_work and size_bytes <= TURN_BYTES:
