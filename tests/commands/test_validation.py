@@ -23,7 +23,7 @@ def taught(vectors, classes, labels):
 
 
 def evidence(head, vectors):
-    return np.exp(head.gamma * (vectors @ head.examples.T - 1)) @ head.weights
+    return np.exp(head.gamma * (vectors @ head.examples.T - 1)) @ head.weights + head.bias
 
 
 def test_held_out_evidence_is_that_of_a_head_without_the_scene():
@@ -35,7 +35,24 @@ def test_held_out_evidence_is_that_of_a_head_without_the_scene():
     cases = [(head.held_out, scenes == number) for number in (0, 1, 2)] + [(head.held_out_alone, np.arange(900) == 5)]
     for found, out in cases:
         weights = np.linalg.solve(kernel[~out][:, ~out] + 0.1 * np.eye((~out).sum()), targets[~out])
-        np.testing.assert_allclose(found[out], kernel[out][:, ~out] @ weights, atol=1e-4)
+        baseline = np.exp(-2.25) * weights.sum(axis=0)
+        expected = (kernel[out][:, ~out] @ weights - baseline) / (1 - baseline)
+        np.testing.assert_allclose(found[out], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_large_class_takes_neither_the_small_ones_images_nor_foreign_ones(seed):
+    rng = np.random.default_rng(seed)
+    means, classes = 0.6 * rng.standard_normal((3, 400)), np.repeat([0, 1, 2], [30, 4, 4])
+
+    def images(centres):
+        return nearness.balanced(centres + rng.standard_normal(centres.shape), [400])
+
+    head, found = taught(images(means[classes]), classes, "abc")
+    new, foreign = (evidence(head, images(each)) for each in (means[[1, 2] * 50], np.zeros((100, 400))))
+    assert np.mean((new.argmax(axis=1) == [1, 2] * 50) & (new.max(axis=1) >= head.cut)) > 0.85
+    assert np.mean(foreign.max(axis=1) < head.cut) > 0.85
+    assert found["accuracy"] > 0.95
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -32,7 +32,7 @@ class Writer:
             scores = _layer(new, vector, head.weights, head.bias, "scores")
         else:
             nearness = new.node("Exp", _layer(new, vector, head.gamma * head.examples, -head.gamma))
-            evidence = new.node("Relu", _layer(new, nearness, head.weights.T / head.cut, 0))
+            evidence = new.node("Relu", _layer(new, nearness, head.weights.T / head.cut, head.bias / head.cut))
             # The square of the evidence is the odds, so scores neither saturate nor tie.
             logarithm = new.node("Log", new.node("Add", evidence, _number(new, LEAST_EVIDENCE)))
             scores = new.node("Sigmoid", new.node("Mul", logarithm, _number(new, 2)), name="scores")
@@ -64,6 +64,6 @@ def _shortened(new: Extension, name: str, size: int, parts: int) -> str:
     return new.node("Mul", new.node("Div", rows, new.node("Sqrt", mean)), _number(new, 1 / math.sqrt(size * parts)))
 
 
-def _layer(new: Extension, name: str, weights: np.ndarray, bias: float, called: str = "") -> str:
+def _layer(new: Extension, name: str, weights: np.ndarray, bias: float | np.ndarray, called: str = "") -> str:
     constants = np.asarray(weights, np.float32), np.full(len(weights), bias, np.float32)
     return new.node("Gemm", name, *map(new.constant, constants), name=called, transB=1)

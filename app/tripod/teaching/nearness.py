@@ -3,6 +3,7 @@
 A linear head has an opinion on every image. This one's evidence shrinks far from the examples, so it can abstain.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -15,6 +16,7 @@ MIN_SCORE = 0.5
 # At the mean distance between two examples, nearness has fallen to exp(-_SHARPNESS). More refuses more.
 _SHARPNESS = 2.25
 _RIDGE = 0.1
+_MOST_BASELINE = 0.9
 _LEAST_DISTANCE = 1e-3
 _LEAST_CUT = 0.02
 LEAST_EVIDENCE = 1e-3
@@ -24,14 +26,15 @@ LEAST_EVIDENCE = 1e-3
 class Nearness:
     """A fitted head, which scores each class by an image's nearness to the examples.
 
-    An image's evidence is `exp(gamma * (examples @ image - 1)) @ weights`, and evidence of `cut` scores `MIN_SCORE`.
-    `held_out` is each example's evidence from a head that was fitted without its scene, and `held_out_alone` from
-    one that was fitted without just that example.
+    An image's evidence is `exp(gamma * (examples @ image - 1)) @ weights + bias`, and evidence of `cut` scores
+    `MIN_SCORE`. `held_out` is each example's evidence from a head that was fitted without its scene, and
+    `held_out_alone` from one that was fitted without just that example.
     """
 
     examples: np.ndarray
     gamma: float
     weights: np.ndarray
+    bias: np.ndarray
     cut: float
     held_out: np.ndarray
     held_out_alone: np.ndarray
@@ -83,15 +86,34 @@ def fit(
         together[start:stop] = wanted[start:stop] - solve(
             _block_factor(factor[start:, start:stop]), weights[start:stop]
         )
-    held_out, held_out_alone = (each[np.argsort(order)] for each in (together, alone))
+    # What an example takes from the sum of the weights when it is left out has a closed form too.
+    total, pull = weights.sum(axis=0), solve(factor, np.ones((count, 1), np.float32))
+    lost_together = np.add.reduceat(pull * (wanted - together), starts).repeat(sizes, axis=0)
+    held_out = _above(together, _baseline(total - lost_together))[np.argsort(order)]
+    held_out_alone = _above(alone, _baseline(total - pull * (wanted - alone)))[np.argsort(order)]
     return Nearness(
         examples=examples,
         gamma=gamma,
-        weights=weights,
+        weights=weights / (1 - _baseline(total)),
+        bias=_above(np.zeros_like(total), _baseline(total)),
         cut=_cut(held_out, targets),
         held_out=held_out,
         held_out_alone=held_out_alone,
     )
+
+
+def _baseline(total_weights: np.ndarray) -> np.ndarray:
+    """Return what the regression gives each class for an unrelated image, at the mean distance from every example.
+
+    It grows with a class's number of scenes. If it counted as evidence, the largest class would take the images of the
+    small ones, and every foreign image too.
+    """
+    return np.asarray(np.clip(math.exp(-_SHARPNESS) * total_weights, 0, _MOST_BASELINE))
+
+
+def _above(values: np.ndarray, baseline: np.ndarray) -> np.ndarray:
+    """Return the regression's values as evidence, which is 0 at the baseline and 1 for a class's own examples."""
+    return np.asarray((values - baseline) / (1 - baseline))
 
 
 def _block_factor(columns: np.ndarray) -> np.ndarray:
