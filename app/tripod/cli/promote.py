@@ -32,4 +32,5 @@ def promote(
         return
     before = f", in place of version {report['previous']}" if report["previous"] not in (None, version) else ""
     print(printable(f"Version {version} is the default of {report['model']}{before}."))
-    print(printable(f"This is written in {report['written']}. A running server follows with --watch, or on SIGHUP."))
+    print(printable(f"This is written in {report['written']}."))
+    print("A server that runs with --watch follows now. Any other follows at its next SIGHUP or restart.")

@@ -42,7 +42,7 @@ class Wait:
 
 
 def uses(state: State, busy: Collection[int]) -> dict[str, Use]:
-    """Returns the use of every version that holds memory, by key. No version is evicted before it has been ready."""
+    """Returns the use of every version that holds memory, by key. A version that is loading counts as busy."""
     return {
         each.key: Use(
             used_at=BUSY if each.id in busy or each.phase == "loading" else each.used_at,
@@ -87,7 +87,11 @@ def could_fit(state: DeviceState, key: str, uses: Mapping[str, Use], replaces: s
 def next_step(
     state: DeviceState, key: str, uses: Mapping[str, Use], now: float, replaces: str | None = None
 ) -> Resize | Evict | Wait | None:
-    """Chooses how to free memory: cut batches, or evict the model that this one `replaces` or the least recent."""
+    """Chooses the next step in making room for the model `key`, or None if no step could make enough.
+
+    Batches are cut if that is enough. Otherwise the version that `key` replaces is evicted, or else the least recently
+    used model. While no model may be evicted yet, the step is to wait.
+    """
     if not could_fit(state, key, uses, replaces):
         return None
     others = {other: each for other, each in _loaded(state, uses).items() if other != key}
