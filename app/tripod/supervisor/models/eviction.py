@@ -90,7 +90,7 @@ def next_step(
     """Chooses the next step in making room for the model `key`, or None if no step could make enough.
 
     Batches are cut if that is enough. Otherwise the version that `key` replaces is evicted, or else the least recently
-    used model. While no model may be evicted yet, the step is to wait.
+    used model. If that model is busy and has only just been loaded, the step is to wait.
     """
     if not could_fit(state, key, uses, replaces):
         return None
