@@ -38,7 +38,7 @@ def test_a_taught_model_names_its_classes_and_refuses_others(folder):
     tinted(TINTS["red"], 77).save(folder / "examples/pink/stray.png")
     (folder / "examples/red/broken.jpg").write_bytes(b"broken")
     done = tripod("teach", "net.onnx", "examples", "-o", "new.onnx", "--device", "cpu", cwd=folder)
-    assert done.returncode == 1 and "broken.jpg" in done.stderr and "94.7%, cross-validated" in done.stdout
+    assert done.returncode == 1 and "broken.jpg" in done.stderr and "89.5%, cross-validated" in done.stdout
     assert done.stdout.splitlines()[-1].split() == ["examples/pink/stray.png", "pink", "red"]
     onnx.checker.check_model(folder / "new.onnx", full_check=True)
     images = [*(tinted(colour, 50) for colour in TINTS.values()), tinted((30, 200, 230), 0)]

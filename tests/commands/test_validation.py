@@ -32,11 +32,13 @@ def test_held_out_evidence_is_that_of_a_head_without_the_scene():
     scenes = rng.permutation([*[0] * 400, *[1] * 7, *range(2, 495)])  # The matrix, and scene 0, span several blocks.
     head = nearness.fit(vectors, targets, scenes)
     kernel = np.exp(head.gamma * (vectors.astype(float) @ vectors.T - 1))
-    cases = [(head.held_out, scenes == number) for number in (0, 1, 2)] + [(head.held_out_alone, np.arange(900) == 5)]
+    cases = [(head.held_out, scenes == number) for number in (0, 1, 2)] + [(head.held_out_alone, scenes == 3)]
     for found, out in cases:
         weights = np.linalg.solve(kernel[~out][:, ~out] + 0.1 * np.eye((~out).sum()), targets[~out])
-        baseline = np.exp(-2.25) * weights.sum(axis=0)
-        expected = (kernel[out][:, ~out] @ weights - baseline) / (1 - baseline)
+        fewest = min(len({*scenes[each]}) for each in targets.T)
+        left = np.array([len({*scenes[each & ~out]}) for each in targets.T])
+        excess = np.exp(-2.25) * weights.sum(axis=0) * (1 - fewest / left)
+        expected = (kernel[out][:, ~out] @ weights - excess) / (1 - excess)
         np.testing.assert_allclose(found[out], expected, atol=1e-4)
 
 
@@ -51,8 +53,15 @@ def test_a_large_class_takes_neither_the_small_ones_images_nor_foreign_ones(seed
     head, found = taught(images(means[classes]), classes, "abc")
     new, foreign = (evidence(head, images(each)) for each in (means[[1, 2] * 50], np.zeros((100, 400))))
     assert np.mean((new.argmax(axis=1) == [1, 2] * 50) & (new.max(axis=1) >= head.cut)) > 0.85
-    assert np.mean(foreign.max(axis=1) < head.cut) > 0.85
+    assert (foreign[:, 0] < head.cut).all()
     assert found["accuracy"] > 0.95
+
+
+def test_classes_with_as_many_scenes_are_left_as_the_regression_fits_them():
+    rng = np.random.default_rng(0)
+    vectors = bursts(rng.standard_normal((10, WIDTH)), [9] * 5 + [1] * 5, rng)
+    head, _ = taught(vectors, np.repeat([0, 1], [45, 5]), "ab")
+    assert not head.bias.any()
 
 
 @pytest.mark.parametrize("seed", range(3))

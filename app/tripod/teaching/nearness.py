@@ -16,7 +16,7 @@ MIN_SCORE = 0.5
 # At the mean distance between two examples, nearness has fallen to exp(-_SHARPNESS). More refuses more.
 _SHARPNESS = 2.25
 _RIDGE = 0.1
-_MOST_BASELINE = 0.9
+_MOST_EXCESS = 0.9
 _LEAST_DISTANCE = 1e-3
 _LEAST_CUT = 0.02
 LEAST_EVIDENCE = 1e-3
@@ -88,32 +88,37 @@ def fit(
         )
     # What an example takes from the sum of the weights when it is left out has a closed form too.
     total, pull = weights.sum(axis=0), solve(factor, np.ones((count, 1), np.float32))
-    lost_together = np.add.reduceat(pull * (wanted - together), starts).repeat(sizes, axis=0)
-    held_out = _above(together, _baseline(total - lost_together))[np.argsort(order)]
-    held_out_alone = _above(alone, _baseline(total - pull * (wanted - alone)))[np.argsort(order)]
+    lost = np.add.reduceat(pull * (wanted - together), starts).repeat(sizes, axis=0)
+    has_class = np.add.reduceat(wanted, starts) > 0
+    class_scenes = has_class.sum(axis=0, dtype=np.float32)
+    scenes_left, fewest = class_scenes - has_class.repeat(sizes, axis=0), float(class_scenes.min())
+    excess = _excess(total, class_scenes, fewest)
+    held_out = _less(together, _excess(total - lost, scenes_left, fewest))[np.argsort(order)]
+    held_out_alone = np.where(sizes.repeat(sizes)[:, None] == 1, held_out[order], _less(alone, excess))
     return Nearness(
         examples=examples,
         gamma=gamma,
-        weights=weights / (1 - _baseline(total)),
-        bias=_above(np.zeros_like(total), _baseline(total)),
+        weights=weights / (1 - excess),
+        bias=_less(np.zeros_like(total), excess),
         cut=_cut(held_out, targets),
         held_out=held_out,
-        held_out_alone=held_out_alone,
+        held_out_alone=held_out_alone[np.argsort(order)],
     )
 
 
-def _baseline(total_weights: np.ndarray) -> np.ndarray:
-    """Return what the regression gives each class for an unrelated image, at the mean distance from every example.
+def _excess(total_weights: np.ndarray, scenes: np.ndarray, fewest: float) -> np.ndarray:
+    """Return what each class gets from the regression only because it has more scenes than the smallest class.
 
-    It grows with a class's number of scenes. If it counted as evidence, the largest class would take the images of the
-    small ones, and every foreign image too.
+    Every scene adds a little for any image, even for one at the mean distance from all examples. If that counted as
+    evidence, the largest class would take the images of the small ones, and foreign images too.
     """
-    return np.asarray(np.clip(math.exp(-_SHARPNESS) * total_weights, 0, _MOST_BASELINE))
+    for_any_image = math.exp(-_SHARPNESS) * total_weights
+    return np.asarray(np.minimum(for_any_image * (1 - fewest / np.maximum(scenes, 1)), _MOST_EXCESS))
 
 
-def _above(values: np.ndarray, baseline: np.ndarray) -> np.ndarray:
-    """Return the regression's values as evidence, which is 0 at the baseline and 1 for a class's own examples."""
-    return np.asarray((values - baseline) / (1 - baseline))
+def _less(values: np.ndarray, excess: np.ndarray) -> np.ndarray:
+    """Return the regression's values as evidence: without the excess, and still 1 for a class's own examples."""
+    return np.asarray((values - excess) / (1 - excess))
 
 
 def _block_factor(columns: np.ndarray) -> np.ndarray:
