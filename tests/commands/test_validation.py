@@ -40,6 +40,10 @@ def test_held_out_evidence_is_that_of_a_head_without_the_scene():
         excess = np.exp(-2.25) * weights.sum(axis=0) * (1 - fewest / left)
         expected = (kernel[out][:, ~out] @ weights - excess) / (1 - excess)
         np.testing.assert_allclose(found[out], expected, atol=1e-4)
+    out = np.arange(900) == np.flatnonzero(scenes == 1)[0]  # The rest of its scene stays in.
+    weights = np.linalg.solve(kernel[~out][:, ~out] + 0.1 * np.eye(899), targets[~out])
+    expected = kernel[out][:, ~out] @ weights * (1 - head.bias) + head.bias
+    np.testing.assert_allclose(head.held_out_alone[out], expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("seed", range(3))

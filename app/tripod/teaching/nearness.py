@@ -93,8 +93,10 @@ def fit(
     class_scenes = has_class.sum(axis=0, dtype=np.float32)
     scenes_left, fewest = class_scenes - has_class.repeat(sizes, axis=0), float(class_scenes.min())
     excess = _excess(total, class_scenes, fewest)
-    held_out = _less(together, _excess(total - lost, scenes_left, fewest))[np.argsort(order)]
-    held_out_alone = np.where(sizes.repeat(sizes)[:, None] == 1, held_out[order], _less(alone, excess))
+    together = _less(together, _excess(total - lost, scenes_left, fewest))
+    # An example whose scene stays in hardly changes the excess, so the whole head's is used for it.
+    alone = np.where(sizes.repeat(sizes)[:, None] == 1, together, _less(alone, excess))
+    held_out, held_out_alone = (each[np.argsort(order)] for each in (together, alone))
     return Nearness(
         examples=examples,
         gamma=gamma,
@@ -102,7 +104,7 @@ def fit(
         bias=_less(np.zeros_like(total), excess),
         cut=_cut(held_out, targets),
         held_out=held_out,
-        held_out_alone=held_out_alone[np.argsort(order)],
+        held_out_alone=held_out_alone,
     )
 
 
