@@ -10,3 +10,10 @@ def fake_gpu(monkeypatch, tmp_path):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     fake_cuda.fake_nvml(monkeypatch)
     return fake_cuda.fake_runtimes(monkeypatch)
+
+
+@pytest.fixture(scope="module")
+def runtime():
+    from tests.support.opencl import Guarded
+
+    return Guarded()

@@ -124,13 +124,6 @@ def test_on_torch(name):
     assert difference_on_torch(GRAPHS[name], channels_last=True, dtype=torch.float16) < tolerance("fp16")
 
 
-@pytest.fixture(scope="module")
-def runtime():
-    from tests.support import opencl
-
-    return opencl.Guarded()
-
-
 @needs("opencl")
 @pytest.mark.parametrize(("family", "half"), [("vector", False), ("tiled", True)])
 @pytest.mark.parametrize("name", GRAPHS)

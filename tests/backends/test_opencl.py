@@ -11,13 +11,6 @@ from tripod_backends.tolerance import relative_difference
 pytestmark = pytest.mark.needs("opencl")
 
 
-@pytest.fixture(scope="module")
-def runtime():
-    from tests.support.opencl import Guarded
-
-    return Guarded()
-
-
 def open_adapter(memory_bytes=None):
     from tripod_backends.opencl.adapter import OpenClAdapter
 

@@ -8,13 +8,6 @@ from tests.support.graphs import graph, node
 pytestmark = pytest.mark.needs("opencl")
 
 
-@pytest.fixture(scope="module")
-def runtime():
-    from tests.support.opencl import Guarded
-
-    return Guarded()
-
-
 def paired(runtime, items, weights, bias, width, residual=False):
     """`items` are [items, pixels, channels]."""
     from tests.support.opencl import kernels, run
