@@ -14,7 +14,7 @@ run: $(VENV)/.run
 	$(BIN)/tripod serve $(ARGS)
 
 test: $(VENV)/.dev
-	$(PYTEST) -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) -n 3 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

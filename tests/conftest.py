@@ -13,6 +13,9 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # Walking torch's objects takes a quarter of the time of importing it. Garbage is also collected before each test.
 gc.set_threshold(50_000)
 
+# These start first, so that no worker is left to finish one alone.
+_LONGEST_FILES = ("test_opencl", "test_operators", "test_recovery", "test_versions")
+
 
 @cache
 def _lacking(need):
@@ -40,14 +43,25 @@ def _lacking(need):
     return None if importlib.util.find_spec(need) else f"{need} is not installed; run: make test"
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The longest files start first, so that no worker is left to finish one alone."""
-    items.sort(key=lambda item: item.path.stem not in ("test_gpu_kit", "test_opencl", "test_recovery"))
+    """Gives each file to one of xdist's workers, since its tests share servers.
+
+    The files that use timm or transformers all go to the same worker, so that only one imports those libraries.
+    """
+    needing = {item.path for item in items if {"timm", "transformers"} & _needs(item)}
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("hub" if item.path in needing else item.path.stem))
+    items.sort(key=lambda item: item.path not in needing and item.path.stem not in _LONGEST_FILES)
+
+
+def _needs(item):
+    return {need for mark in item.iter_markers("needs") for need in mark.args}
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
-    for need in (need for mark in item.iter_markers("needs") for need in mark.args):
+    for need in sorted(_needs(item)):
         if reason := _lacking(need):
             (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
@@ -78,7 +92,7 @@ def _lasting_context():
 @pytest.fixture(autouse=True)
 def _opencl_stays_open(request):
     """PoCL drops its library of built-in functions with the last context, and is slow to parse it for the next one."""
-    if any("opencl" in mark.args for mark in request.node.iter_markers("needs")):
+    if "opencl" in _needs(request.node):
         _lasting_context()
 
 

@@ -10,15 +10,8 @@ import warnings
 
 import numpy as np
 import pytest
-import timm
-import torch
-import transformers
 from PIL import Image
-from transformers.models.auto.modeling_auto import (
-    MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES,
-)
 
-from tests.support.families import REFUSED, imported, save_timm, save_transformers
 from tests.support.outputs import as_module
 from tests.support.pictures import encoded, photo
 from tripod import UserError
@@ -27,11 +20,26 @@ from tripod.images.limits import DecodeLimits
 from tripod.models.importers.hints import hub_hints
 from tripod.models.importers.processor_defaults import DEFAULTS
 from tripod.models.importers.processors import derive
-from tripod_backends.engines.pytorch import module_pipeline
 from tripod_backends.tolerance import relative_difference
+
+pytestmark = pytest.mark.needs("torch", "timm", "transformers")
 
 PHOTOS = [Image.open(photo(name)).convert("RGB") for name in ("chelsea.png", "coffee.png")]
 PHOTOS.append(PHOTOS[0].transpose(Image.Transpose.ROTATE_90))
+
+
+def pytest_generate_tests(metafunc):
+    """Lists the families only for a run that takes the slow tests, since the libraries take long to import."""
+    if "family" not in metafunc.fixturenames:
+        return
+    if "not slow" in metafunc.config.option.markexpr:
+        metafunc.parametrize("family", ["unlisted"])
+        return
+    import timm
+    from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
+
+    is_timm = metafunc.function is test_timm
+    metafunc.parametrize("family", timm.list_modules() if is_timm else [*MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES])
 
 
 @pytest.fixture(autouse=True)
@@ -43,6 +51,11 @@ def _no_export(monkeypatch):
 
 
 def assert_agrees(folder, preprocess, forward):
+    import torch
+
+    from tests.support.families import imported
+    from tripod_backends.engines.pytorch import module_pipeline
+
     prepared = imported(folder)
     image, limits = prepared.model.input, DecodeLimits()
     data = b"".join(decode(encoded(each), prepared.framing, limits, limits.memory_bytes) for each in PHOTOS)
@@ -57,8 +70,9 @@ def assert_agrees(folder, preprocess, forward):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", [*MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES])
 def test_transformers(family, tmp_path):
+    from tests.support.families import REFUSED, save_transformers
+
     pipeline = save_transformers(family, tmp_path)
     with pytest.raises(UserError, match=REFUSED[family]) if family in REFUSED else contextlib.nullcontext():
         assert_agrees(tmp_path, *pipeline)
@@ -66,20 +80,25 @@ def test_transformers(family, tmp_path):
 
 
 def test_a_processor_that_never_applies_its_mean_is_not_given_one(tmp_path):
+    from tests.support.families import save_transformers
+
     pipeline = save_transformers("mobilevit", tmp_path)
     assert json.loads((tmp_path / "preprocessor_config.json").read_text())["image_mean"] == [0.5] * 3
     assert_agrees(tmp_path, *pipeline)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", timm.list_modules())
 def test_timm(family, tmp_path):
+    from tests.support.families import save_timm
+
     assert_agrees(tmp_path, *save_timm(family, tmp_path))
     shutil.rmtree(tmp_path)
 
 
 @pytest.mark.parametrize("kind", DEFAULTS)
 def test_the_defaults_for_hosts_without_transformers_are_the_librarys(kind):
+    import transformers
+
     processor = getattr(transformers, f"{kind}ImageProcessor")()
     ((_, stated),) = hub_hints({}, {"image_processor_type": f"{kind}ImageProcessor"}, [])
     derived = derive(lambda picture: processor(picture, return_tensors="np")["pixel_values"][0], stated)

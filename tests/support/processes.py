@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import re
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -22,6 +23,8 @@ from tests.support.pictures import flat
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "tripod"]
 _LEAN_COMMAND = [sys.executable, "-P", str(Path(__file__).with_name("lean_tripod.py"))]
+# httpx would read every public authority's certificate for each client.
+_TRUSTING_NOBODY = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
 def tripod(*arguments, env=None, **options):
@@ -34,10 +37,12 @@ def tripod(*arguments, env=None, **options):
 
 
 def until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
+    """Asks less often as time passes, since asking a server takes the processor from whatever is awaited."""
+    started = time.monotonic()
     while not (found := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
+        waited = time.monotonic() - started
+        assert waited < seconds, "the condition never came true"
+        time.sleep(min(0.01 + waited / 20, 0.1))
     return found
 
 
@@ -57,6 +62,7 @@ class Server:
         self.process, self._log_path = process, log_path
         self.url = until(lambda: self._running() and re.search(r"Listening on (\S+)", self.log))[1]
         self.port = int(self.url.rpartition(":")[2])
+        client_options.setdefault("verify", _TRUSTING_NOBODY)
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False, **client_options)
         self.get, self.post = self.http.get, self.http.post
 

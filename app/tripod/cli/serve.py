@@ -7,6 +7,7 @@ import typer
 from tripod import loop
 from tripod.cli.options import settings_from, with_settings
 from tripod.config import KEYS
+from tripod.processes.garbage import rare_collections
 
 
 @with_settings(*(key for key in KEYS if key != "model"))
@@ -26,6 +27,7 @@ def serve(
       tripod serve models/ --watch --grpc-port 8001 --host 0.0.0.0 --api-key-file key.txt
     """
     settings = settings_from(flags, model=models)
-    from tripod.server import main_process
+    with rare_collections():
+        from tripod.server import main_process
 
     raise typer.Exit(loop.run(main_process.serve(settings)))

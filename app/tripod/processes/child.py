@@ -1,5 +1,6 @@
 """Answers a parent's calls inside a child process. Run as `python -m tripod.processes.child MODULE:CLASS`."""
 
+import gc
 import os
 import pkgutil
 import signal
@@ -14,6 +15,7 @@ from operator import attrgetter
 from tripod.processes import system
 from tripod.processes.blocking import BlockingChannel
 from tripod.processes.frames import Answer, Bug, Call, read, sendable
+from tripod.processes.garbage import rare_collections
 
 
 def _serve_on_threads(served: object, connection: socket.socket) -> None:
@@ -49,7 +51,9 @@ def main() -> None:
     else:
         connection = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    served = pkgutil.resolve_name(sys.argv[1])()
+    with rare_collections():
+        served = pkgutil.resolve_name(sys.argv[1])()
+        gc.freeze()  # What the imports made is never garbage.
     if hasattr(served, "serve_on_loop"):  # A front has an event loop, and also makes calls of its own.
         served.serve_on_loop(connection)
     else:

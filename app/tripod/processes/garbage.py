@@ -1,4 +1,4 @@
-"""Keeps Python's garbage collector from slowing down the start of a child process."""
+"""Keeps Python's garbage collector from slowing down the start of a process."""
 
 import gc
 from collections.abc import Iterator

@@ -11,6 +11,7 @@ from typing import Any, cast
 import uvicorn
 
 from tripod.inference.front import Front
+from tripod.processes.garbage import rare_collections
 from tripod.server import connection
 from tripod.server.credentials import Certificate
 
@@ -56,6 +57,7 @@ class _Server(uvicorn.Server):
         )
 
 
+@rare_collections()
 def _build(front: Front, certificate: Certificate | None) -> _Server:
     from tripod.api.app import create_app
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from tripod.processes import descriptors
+from tripod.processes.garbage import rare_collections
 from tripod.worker.autotuning.tuner import Autotuner
 from tripod.worker.batcher import Batcher, Resident
 from tripod.worker.link import FrontLink
@@ -35,6 +36,7 @@ class Worker:
     def ping(self) -> None:
         """Do nothing. The answer to this call shows the supervisor that the worker is not frozen."""
 
+    @rare_collections()
     def open(self, device: Device, limits: Limits) -> None:
         """Open a device, found by its identity. Its id is a position in a list, which shifts when a device goes."""
         move_driver_caches()
