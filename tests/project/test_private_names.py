@@ -37,7 +37,7 @@ def test_uvicorn_has_what_the_server_overrides_and_reads():
         return server, connection
 
     server, connection = asyncio.run(connect())
-    assert {"cycle", "flow", "headers", "loop", "transport", "url"} <= vars(connection).keys()
+    assert {"cycle", "flow", "headers", "loop", "scope", "transport", "url"} <= vars(connection).keys()
     assert {"connections", "tasks"} <= vars(server.server_state).keys()
     assert {"force_exit", "should_exit"} <= vars(server).keys()
     assert server.config.http_protocol_class

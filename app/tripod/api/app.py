@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tripod.api import classify, metrics, pages, status, torchserve, tracing
+from tripod.api import classify, metrics, pages, status, torchserve
 from tripod.api.access import AccessMiddleware
 from tripod.api.oip import rest
 from tripod.api.openapi import describe
@@ -17,9 +17,30 @@ from tripod.api.problems import error_response, own_path
 from tripod.errors import RequestError
 from tripod.inference.front import Front
 
+_CLASSIFY_ROUTE = next(route for route in classify.router.routes if getattr(route, "name", "") == "classify")
+_EXPOSED_HEADERS = (
+    "X-Request-ID",
+    "Retry-After",
+    "Tripod-Device",
+    "Tripod-Fallback",
+    "Tripod-Version",
+    "Inference-Header-Content-Length",
+)
+
+
+class _Application(FastAPI):
+    """FastAPI, except that `POST /v1/classify` skips its routing and its own middleware, which take time."""
+
+    shortcut: ASGIApp
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_classify = scope.get("method") == "POST" and own_path(scope) == "/v1/classify"
+        scope["app"] = self
+        await (self.shortcut if is_classify else super().__call__)(scope, receive, send)
+
 
 def create_app(front: Front) -> FastAPI:
-    app = FastAPI(
+    app = _Application(
         title="Tripod",
         summary="An inference server for image classifiers",
         version=version("tripod-server"),
@@ -29,24 +50,10 @@ def create_app(front: Front) -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False},
         exception_handlers={RequestError: _refused, HTTPException: _unrouted},
     )
-    app.state.front = front
-    tracing.tracer()  # The middleware is built at the first request, which should not wait for the SDK's import.
     for module in (classify, status, metrics, rest, torchserve, pages):
         app.include_router(module.router)
-    app.add_middleware(_Shortcut)
-    app.add_middleware(AccessMiddleware, front=front)
-    if origins := front.settings.cors_origin:
-        exposed = [
-            "X-Request-ID",
-            "Retry-After",
-            "Tripod-Device",
-            "Tripod-Fallback",
-            "Tripod-Version",
-            "Inference-Header-Content-Length",
-        ]
-        app.add_middleware(
-            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed
-        )
+    app.add_middleware(_guarded, front=front)
+    app.shortcut = _guarded(_classify, front=front)
 
     @cache
     def openapi() -> dict[str, Any]:
@@ -56,24 +63,22 @@ def create_app(front: Front) -> FastAPI:
     return app
 
 
-class _Shortcut:
-    """Middleware that calls the handler of `POST /v1/classify` directly, to save FastAPI's routing on that route."""
+def _guarded(app: ASGIApp, front: Front) -> ASGIApp:
+    """Wrap an application in the middleware that every route has: the check of API keys, and CORS if it is on."""
+    app = AccessMiddleware(app, front)
+    if origins := front.settings.cors_origin:
+        return CORSMiddleware(app, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=_EXPOSED_HEADERS)
+    return app
 
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-        self._route = next(route for route in classify.router.routes if getattr(route, "name", "") == "classify")
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("method") != "POST" or own_path(scope) != "/v1/classify":
-            await self._app(scope, receive, send)
-            return
-        scope["route"] = self._route
-        request = Request(scope, receive)
-        try:
-            response = await classify.classify(request)
-        except RequestError as error:
-            response = await _refused(request, error)
-        await response(scope, receive, send)
+async def _classify(scope: Scope, receive: Receive, send: Send) -> None:
+    scope["route"] = _CLASSIFY_ROUTE
+    request = Request(scope, receive)
+    try:
+        response = await classify.classify(request)
+    except RequestError as error:
+        response = await _refused(request, error)
+    await response(scope, receive, send)
 
 
 async def _refused(request: Request, error: RequestError) -> Response:

@@ -3,8 +3,7 @@
 import asyncio
 import time
 import zlib
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable
 from typing import TypeVar
 
 from starlette.requests import ClientDisconnect, Request
@@ -16,6 +15,9 @@ from tripod.inference.front import Front
 from tripod_backends.toolkit import size_text
 
 T = TypeVar("T")
+
+HAS_ARRIVED = "tripod.has_arrived"
+"""A key that the connection adds to a request's scope once it has the whole body. Reading then needs no timer."""
 
 _INFLATE_STEP_BYTES = 1 << 20
 _LONG_BODY_BYTES = 1 << 20
@@ -35,10 +37,12 @@ async def read_body(request: Request, front: Front, ticket: Ticket, limit_bytes:
     more = True
     while more:
         try:
-            async with asyncio.timeout(
-                min(settings.upload_timeout, started + settings.request_timeout - time.monotonic())
-            ):
+            if HAS_ARRIVED in request.scope:
                 message = await request.receive()
+            else:
+                left_seconds = started + settings.request_timeout - time.monotonic()
+                async with asyncio.timeout(min(settings.upload_timeout, left_seconds)):
+                    message = await request.receive()
         except TimeoutError:
             raise RequestError(
                 "upload_timeout",
@@ -102,25 +106,30 @@ async def parsed(size_bytes: int, parse: Callable[[], T]) -> T:
     return await asyncio.to_thread(parse) if size_bytes > _LONG_BODY_BYTES else parse()
 
 
-@asynccontextmanager
-async def while_client_waits(request: Request) -> AsyncIterator[None]:
-    """Cancel the block if the client disconnects. The request's body must have been read already."""
-    watchers: list[asyncio.Task[None]] = []
-    try:
-        async with asyncio.timeout(None) as scope:
+class CancelOnDisconnect:
+    """Cancels its block, and raises `ClientDisconnect`, if the client goes. The request's body must have been read."""
 
-            async def watch() -> None:
-                while (await request.receive())["type"] != "http.disconnect":
-                    pass
-                scope.reschedule(0)
+    _watching: asyncio.Handle | asyncio.Task[None]
 
-            loop = asyncio.get_running_loop()
-            timer = loop.call_later(_UNWATCHED_SECONDS, lambda: watchers.append(loop.create_task(watch())))
-            try:
-                yield
-            finally:
-                timer.cancel()
-                for watcher in watchers:
-                    watcher.cancel()
-    except TimeoutError:
-        raise ClientDisconnect from None
+    def __init__(self, request: Request) -> None:
+        self._request, self._has_left = request, False
+
+    async def __aenter__(self) -> None:
+        task = asyncio.current_task()
+        assert task is not None
+        self._task, self._cancellations = task, task.cancelling()
+        self._watching = task.get_loop().call_later(_UNWATCHED_SECONDS, self._begin)
+
+    def _begin(self) -> None:
+        self._watching = asyncio.create_task(self._watch())
+
+    async def _watch(self) -> None:
+        while (await self._request.receive())["type"] != "http.disconnect":
+            pass
+        self._has_left = self._task.cancel()
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._watching.cancel()
+        # If someone else has cancelled the task too, their cancellation goes on.
+        if self._has_left and self._task.uncancel() <= self._cancellations and kind is asyncio.CancelledError:
+            raise ClientDisconnect from None

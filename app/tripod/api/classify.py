@@ -4,7 +4,7 @@ import orjson
 from fastapi import APIRouter, Request, Response
 
 from tripod.api import answers, parameters, schemas
-from tripod.api.body import while_client_waits
+from tripod.api.body import CancelOnDisconnect
 from tripod.api.intake import Classified, call_of, classify_upload, device_headers, front_of, read_uploads, received
 from tripod.api.openapi import BINARY, IMAGE_ERRORS, documented, for_images
 from tripod.api.parameters import Parameters
@@ -57,7 +57,7 @@ async def explain(request: Request) -> Response:
     if isinstance(file, Unreadable):
         raise file.error
     name = call_of(request).permit(given.text("model"))
-    async with while_client_waits(request), front.holding(name, given.text("version"), ticket) as model:
+    async with CancelOnDisconnect(request), front.holding(name, given.text("version"), ticket) as model:
         call_of(request).model = model.name, model.version
         pin = model.pin(given.text("device"))
         found = await masking.explain(front, model, file, options, given.text("class"), pin, ticket)
@@ -105,7 +105,7 @@ async def preview(request: Request) -> Response:
     if is_whole and regions:
         raise RequestError("bad_request", "whole and region exclude each other; leave one out")
     ticket.admit(thumbnails.MOST_BYTES if is_whole else framing.size_bytes)
-    async with while_client_waits(request), front.deadline():
+    async with CancelOnDisconnect(request), front.deadline():
         if is_whole:
             png, (width, height) = await thumbnails.thumbnail(front.decoders, file.data)
             return Response(png, media_type="image/png", headers={"Tripod-Image-Size": f"{width}x{height}"})

@@ -7,7 +7,7 @@ from functools import partial
 from starlette.requests import Request
 
 from tripod.api import answers, reports, schemas
-from tripod.api.body import parsed, read_body, while_client_waits
+from tripod.api.body import CancelOnDisconnect, parsed, read_body
 from tripod.api.calls import Call
 from tripod.api.parameters import Parameters
 from tripod.api.predictions import Recorder
@@ -44,8 +44,7 @@ class Classified:
 
 
 def front_of(request: Request) -> Front:
-    front: Front = request.app.state.front
-    return front
+    return call_of(request).front
 
 
 def call_of(request: Request) -> Call:
@@ -90,7 +89,7 @@ async def classify_upload(
     options = parameters.output_options(front.settings.max_images, embed=embed)
     check_parts(parts := len(uploads) * len(options.parts), front.settings.max_images)
     name, version = call.permit(parameters.text("model")), parameters.text("version")
-    async with while_client_waits(request), front.holding(name, version, ticket) as model:
+    async with CancelOnDisconnect(request), front.holding(name, version, ticket) as model:
         call.model = model.name, model.version
         head = await front.head(model, options, ticket)
         start, end = model.prepared.embedding or (0, 0)

@@ -4,8 +4,8 @@ import asyncio
 import itertools
 import socket
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import cast
@@ -18,7 +18,7 @@ from tripod.inference.admission import Admission, Ticket
 from tripod.inference.decoders import pool_for
 from tripod.inference.heads import Head, Heads
 from tripod.inference.keys import Keyring
-from tripod.inference.leases import Leases
+from tripod.inference.leases import Lease, Leases
 from tripod.inference.link import Job
 from tripod.inference.metrics import Metrics
 from tripod.inference.other_sizes import OtherSizes
@@ -33,6 +33,8 @@ from tripod.processes.frames import Data
 from tripod.supervisor.fronts import MetricsSnapshot, SupervisorHandle
 from tripod.supervisor.routes import Routes, ServedModel
 from tripod.worker.messages import Form
+
+_SEND_FEWER = "send fewer images"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -124,55 +126,52 @@ class Front:
         route = self.routes.version(name, version)
         if route.key:
             return self.routes.by_key[route.key]
-        async with self._deadline(f"{route.name} is still being imported; ask again"):
+        async with self.deadline(f"{route.name} is still being imported; ask again"):
             return await self.supervisor.describe(route.name, version)
 
-    @asynccontextmanager
-    async def holding(self, name: str | None, version: str | None, ticket: Ticket) -> AsyncIterator[ServedModel]:
+    def holding(
+        self, name: str | None, version: str | None, ticket: Ticket
+    ) -> AbstractAsyncContextManager[ServedModel]:
         """Hold a lease on a model, loading it on demand first. That wait counts towards the request's deadline."""
         route = self.routes.version(name, version)
         if route.key:
-            with self.using(model := self.routes.by_key[route.key]):
-                yield model
-            return
-        async with self._deadline(f"{route.name} had to be loaded first; try again"):
+            return self.using(self.routes.by_key[route.key])
+        return self._loading(route.name, version, ticket)
+
+    @asynccontextmanager
+    async def _loading(self, name: str, version: str | None, ticket: Ticket) -> AsyncIterator[ServedModel]:
+        async with self.deadline(f"{name} had to be loaded first; try again"):
             with self.admission.waiting_for_a_load(ticket.size_bytes), traces.stage("load"):
-                model = await self._leases.wait((route.name, version))
+                model = await self._leases.wait((name, version))
             try:
                 yield model
             finally:
                 self._release(model.key)
 
-    @contextmanager
-    def using(self, model: ServedModel) -> Iterator[None]:
-        self._leases.take(model.key)
-        try:
-            yield
-        finally:
-            self._release(model.key)
+    def using(self, model: ServedModel) -> Lease:
+        return Lease(model, self._leases.take, self._release)
 
     def _release(self, key: str) -> None:
         if self._leases.release(key):
             asyncio.get_running_loop().call_soon(self._arena.trim)
 
-    def deadline(self, remedy: str = "send fewer images") -> AbstractAsyncContextManager[None]:
-        return self._deadline(remedy)
-
     @asynccontextmanager
-    async def _deadline(self, remedy: str) -> AsyncIterator[None]:
-        seconds = self.settings.request_timeout
+    async def deadline(self, remedy: str = _SEND_FEWER) -> AsyncIterator[None]:
         try:
-            async with asyncio.timeout(seconds):
+            async with asyncio.timeout(self.settings.request_timeout):
                 yield
         except TimeoutError:
-            detail = f"no answer within {seconds:g} s; {remedy}, or raise --request-timeout"
-            raise RequestError("deadline_exceeded", detail) from None
+            raise self._too_late(remedy) from None
+
+    def _too_late(self, remedy: str) -> RequestError:
+        detail = f"no answer within {self.settings.request_timeout:g} s; {remedy}, or raise --request-timeout"
+        return RequestError("deadline_exceeded", detail)
 
     async def head(self, model: ServedModel, options: OutputOptions, ticket: Ticket, *, raw: bool = False) -> Head:
         """Return the head for a request. If it has new words, wait within the deadline for them to be encoded."""
         if head := self.heads.known(model, options, raw=raw):
             return head
-        async with self._deadline("its words are new, and those read so far are kept; ask again"):
+        async with self.deadline("its words are new, and those read so far are kept; ask again"):
             with self.admission.waiting_for_a_load(ticket.size_bytes), traces.stage("encode words"):
                 return await self.heads.learn(model, options, raw=raw)
 
@@ -190,12 +189,15 @@ class Front:
             raise error
         on_device = self.settings.decode != "cpu" and not request.regions
         on_device = on_device and self._router.takes_jpegs(model, request.pin)
-        async with self.deadline():
-            results = await self._run(request, request.images, on_device=on_device)
-            if on_device and (places := [place for place, each in enumerate(results) if each is None]):
-                again = await self._run(request, [request.images[place] for place in places], on_device=False)
-                for place, result in zip(places, again, strict=True):
-                    results[place] = result
+        try:  # This is `deadline` written out, since every request comes this way and generators are slow.
+            async with asyncio.timeout(self.settings.request_timeout):
+                results = await self._run(request, request.images, on_device=on_device)
+                if on_device and (places := [place for place, each in enumerate(results) if each is None]):
+                    again = await self._run(request, [request.images[place] for place in places], on_device=False)
+                    for place, result in zip(places, again, strict=True):
+                        results[place] = result
+        except TimeoutError:
+            raise self._too_late(_SEND_FEWER) from None
         if answers := [each for each in results if isinstance(each, Answer)]:
             self.metrics.computed(model.name, model.version, answers)
         if finish := request.finish:

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -13,6 +14,20 @@ from tripod.supervisor.routes import Routes, ServedModel
 
 Asked = tuple[str, str | None]
 """A model's name, and a version or None for the default."""
+
+
+class Lease:
+    """Keeps a loaded model in memory for the length of an `async with` block. Neither end of the block waits."""
+
+    def __init__(self, model: ServedModel, take: Callable[[str], None], release: Callable[[str], None]) -> None:
+        self._model, self._take, self._release = model, take, release
+
+    async def __aenter__(self) -> ServedModel:
+        self._take(self._model.key)
+        return self._model
+
+    async def __aexit__(self, *_: object) -> None:
+        self._release(self._model.key)
 
 
 class Leases:

@@ -111,6 +111,9 @@ class Part(NamedTuple):
     seconds: float | None = None
 
 
+_WHOLE_IMAGE = (Part(),)
+
+
 class PartResult(NamedTuple):
     """The result for one part of a file. After `combine=max`, `best_at` has the part where each prediction peaked."""
 
@@ -129,7 +132,9 @@ class Chunk(NamedTuple):
     @classmethod
     def of(cls, results: Sequence[Result], regions: Sequence[Region]) -> "Chunk":
         """Return the one chunk of a file that `Front.classify` gave these results for."""
-        places = map(Part, regions) if regions else [Part()]
-        parts = [PartResult(*pair) for pair in zip(places, results, strict=True)]
-        is_first_frame = any(isinstance(each, Answer) and each.is_first_frame for each in results)
-        return cls(parts, [SEVERAL_FRAMES] * is_first_frame)
+        parts, warnings = [], []
+        for place, result in zip(map(Part, regions) if regions else _WHOLE_IMAGE, results, strict=True):
+            parts.append(PartResult(place, result))
+            if isinstance(result, Answer) and result.is_first_frame:
+                warnings = [SEVERAL_FRAMES]
+        return cls(parts, warnings)

@@ -126,7 +126,7 @@ async def chunks_of(
 
 async def _results(front: Front, request: Request, file: Upload) -> list[Result]:
     try:
-        with front.using(request.model):
+        async with front.using(request.model):
             return await front.classify(replace(request, images=[file]))
     except RequestError as error:
         return [error] * (len(request.regions) or 1)

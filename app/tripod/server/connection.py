@@ -8,6 +8,7 @@ from typing import Any, Literal, cast
 import orjson
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from tripod.api.body import HAS_ARRIVED
 from tripod.api.problems import problem
 from tripod.server.transport import BufferedTransport
 
@@ -128,6 +129,7 @@ class Connection(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         if self._reading == "body":
             self._reading, self._bare_bytes = "nothing", 0
+            cast(dict[str, object], self.scope)[HAS_ARRIVED] = True
             self._close_after(None)
             super().on_message_complete()
 

@@ -9,7 +9,7 @@ import orjson
 from fastapi import APIRouter, Request, Response
 
 from tripod.api import answers, schemas
-from tripod.api.body import parsed, read_body, while_client_waits
+from tripod.api.body import CancelOnDisconnect, parsed, read_body
 from tripod.api.intake import call_of, device_headers, front_of
 from tripod.api.oip import outputs, service, tensors
 from tripod.api.oip.statistics import statistics
@@ -144,7 +144,7 @@ async def infer(request: Request) -> Response:
     call.select_model(*_named(request))
     body = await read_body(request, front, call.enter())
     parse = partial(tensors.parse, body, request.headers.get(tensors.JSON_LENGTH), request.query_params.get("device"))
-    async with while_client_waits(request):
+    async with CancelOnDisconnect(request):
         done = await service.infer(
             call, *_named(request), lambda own: parsed(len(body), partial(parse, own, front.settings.max_images))
         )
