@@ -12,6 +12,7 @@ from collections.abc import Callable, Coroutine
 from operator import attrgetter
 from typing import Any, Generic, Self, TypeVar, cast, overload
 
+from tripod.loop import BackgroundTasks
 from tripod.processes.frames import Answer, Bug, Call, Data, Unpacker, pack, sendable
 
 log = logging.getLogger(__name__)
@@ -95,7 +96,7 @@ class Remote(Channel[Call | Answer, Call | Answer], Generic[T]):
         """Gets the reason, once the other process can take no more calls."""
         self._numbers = itertools.count()
         self._pending: dict[int, tuple[asyncio.Future[Any], asyncio.Handle | None, Callable[[Any], None] | None]] = {}
-        self._answering: set[asyncio.Task[None]] = set()
+        self._answering = BackgroundTasks()
 
     @overload
     def call(
@@ -165,9 +166,7 @@ class Remote(Channel[Call | Answer, Call | Answer], Generic[T]):
 
     def receive(self, message: Call | Answer) -> None:
         if len(message) == 5:
-            task = self._loop.create_task(self._answer(message))
-            self._answering.add(task)
-            task.add_done_callback(self._answering.discard)
+            self._answering.spawn(self._answer(message))
         elif pending := self._pending.pop(message[0], None):
             (answer, timer, then), (_, result, error) = pending, message
             if timer:

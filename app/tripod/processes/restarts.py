@@ -5,6 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable
 
 from tripod.errors import UserError
+from tripod.loop import BackgroundTasks
 from tripod.processes.channel import ChildLost
 from tripod.processes.frames import Bug
 
@@ -31,7 +32,7 @@ class Restarter:
         self, life: Life, count: int = 1, cannot_start: str = "{}", pause: Callable[[int], Awaitable[None]] = _back_off
     ) -> None:
         self._life, self._count, self._cannot_start, self._pause = life, count, cannot_start, pause
-        self._loops: list[asyncio.Task[None]] = []
+        self._loops = BackgroundTasks()
         self.restarts = 0
         self.is_draining = False
         """While this is set, a child that ends is not replaced."""
@@ -39,7 +40,8 @@ class Restarter:
     def launch(self) -> list[asyncio.Future[str | None]]:
         """Starts the children. Each future gets None once its child works, or the reason why that child cannot."""
         started: list[asyncio.Future[str | None]] = [asyncio.Future() for _ in range(self._count)]
-        self._loops = [asyncio.create_task(self._keep(index, each)) for index, each in enumerate(started)]
+        for index, each in enumerate(started):
+            self._loops.spawn(self._keep(index, each))
         return started
 
     async def start(self) -> None:
@@ -74,7 +76,4 @@ class Restarter:
 
     async def stop(self) -> None:
         """Cancels each child's life, and waits until it has cleaned up."""
-        loops, self._loops = self._loops, []
-        for each in loops:
-            each.cancel()
-        await asyncio.gather(*loops, return_exceptions=True)
+        await self._loops.cancel()

@@ -2,12 +2,11 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
 
 from tripod.config import ModelTable, Settings
 from tripod.errors import RequestError, UserError
-from tripod.loop import together
+from tripod.loop import BackgroundTasks, together
 from tripod.models import pruning
 from tripod.models.words import Words
 from tripod.supervisor import catalogue
@@ -23,8 +22,6 @@ from tripod.supervisor.watch import FolderWatcher, report_skipped
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
 _TIDY_SECONDS = 0.5
 _LOOK_SECONDS = 1
 
@@ -35,15 +32,15 @@ class Supervisor:
     def __init__(self, settings: Settings, entries: Sequence[catalogue.Entry] = ()) -> None:
         """With `entries`, the supervisor serves only those models, and does not list devices that they do not want."""
         self._settings, self._entries = settings, entries
+        self._tasks = BackgroundTasks()
         self.fleet: Fleet = Fleet(settings, lambda: self._models.send("devices_changed"))
         self.fronts = Publisher(self.fleet)
-        self._models = ModelRunner(State(idle_seconds=settings.idle_unload), self.fleet, self.fronts, self._spawn)
+        self._models = ModelRunner(State(idle_seconds=settings.idle_unload), self.fleet, self.fronts, self._tasks)
         self._watcher = FolderWatcher(settings, self._models)
         self._text = TextEncoder()
         # Scans of the folders take turns, so that an older scan never undoes a newer one. No load holds this.
         self._scanning = asyncio.Lock()
         self._started = asyncio.Event()
-        self._tasks: set[asyncio.Task[Any]] = set()
         self._rescan_waits = False
 
     @property
@@ -78,11 +75,11 @@ class Supervisor:
                 log.error("%s", model.failure)
         await self.fronts.catch_up()
         self._started.set()
-        self._spawn(self._keep_time())
-        self._spawn(self._keep_cache_small())
-        self._spawn(fleet.find_missing())
+        self._tasks.spawn(self._keep_time())
+        self._tasks.spawn(self._keep_cache_small())
+        self._tasks.spawn(fleet.find_missing())
         if settings.watch and not self._entries:
-            self._spawn(self._keep_watching())
+            self._tasks.spawn(self._keep_watching())
 
     async def _import_first(self, first: list[Version]) -> None:
         """Import the versions that are loaded at the start, and add them to `first`. A named source must be sound."""
@@ -112,9 +109,7 @@ class Supervisor:
     async def stop(self) -> None:
         self.drain()
         self._models.stop()
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._tasks.cancel()
         await self._text.stop()
         await self.fleet.stop()
 
@@ -122,7 +117,7 @@ class Supervisor:
         return await self.fronts.server_snapshot()
 
     async def encode(self, words: Words, phrases: Sequence[str]) -> list[bytes]:
-        return await asyncio.shield(self._spawn(self._text.encode(words, phrases)))
+        return await asyncio.shield(self._tasks.spawn(self._text.encode(words, phrases)))
 
     async def available(self) -> dict[str, list[str]]:
         return {name: sorted(model.versions, key=int) for name, model in (await self._on_disk()).models.items()}
@@ -148,7 +143,7 @@ class Supervisor:
     async def load(self, name: str, version: str | None) -> ServedModel:
         """Loads a model for a client. The name is looked up among what the operator serves, never used as a path."""
         self._check_control()
-        return await asyncio.shield(self._spawn(self._load(name, version)))
+        return await asyncio.shield(self._tasks.spawn(self._load(name, version)))
 
     async def _load(self, name: str, version: str | None) -> ServedModel:
         async with self._scanning:
@@ -177,7 +172,7 @@ class Supervisor:
         """Begins to bring the models into line with their folders, once the server has started."""
         if not self._rescan_waits:
             self._rescan_waits = True
-            self._spawn(self._rescan())
+            self._tasks.spawn(self._rescan())
 
     async def _rescan(self) -> None:
         await self._started.wait()
@@ -192,12 +187,12 @@ class Supervisor:
             self._rescan_waits &= not at_once
             changes = await self._watcher.look(at_once=at_once)
             self._models.send()
-            return [self._spawn(self._watcher.follow(change)) for change in changes]
+            return [self._tasks.spawn(self._watcher.follow(change)) for change in changes]
 
     async def _keep_watching(self) -> None:
         while True:
             await asyncio.sleep(_LOOK_SECONDS)
-            await asyncio.wait([self._spawn(self._follow_folders(at_once=False))])
+            await asyncio.wait([self._tasks.spawn(self._follow_folders(at_once=False))])
 
     async def _keep_time(self) -> None:
         while True:
@@ -217,17 +212,6 @@ class Supervisor:
                 except OSError as error:
                     log.warning("The cache cannot be kept within --cache-limit (%s); check its permissions", error)
             await asyncio.sleep(_TIDY_SECONDS)
-
-    def _spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._finished)
-        return task
-
-    def _finished(self, task: asyncio.Task[Any]) -> None:
-        self._tasks.discard(task)
-        if not task.cancelled() and (error := task.exception()) and not isinstance(error, RequestError):
-            log.error("Tripod has a bug; please report it with this log", exc_info=error)
 
     def _check_control(self) -> None:
         if not self._settings.allow_model_control:

@@ -4,10 +4,10 @@ import asyncio
 import itertools
 import logging
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from contextlib import aclosing, suppress
-from typing import Any
 
+from tripod.loop import BackgroundTasks
 from tripod.processes.channel import ChildLost
 from tripod.processes.frames import Bug
 from tripod.processes.restarts import Restarter
@@ -36,7 +36,7 @@ class Runner:
         self._restarter: Restarter | None = None
         self._pauses: asyncio.Queue[float] = asyncio.Queue()
         self._closing: asyncio.Task[None] | None = None
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = BackgroundTasks()
         self._checking: asyncio.Task[None] | None = None
         self._memo: LoadState | None = None
         self.worker: WorkerClient | None = None
@@ -57,22 +57,16 @@ class Runner:
             case events.Close() if self._restarter:
                 self._closing = asyncio.create_task(self._restarter.stop())
             case events.Load() if worker:
-                self._spawn(self._load(worker, command))
+                self._tasks.spawn(self._load(worker, command))
             case events.Unload() if worker:
-                self._spawn(self._unload(worker, command))
+                self._tasks.spawn(self._unload(worker, command))
             case events.Check() if worker and (not self._checking or self._checking.done()):
-                self._checking = self._spawn(self._check(worker, command))
+                self._checking = self._tasks.spawn(self._check(worker, command))
 
     async def closed(self) -> None:
         """After `Close`, waits for the worker process to end."""
         if self._closing:
             await asyncio.wait([self._closing])
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
 
     async def _wait_for_open(self, _: int) -> None:
         """Holds the restart loop until `decide` asks for a new worker, and then for the pause that it chose."""
@@ -81,12 +75,12 @@ class Runner:
     async def _run_worker(self, _: int, works: Callable[[], None]) -> None:
         try:
             async with aclosing(await WorkerClient.start(WORKER)) as worker:
-                self._spawn(worker.kill_if_frozen(self._frozen_seconds))
+                self._tasks.spawn(worker.kill_if_frozen(self._frozen_seconds))
                 await worker.open(self._device, self._limits, seconds=_OPEN_SECONDS)
                 works()
                 self.worker, self._memo = worker, None
-                self._spawn(self._listen(worker))
-                self._spawn(self._tick(worker))
+                self._tasks.spawn(self._listen(worker))
+                self._tasks.spawn(self._tick(worker))
                 self._report(events.Opened(next(_numbers), worker.pid))
                 reason = await asyncio.shield(worker.lost)
                 if worker is self.worker:
@@ -94,9 +88,7 @@ class Runner:
         except (BackendError, ChildLost, Bug, OSError) as error:
             self._report(events.NotOpened(_why_not_opened(error)))
         finally:
-            for task in self._tasks:
-                task.cancel()
-            await asyncio.gather(*self._tasks, return_exceptions=True)
+            await self._tasks.cancel()
 
     def _tell(self, worker: WorkerClient, event: events.Event) -> None:
         if not worker.lost.done():

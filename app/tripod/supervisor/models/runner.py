@@ -5,11 +5,12 @@ import itertools
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, assert_never
+from typing import assert_never
 
 from tripod.errors import RequestError, UserError
+from tripod.loop import BackgroundTasks
 from tripod.models.repository import stamp_of
 from tripod.supervisor.catalogue import Entry
 from tripod.supervisor.devices.events import Log
@@ -29,10 +30,8 @@ _IMPORTS_AT_ONCE = 2
 class ModelRunner:
     """Holds the models' state. Every change goes through `send`, which then publishes the routes."""
 
-    def __init__(
-        self, state: State, fleet: Fleet, fronts: Publisher, spawn: Callable[[Coroutine[Any, Any, None]], object]
-    ) -> None:
-        self.state, self._fleet, self._fronts, self._spawn = state, fleet, fronts, spawn
+    def __init__(self, state: State, fleet: Fleet, fronts: Publisher, tasks: BackgroundTasks) -> None:
+        self.state, self._fleet, self._fronts, self._tasks = state, fleet, fronts, tasks
         self.started = self.draining = self._stopped = False
         self.skipped: Mapping[str, str] = {}
         self._inbox: deque[events.Event] = deque()
@@ -102,11 +101,11 @@ class ModelRunner:
                 if earlier and entry.stamp == earlier.entry.stamp and earlier.prepared.lease.renew():
                     self.send(events.Imported(version_id, earlier))
                 else:
-                    self._spawn(self._import(version_id, entry))
+                    self._tasks.spawn(self._import(version_id, entry))
             case events.Survey():
-                self._spawn(self._survey(command))
+                self._tasks.spawn(self._survey(command))
             case events.Drain():
-                self._spawn(self._drain(command))
+                self._tasks.spawn(self._drain(command))
             case _:
                 assert_never(command)
 
