@@ -23,10 +23,12 @@ REFUSED = set(Path(__file__).with_name("refused_cases.txt").read_text().split())
 OF_TRUTH_VALUES = ("And", "Not", "Or", "Where")
 # Each case of these builds many OpenCL programs, all of kernels that the other operators' cases cover.
 COMPOSITE = {*functions.OPERATORS, "ConvTranspose", "GroupNormalization", "InstanceNormalization", "LpNormalization"}
-ENGINES_AND_OPERATORS = [
-    pytest.param(engine, op, marks=[needs(engine), *[slow] * (engine == "opencl" and op in COMPOSITE)])
-    for engine in ("opencl", "torch")
-    for op in sorted(OPERATORS)
+# Each case on OpenCL builds programs of its own, so the quick run takes these few of an operator's, evenly spread.
+QUICK_CASES = 3
+SWEEPS = [
+    *(pytest.param("torch", op, None, marks=needs("torch")) for op in sorted(OPERATORS)),
+    *(pytest.param("opencl", op, QUICK_CASES, marks=needs("opencl")) for op in sorted({*OPERATORS} - COMPOSITE)),
+    *(pytest.param("opencl", op, None, marks=[needs("opencl"), slow]) for op in sorted(OPERATORS)),
 ]
 
 
@@ -66,16 +68,19 @@ def with_weights(case, output):
     return proto
 
 
-@pytest.mark.parametrize(("run", "operator"), ENGINES_AND_OPERATORS, indirect=["run"])
-def test_onnx_cases(cases, run, operator):
+@pytest.mark.parametrize(("run", "operator", "most"), SWEEPS, indirect=["run"])
+def test_onnx_cases(cases, run, operator, most):
     passed, refused = set(), set()
     dtypes = (
         ["float64"] if operator == "Einsum" else ["float32", "bool"] if operator in OF_TRUTH_VALUES else ["float32"]
     )
-    for case in cases:
+    own = [case for case in cases if case.model.graph.node[0].op_type == operator]
+    own = [case for case in own if str(getattr(case.data_sets[0][0][0], "dtype", "")) in dtypes]
+    if most and len(answered := [case.name for case in own if case.name not in REFUSED]) > most:
+        kept = REFUSED | {answered[round(place)] for place in np.linspace(0, len(answered) - 1, most)}
+        own = [case for case in own if case.name in kept]
+    for case in own:
         (inputs, outputs), *_ = case.data_sets
-        if case.model.graph.node[0].op_type != operator or str(getattr(inputs[0], "dtype", "")) not in dtypes:
-            continue
         try:
             for index in range(len(outputs) if operator == "Split" else 1):
                 found = run(with_weights(case, index), np.asarray(inputs[0], np.float32)[None])

@@ -18,19 +18,27 @@ from urllib.parse import urlencode
 import httpx
 import psutil
 
+from tests.support.forked import Forked, can_fork
 from tests.support.pictures import flat
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "tripod"]
-_LEAN_COMMAND = [sys.executable, "-P", str(Path(__file__).with_name("lean_tripod.py"))]
 # httpx would read every public authority's certificate for each client.
 _TRUSTING_NOBODY = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
-def tripod(*arguments, env=None, **options):
-    done = subprocess.run(
-        [*COMMAND, *map(str, arguments)], capture_output=True, timeout=600, env={**os.environ, **(env or {})}, **options
-    )
+def tripod(*arguments, env=None, cwd=None, **options):
+    """Runs a command to its end. With any of `subprocess.run`'s `options`, it gets a new interpreter."""
+    arguments, env = [*map(str, arguments)], {**os.environ, **(env or {})}
+    if options or not can_fork(env):
+        done = subprocess.run([*COMMAND, *arguments], capture_output=True, timeout=600, env=env, cwd=cwd, **options)
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            process = Forked(arguments, env, cwd, *(outputs := [Path(folder, "stdout"), Path(folder, "stderr")]))
+            try:
+                done = subprocess.CompletedProcess(arguments, process.wait(600), *map(Path.read_bytes, outputs))
+            finally:
+                process.kill()
     done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
     assert "Traceback" not in done.stderr, done.stderr
     return done
@@ -125,15 +133,13 @@ class Server:
 
 @contextmanager
 def serving(*arguments, env=None, wait=True, command=None, cwd=None, quiet=False, **client_options):
-    """A running `tripod serve`. In a test, it lists the devices that it does not use only with `command=COMMAND`."""
-    command = command or (_LEAN_COMMAND if "PYTEST_CURRENT_TEST" in os.environ else COMMAND)
+    """A running `tripod serve`. In a test it is `Forked`, unless it is given a `command` such as `COMMAND`."""
+    arguments, env = ["serve", "--port", "0", *map(str, arguments)], {**os.environ, **(env or {})}
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
-        process = subprocess.Popen(
-            [*command, "serve", "--port", "0", *map(str, arguments)],
-            stderr=log,
-            env={**os.environ, **(env or {})},
-            cwd=cwd,
-        )
+        if command or not can_fork(env):
+            process = subprocess.Popen([*(command or COMMAND), *arguments], stderr=log, env=env, cwd=cwd)
+        else:
+            process = Forked(arguments, env, cwd, os.devnull, log.name)
         try:
             server = Server(process, Path(log.name), **client_options)
             if wait:
@@ -159,7 +165,7 @@ def busy(server, clients=8, models=(None,), gains=(1,)):
     def client(number):
         # httpx, or clients that never pause, would take the cores from the server's restarts and loads.
         with closing(HTTPConnection("127.0.0.1", server.port, timeout=120)) as connection:
-            for step in itertools.takewhile(lambda _: not stop.wait(0.005 * (1 + number)), itertools.count()):
+            for step in itertools.takewhile(lambda _: not stop.wait(0.01 * (1 + number)), itertools.count()):
                 grey, model, body = 1 + (number * 31 + step) % 200, models[step % len(models)], b""
                 try:
                     query = urlencode({"top_k": 0, **({"model": model} if model else {})})
