@@ -254,6 +254,7 @@ def test_a_finger_selects_the_region_that_it_sees_and_the_answer_is_in_sight(pag
         session.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
         part = card(page, kind).locator("+ .part")
         expect(part.locator(".label").first).to_have_text("blue ↖")
+        expect(part.get_by_role("button", name="Select a region")).to_be_visible()  # Its picture has come too.
         expect(part.locator(".label").first).to_be_in_viewport()
         region = [*map(int, part.locator("h3").inner_text().split()[-1].split(","))]
         assert region == pytest.approx([96, 352, 288, 224], abs=6)

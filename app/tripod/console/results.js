@@ -23,6 +23,8 @@ const events = {
   },
   async dragged(parent, region) {
     const card = new Card({ file: parent.file, name: parent.name, isPasted: parent.isPasted, region, parent }, events);
+    // The server's picture comes after the answer. On a phone it lies above the answer, and would push that out of sight.
+    card.thumbnail.element.style.minHeight = `${parent.thumbnail.element.offsetHeight}px`;
     parent.regions.unshift(card);
     update();
     await card.run({ isUrgent: true });
