@@ -2,6 +2,7 @@
 
 import os
 import signal
+from base64 import b64encode
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -303,6 +304,12 @@ def test_models_are_loaded_replaced_and_unloaded_under_load(tmp_path):
         assert server.post("/v2/repository/models/two/load", json={"parameters": {"config": "{}"}}).status_code == 400
         assert server.post("/v2/repository/models/two/load").status_code == 200
         assert server.classify(flat(3), model="two", top_k=0)["scores"] == [3] * 12
+        file = {"name": "images", "datatype": "BYTES", "shape": [1], "data": [b64encode(flat(3)).decode()]}
+        for channels in (1, 3):  # Nothing that a front knows of the old model's outputs is kept for the new one.
+            graphs.save(tmp_path, "two", graphs.quadrants(channels=channels))
+            assert server.post("/v1/models/two/load").status_code == 200
+            (output,) = server.post("/v2/models/two/infer", json={"inputs": [file]}).json()["outputs"]
+            assert (output["shape"], output["data"]) == ([1, 4 * channels], [3] * 4 * channels)
         assert server.post("/v1/models/two/unload", headers={"Sec-Fetch-Site": "cross-site"}).status_code == 403
         assert server.post("/v1/models/two/unload").status_code == 200
         assert server.device("cpu")["memory"]["used_bytes"] == used

@@ -60,7 +60,9 @@ def parse(request: Any, last: list[memoryview], interface: Interface, max_images
     if len(given.shape) > 8 or min(given.shape, default=0) < 0:
         raise _bad(f"the input's shape is {given.shape[:9]}; send {list(interface.input_shape)}, with a number for -1")
     raw = next(iter(last or request.raw_input_contents), None)
-    tensor = tensors.Input.model_construct(name=given.name[:200], shape=list(given.shape), datatype=given.datatype)
+    tensor = tensors.Input.model_construct(
+        name=given.name[:200], shape=list(given.shape), datatype=given.datatype, data=None, parameters=None
+    )
     wanted = [_wanted(each, interface) for each in request.outputs] or tensors.every_output(interface, binary=True)
     device = _value(request.parameters, "device")
     if raw is None and given.datatype == "BYTES":

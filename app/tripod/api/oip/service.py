@@ -4,6 +4,9 @@ import math
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version as installed
+from threading import Lock
+
+from cachetools import LRUCache, cached
 
 from tripod.api import schemas
 from tripod.api.calls import Call
@@ -21,6 +24,10 @@ from tripod.supervisor.routes import ServedModel, VersionRoute
 _EXTENSIONS = [
     *("binary_tensor_data", "classification", "model_configuration", "model_repository", "parameters", "statistics")
 ]
+
+_NO_OPTIONS = OutputOptions()
+# A key stands for one import of a model, so the interface that belongs to a key never changes.
+_known_interface = cached(LRUCache[str, Interface](64), key=lambda model: model.key, lock=Lock())(interface)
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,10 +105,10 @@ async def infer(
     front, ticket = call.front, call.enter()
     async with front.holding(call.permit(name), version, ticket) as model:
         call.model = model.name, model.version
-        own = interface(model)
+        own = _known_interface(model)
         asked = await parse(own)
         answer_bytes, pin = outputs.held_bytes(own, asked), model.pin(asked.device)
-        head = await front.head(model, OutputOptions(), ticket, raw=True)
+        head = await front.head(model, _NO_OPTIONS, ticket, raw=True)
         request = Request(
             model=model, images=asked.images, output=head.output, finish=head.finish, pin=pin, answer_bytes=answer_bytes
         )

@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 # Each is a process that may hold torch and a whole model.
 _IMPORTS_AT_ONCE = 2
 
+_generations = itertools.count()
+
 
 class ModelRunner:
     """Holds the models' state. Every change goes through `send`, which then publishes the routes."""
@@ -36,7 +38,6 @@ class ModelRunner:
         self.skipped: Mapping[str, str] = {}
         self._inbox: deque[events.Event] = deque()
         self._replies: dict[events.Wanted | events.Change, asyncio.Future[events.Reply]] = {}
-        self._generations = itertools.count()
         self._importers = asyncio.Semaphore(_IMPORTS_AT_ONCE)
 
     @property
@@ -110,11 +111,11 @@ class ModelRunner:
                 assert_never(command)
 
     async def deploy(self, entry: Entry) -> Deployment:
-        """Import a version under a key that no other import has. Raises `UserError`."""
+        """Import a version under a key that no other import in this process has. Raises `UserError`."""
         prepared = await entry.prepare(self._importers)
         for note in prepared.notes:
             log.warning("%s: %s", entry.title, note)
-        return Deployment(key=f"{entry.name}#{next(self._generations)}", entry=entry, prepared=prepared)
+        return Deployment(key=f"{entry.name}#{next(_generations)}", entry=entry, prepared=prepared)
 
     async def _import(self, version_id: int, entry: Entry) -> None:
         try:
