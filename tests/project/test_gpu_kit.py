@@ -77,6 +77,20 @@ def run_kit(kit, site, tmp_path):
     return run
 
 
+def test_the_suite_that_the_kit_carries_needs_no_plugin(kit):
+    (settings,) = kit.rglob("pyproject.toml")
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "--collect-only",
+        "--disable-plugin-autoload",
+        "tests/backends/test_contract.py",
+    ]
+    done = subprocess.run(command, cwd=settings.parent, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
 def statuses(written, stage):
     return {check["check"]: check["status"] for check in written["stages"][stage]}
 
